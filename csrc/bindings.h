@@ -1,0 +1,9 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace gradwalk {
+
+void bind_graph(pybind11::module_& module);
+
+}  // namespace gradwalk

@@ -1,0 +1,111 @@
+#include "arguments.h"
+
+namespace gradwalk {
+namespace {
+
+/// Names an argument, but only once there is an error to put the name in.
+struct Label {
+  const char* argument;
+  py::handle names;
+  size_t index;
+  size_t count;
+
+  std::string operator+(const std::string& rest) const {
+    std::string text = argument;
+    if (names && !names.is_none()) {
+      text += "[" + std::string(py::repr(names[py::int_(index)])) + "]";
+    } else if (count > 1) {
+      text += "[" + std::to_string(index) + "]";
+    }
+    return text + rest;
+  }
+};
+
+Edge edge_of_gradient_edge(py::handle object, const Label& label) {
+  const std::string remedy = ". Make it with torch.autograd.graph.get_gradient_edge(tensor).";
+  const py::object node = object.attr("node"), output_nr = object.attr("output_nr");
+  Edge edge = internals::edge_into(node, 0);
+  if (!edge.is_valid()) {
+    throw py::type_error(label + (" is a GradientEdge whose node (" +
+                                  std::string(Py_TYPE(node.ptr())->tp_name) +
+                                  ") is not a node of a live autograd graph" + remedy));
+  }
+  if (!PyLong_Check(output_nr.ptr())) {
+    throw py::type_error(label + (" is a GradientEdge whose output_nr is not an int" + remedy));
+  }
+  const uint32_t count = edge.function->num_inputs();
+  if (output_nr < py::int_(0) || output_nr >= py::int_(count)) {
+    throw py::value_error(label +
+                          (" is a GradientEdge whose output_nr, " +
+                           std::string(py::str(output_nr)) + ", is out of range: its node has " +
+                           std::to_string(count) + (count == 1 ? " output" : " outputs") + remedy));
+  }
+  edge.input_nr = output_nr.cast<uint32_t>();
+  return edge;
+}
+
+Edge edge_of(py::handle object, bool is_output, const Label& label) {
+  if (!internals::is_tensor(object)) return edge_of_gradient_edge(object, label);
+  const at::Tensor& tensor = internals::unpack(object);
+  if (internals::is_opaque_wrapper(tensor)) {
+    throw py::value_error(label +
+                          " belongs to a running vmap or functionalize, which hides its graph. "
+                          "Ask about the transform's arguments and results, outside it.");
+  }
+  if (!tensor.requires_grad()) return {};
+  try {
+    return internals::gradient_edge(tensor, /*accumulate=*/is_output);
+  } catch (const c10::Error& error) {
+    throw py::value_error(label +
+                          (" is a view that autograd can no longer follow. Clone it before its "
+                           "base changes in place. torch says: " +
+                           std::string(error.what_without_backtrace())));
+  }
+}
+
+int64_t level_of(py::handle object) {
+  return internals::is_tensor(object) ? internals::grad_transform_level(internals::unpack(object))
+                                      : 0;
+}
+
+}  // namespace
+
+edge_list roots_of(const py::list& outputs) {
+  edge_list roots;
+  roots.reserve(outputs.size());
+  for (const py::handle output : outputs) {
+    roots.push_back(edge_of(output, true, {"outputs", {}, roots.size(), outputs.size()}));
+  }
+  return roots;
+}
+
+std::vector<Target> targets_of(const py::list& inputs, py::handle names) {
+  std::vector<Target> targets;
+  targets.reserve(inputs.size());
+  for (const py::handle input : inputs) {
+    Target target{edge_of(input, false, {"inputs", names, targets.size(), inputs.size()}), {}};
+    if (internals::is_tensor(input)) {
+      const at::Tensor& tensor = internals::unpack(input);
+      if (tensor.requires_grad() && !internals::stored_grad_fn(tensor)) target.leaf = tensor;
+    }
+    targets.push_back(std::move(target));
+  }
+  return targets;
+}
+
+void check_same_transform(const py::list& outputs, const py::list& inputs, py::handle names) {
+  int64_t level = 0;
+  for (const py::handle output : outputs) level = std::max(level, level_of(output));
+  if (level == 0) return;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const py::handle input = inputs[i];
+    if (!internals::is_tensor(input) || level_of(input) == level) continue;
+    if (!internals::unpack(input).requires_grad()) continue;
+    throw py::value_error(
+        Label{"inputs", names, i, inputs.size()} +
+        " comes from outside the running torch.func transform, whose graph cannot "
+        "show it. Pass it as an argument of the transform, or ask outside it.");
+  }
+}
+
+}  // namespace gradwalk

@@ -1,0 +1,165 @@
+#include "node_type.h"
+
+#include <c10/util/Type.h>
+
+#include <cstring>
+#include <initializer_list>
+#include <string_view>
+
+namespace gradwalk {
+namespace {
+
+using Names = std::initializer_list<std::string_view>;
+
+bool among(std::string_view name, Names names) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+/// "MulBackward0" is "Mul": the overloads of an op mostly behave alike.
+std::string_view op_of(std::string_view name) {
+  return name.substr(0, name.rfind("Backward"));
+}
+
+Kind kind_of(std::string_view name) {
+  const auto op = op_of(name);
+  if (name == "AccumulateGrad") return Kind::Accumulator;
+  if (name == "PyNode") return Kind::Python;
+  if (name.rfind("CppNode<", 0) == 0 || op == "DifferentiableGraph") return Kind::Custom;
+  if (among(name, {"NotImplemented", "Error"})) return Kind::Raises;
+  if (name == "WarnNotImplemented") return Kind::NoDerivative;
+  if (name.rfind("Foreach", 0) == 0) {
+    return name.find("Tensor") == name.npos ? Kind::Foreach : Kind::ForeachByTensor;
+  }
+  if (name == "NativeGroupNormBackward0") return Kind::FirstOutputOnly;
+  if (name == "LinalgSlogdetBackward0") return Kind::SecondOutputOnly;
+  if (name == "LinalgVectorNormBackward0") return Kind::VectorNorm;
+  if (name == "DivBackward2") return Kind::DivByTensor;
+  if (name == "DivBackward3") return Kind::DivByScalar;
+  if (name == "SoftmaxBackward0") return Kind::Softmax;
+  if (name == "LogSoftmaxBackward0") return Kind::LogSoftmax;
+  if (among(op, {"Sign",   "Round",     "Floor",      "Ceil",   "Trunc",     "Zero",
+                 "Eq",     "Ne",        "Lt",         "Le",     "Gt",        "Ge",
+                 "Normal", "Uniform",   "Poisson",    "Random", "Bernoulli", "Geometric",
+                 "Cauchy", "LogNormal", "Exponential"})) {
+    return Kind::Zeroes;
+  }
+  if (among(op, {"Fill", "Copy"})) return Kind::ZeroesFirst;
+  if (name == "CopysignBackward0") return Kind::ZeroesSecond;
+  return Kind::Plain;
+}
+
+bool rearranges(std::string_view op) {
+  return among(
+      op,
+      {"Alias",     "AsStrided",    "Cat",        "Clone",       "Diagonal",     "Expand",
+       "Flip",      "Gather",       "Index",      "IndexSelect", "MaskedSelect", "Permute",
+       "Repeat",    "ReshapeAlias", "Select",     "Slice",       "Split",        "SplitWithSizes",
+       "Squeeze",   "Stack",        "T",          "ToCopy",      "Transpose",    "Unbind",
+       "Unfold",    "UnsafeSplit",  "UnsafeView", "Unsqueeze",   "View",         "ViewAsComplex",
+       "ViewAsReal"});
+}
+
+uint8_t factors_of(std::string_view op) {
+  if (among(op, {"Addmm", "Addmv", "Addbmm", "Baddbmm", "Addcmul", "Addr"})) return 0b110;
+  const bool product =
+      among(op, {"Mul", "Mm", "Bmm", "Mv", "Dot", "Matmul", "Linear", "GroupedMm", "Convolution",
+                 "NativeLayerNorm", "NativeGroupNorm", "NativeBatchNorm", "NativeBatchNormLegit",
+                 "CudnnBatchNorm", "MiopenBatchNorm", "FusedRmsNorm"});
+  return product ? 0b11 : 0;
+}
+
+/// The names that a Function's `backward` mentions, looking through decorators.
+py::tuple names_in_backward(py::handle function) {
+  py::object backward =
+      py::getattr(py::getattr(function, "_forward_cls", function), "backward", py::none());
+  for (int depth = 0; depth < 16 && py::hasattr(backward, "__wrapped__"); ++depth) {
+    backward = backward.attr("__wrapped__");
+  }
+  return py::getattr(py::getattr(backward, "__code__", py::none()), "co_names", py::tuple());
+}
+
+}  // namespace
+
+const NodeType& detail::register_type(const std::type_info& id) {
+  // A list that only grows needs no lock, so a fork can never find one held.
+  struct Link {
+    NodeType type;
+    const Link* next;
+  };
+  static std::array<std::atomic<const Link*>, 256> buckets;
+  auto& head = buckets[(reinterpret_cast<uintptr_t>(&id) >> 3) % 251];
+  for (const Link* link = head.load(); link; link = link->next) {
+    if (link->type.id == &id) return link->type;
+  }
+  std::string name = c10::demangle(id.name());
+  const size_t scope = name.rfind("::", name.find('<'));
+  if (scope != name.npos) name.erase(0, scope + 2);
+  const auto op = op_of(name);
+  auto* link = new Link{{&id, name, kind_of(name), rearranges(op), factors_of(op)}, head.load()};
+  while (!head.compare_exchange_weak(link->next, link)) {
+  }
+  return link->type;
+}
+
+std::string_view name_of(const Node& node) {
+  const NodeType& type = type_of(node);
+  if (type.kind == Kind::Python) return internals::python_class(node)->tp_name;
+  return type.name;
+}
+
+uint32_t feeding_input(const Node& node, const NodeType& type, uint32_t slot) {
+  switch (type.kind) {
+    case Kind::Foreach:  // the edges are whole lists, one after another
+      return slot % node.num_inputs();
+    case Kind::ForeachByTensor:  // one list, then a tensor that all elements share
+      return slot < node.num_inputs() ? slot : kAnyInput;
+    case Kind::FirstOutputOnly:
+      return 0;
+    case Kind::SecondOutputOnly:
+      return 1;
+    case Kind::VectorNorm:
+      return internals::counts_nonzeros(node) ? kNoInput : kAnyInput;
+    case Kind::NoDerivative:
+      return kNoInput;
+    case Kind::Python:
+      if (!is_ddp_sink(internals::python_class(node))) return kAnyInput;
+      return internals::argument_position(node, slot) - 1;  // the first argument is DDP itself
+    default:
+      return kAnyInput;
+  }
+}
+
+bool zeroes(const Node& node, const NodeType& type, uint32_t slot) {
+  switch (type.kind) {
+    case Kind::Zeroes:
+      return true;
+    case Kind::ZeroesFirst:
+      return slot == 0;
+    case Kind::ZeroesSecond:
+      return slot == 1;
+    case Kind::DivByTensor:
+    case Kind::DivByScalar:
+      return internals::rounds_quotient(node, type.kind == Kind::DivByScalar);
+    case Kind::Softmax:
+    case Kind::LogSoftmax:
+      return internals::normalizes_one_element(node, type.kind == Kind::LogSoftmax);
+    default:
+      return false;
+  }
+}
+
+bool is_ddp_sink(const PyTypeObject* function) {
+  return std::strcmp(function->tp_name, "_DDPSinkBackward") == 0 ||
+         std::strcmp(function->tp_name, "_DDPSink") == 0;
+}
+
+bool is_reentrant(PyTypeObject* function) {
+  const py::tuple names = names_in_backward(reinterpret_cast<PyObject*>(function));
+  if (names.contains("backward") && (names.contains("autograd") || names.contains("enable_grad"))) {
+    return true;
+  }
+  // A checkpoint may leave the work to a helper. One that calls autograd.grad hides nothing.
+  return std::strstr(function->tp_name, "Checkpoint") && !names.contains("grad");
+}
+
+}  // namespace gradwalk

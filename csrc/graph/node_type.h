@@ -1,0 +1,82 @@
+/// What a node's C++ type says about the gradients that it passes on.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <string>
+#include <typeinfo>
+
+#include "../torch_internals.h"
+
+namespace gradwalk {
+
+enum class Kind : uint8_t {
+  Plain,
+  Accumulator,
+  Python,  ///< a torch.autograd.Function
+  Custom,  ///< a C++ Function or a TorchScript region
+  Raises,  ///< NotImplemented and Error
+  // These hand an undefined gradient to some edges.
+  Foreach,
+  ForeachByTensor,
+  FirstOutputOnly,
+  SecondOutputOnly,
+  VectorNorm,
+  NoDerivative,
+  // These hand zeros to some edges.
+  Zeroes,
+  ZeroesFirst,
+  ZeroesSecond,
+  DivByTensor,
+  DivByScalar,
+  Softmax,
+  LogSoftmax,
+};
+
+struct NodeType {
+  const std::type_info* id;
+  std::string name;
+  Kind kind;
+  bool rearranges;  ///< a slice, view, cast or join
+  uint8_t factors;  ///< a bit for each edge that leads to a factor of a product
+
+  bool may_drop() const { return kind >= Kind::Foreach && kind <= Kind::NoDerivative; }
+};
+
+namespace detail {
+inline std::array<std::atomic<const NodeType*>, 1024> recent_types;
+const NodeType& register_type(const std::type_info& id);
+}  // namespace detail
+
+inline const NodeType& type_of(const Node& node) {
+  const std::type_info& id = typeid(node);
+  auto& slot = detail::recent_types[(reinterpret_cast<uintptr_t>(&id) >> 3) % 1024];
+  const NodeType* type = slot.load(std::memory_order_acquire);
+  if (!type || type->id != &id) {
+    type = &detail::register_type(id);
+    slot.store(type, std::memory_order_release);
+  }
+  return *type;
+}
+
+/// The node's name as `type(grad_fn).__name__` gives it. Needs no GIL.
+std::string_view name_of(const Node& node);
+
+constexpr uint32_t kAnyInput = UINT32_MAX;
+constexpr uint32_t kNoInput = UINT32_MAX - 1;
+
+/// Which of the node's incoming gradients feeds its edge `slot`: an input_nr, any, or none.
+uint32_t feeding_input(const Node& node, const NodeType& type, uint32_t slot);
+
+/// Whether edge `slot` gets zeros whatever the values are.
+bool zeroes(const Node& node, const NodeType& type, uint32_t slot);
+
+/// DDP's sink: a Python Function whose output i is its tensor argument i.
+bool is_ddp_sink(const PyTypeObject* function);
+
+/// Whether a Function's backward runs a backward pass of its own, as a reentrant checkpoint does,
+/// and so fills the .grad of tensors that it has no edge to. Takes the Function's class or that of
+/// its node. Needs the GIL.
+bool is_reentrant(PyTypeObject* function);
+
+}  // namespace gradwalk

@@ -1,0 +1,102 @@
+#include "survey.h"
+
+namespace gradwalk {
+namespace {
+
+/// The engine runs every linked node, and these turn a missing gradient into zeros.
+bool materializes(const Graph::Vertex& vertex) {
+  return vertex.type->kind == Kind::Custom ||
+         (vertex.type->kind == Kind::Python && internals::materializes_gradients(*vertex.node));
+}
+
+bool is_opaque(const Graph::Vertex& vertex) {
+  return vertex.type->kind == Kind::Custom ||
+         (vertex.type->kind == Kind::Python && !is_ddp_sink(internals::python_class(*vertex.node)));
+}
+
+/// What leaves vertex `v` by the edge `slot`, given all that arrived at it.
+Arrival pass_on(const Graph& graph, const std::vector<Arrival>& arrivals, uint32_t v,
+                const Arrival& all, uint32_t slot) {
+  const Graph::Vertex& vertex = graph[v];
+  if (vertex.type->kind == Kind::Plain) return all;
+
+  const uint32_t input = feeding_input(*vertex.node, *vertex.type, slot);
+  const bool in_range = input < graph.end_port(v) - vertex.first_port;
+  Arrival out = input == kAnyInput ? all
+                : in_range         ? arrivals[vertex.first_port + input]
+                                   : Arrival{};
+  out.linked = all.linked;
+  if (!out.fed && all.fed) out.dropper = v;
+  if (!out.fed && !all.fed) out.dropper = all.dropper;
+  if (materializes(vertex)) {
+    if (!out.fed) {
+      out.zeroer = out.dropper;
+      out.open = true;
+    }
+    out.fed = out.linked;
+  }
+  if (out.live && zeroes(*vertex.node, *vertex.type, slot)) {
+    out.live = 0;
+    out.zeroer = v;
+  }
+  if (is_opaque(vertex)) {
+    out.plain = false;
+    out.opaque = v;
+  }
+  if (graph.is_checkpoint(v)) out.open = false;
+  if (vertex.type->kind == Kind::Raises) out.raiser = v;
+  return out;
+}
+
+}  // namespace
+
+void Arrival::merge(const Arrival& other) {
+  linked |= other.linked;
+  fed |= other.fed;
+  live |= other.live;
+  plain |= other.plain;
+  open |= other.open;
+  if (dropper == kNone) dropper = other.dropper;
+  if (zeroer == kNone) zeroer = other.zeroer;
+  if (opaque == kNone) opaque = other.opaque;
+  if (raiser == kNone) raiser = other.raiser;
+}
+
+std::vector<Arrival> survey(const Graph& graph, const std::vector<Terms>& terms) {
+  std::vector<Arrival> arrivals(graph.ports());
+  for (const Graph::Arc& root : graph.roots()) {
+    const Terms bits = terms.empty() ? 1 : terms.at(root.slot);
+    arrivals[root.port].merge({bits, bits, bits, bits != 0, bits != 0});
+  }
+  for (const uint32_t v : graph.order()) {
+    Arrival all;
+    for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port) {
+      all.merge(arrivals[port]);
+    }
+    for (const Graph::Arc& arc : graph.arcs(v)) {
+      arrivals[arc.port].merge(pass_on(graph, arrivals, v, all, arc.slot));
+    }
+  }
+  return arrivals;
+}
+
+const Edge* used_source(const Graph& graph, const std::vector<Arrival>& arrivals, const Edge& edge,
+                        ska::flat_hash_set<const Node*>& dead) {
+  std::vector<const Node*> queue{edge.function.get()};
+  ska::flat_hash_set<const Node*> seen;
+  for (size_t i = 0; i < queue.size(); ++i) {
+    const Node* node = queue[i];
+    // Where the output uses a sibling from the same unbind, this piece was left out, not re-cut.
+    if (!node || !type_of(*node).rearranges || graph.vertex_of(node) != kNone) continue;
+    if (dead.count(node) || !seen.insert(node).second) continue;
+    for (const Edge& next : node->next_edges()) {
+      const uint32_t port = graph.port_of(next);
+      if (port != kNone && arrivals[port].fed) return &next;
+      queue.push_back(next.function.get());
+    }
+  }
+  dead.insert(seen.begin(), seen.end());
+  return nullptr;
+}
+
+}  // namespace gradwalk

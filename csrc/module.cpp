@@ -1,0 +1,5 @@
+#include "bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  gradwalk::bind_graph(module);
+}

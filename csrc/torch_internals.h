@@ -1,0 +1,83 @@
+/// The one place where the C++ side reaches past torch's documented interface.
+///
+/// Everything that differs between torch releases, or that reads a field which torch does not
+/// offer, is behind a function here. A new release that breaks the build should break it here.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace gradwalk {
+
+namespace py = pybind11;
+using torch::autograd::Edge;
+using torch::autograd::edge_list;
+using torch::autograd::Node;
+
+namespace internals {
+
+/// Names Node's protected fields. Never instantiated.
+struct NodeFields : Node {
+  static constexpr auto topological = &NodeFields::topological_nr_;
+  static constexpr auto edges = &NodeFields::next_edges_;
+};
+
+/// Node::topological_nr() also marks the node as having a parent; this only reads.
+inline uint64_t topological_nr(const Node& node) {
+  return node.*NodeFields::topological;
+}
+
+/// Starts loading the parts of a node that a walk reads. Never faults, whatever the address.
+inline void prefetch(const Node* node) {
+  __builtin_prefetch(node);
+  __builtin_prefetch(reinterpret_cast<const char*>(&(node->*NodeFields::edges)) + sizeof(void*));
+}
+
+// Python objects. These need the GIL.
+
+bool is_tensor(py::handle object);
+const at::Tensor& unpack(py::handle tensor);
+py::object wrap(const at::Tensor& tensor);
+/// The edge into a `grad_fn` object; an invalid edge if it is not one, or if its node is gone.
+Edge edge_into(py::handle grad_fn, uint32_t input_nr);
+
+// Tensors.
+
+/// Where a tensor's gradient arrives; an invalid edge for a leaf that is in no graph.
+/// With `accumulate`, such a leaf gets an accumulator that lasts as long as the result.
+Edge gradient_edge(const at::Tensor& tensor, bool accumulate);
+/// The stored grad_fn. Unlike Tensor::grad_fn(), takes no lock and never rebuilds a view's node.
+const Node* stored_grad_fn(const at::Tensor& tensor);
+/// The tensor whose history a view shares, or the tensor itself.
+const c10::TensorImpl* view_root(const at::Tensor& tensor);
+/// Whether vmap or functionalize hides this tensor's graph.
+bool is_opaque_wrapper(const at::Tensor& tensor);
+/// The level of the running torch.func.grad that owns this tensor's graph, or 0. Needs the GIL.
+int64_t grad_transform_level(const at::Tensor& tensor);
+
+// Nodes of known type. The caller has checked the type.
+
+const at::Tensor& accumulated_leaf(const Node& accumulator);
+/// The class of a Python Function's node. Needs no GIL: the node owns the object.
+PyTypeObject* python_class(const Node& node);
+bool materializes_gradients(const Node& python_node);
+/// The position, among the arguments of `apply`, of the tensor that an edge leads to.
+size_t argument_position(const Node& python_node, size_t slot);
+bool rounds_quotient(const Node& div, bool by_scalar);
+bool counts_nonzeros(const Node& vector_norm);
+bool normalizes_one_element(const Node& softmax, bool log);
+
+// The engine.
+
+/// The id of the backward pass that this thread is working on, or -1.
+int running_backward();
+/// The thread that made the node which this thread is evaluating, or 0.
+uint64_t forward_thread_of_running_node();
+
+}  // namespace internals
+}  // namespace gradwalk

@@ -1,0 +1,2 @@
+// See graph_unit.cpp.
+#include "../torch_internals.cpp"
