@@ -1,0 +1,38 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CXX_FILES = $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test lint format benchmark extension clean
+
+demo: extension
+	PYTHONPATH=. $(BIN)/python examples/demo.py
+
+test: lint extension
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/ready
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+benchmark: extension
+	$(BIN)/python -m benchmarks $(SUITES)
+
+extension: $(VENV)/ready
+	$(BIN)/python -m gradwalk build
+
+$(VENV)/ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -1,0 +1,48 @@
+"""The oracle, and ways to run a program on its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def leaf(*shape, **options):
+    return torch.rand(shape or (3,), **options).requires_grad_()
+
+
+def engine_reaches(outputs, inputs):
+    """What torch.autograd.grad says, with False where it would refuse a tensor without grad."""
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
+    outputs = [output for output in outputs if output.requires_grad]
+    inputs = list(inputs)
+    asked = [x for x in inputs if x.requires_grad]
+    if not outputs or not asked:
+        return [False] * len(inputs)
+    seeds = [torch.ones_like(output) for output in outputs]
+    grads = iter(torch.autograd.grad(outputs, asked, seeds, retain_graph=True, allow_unused=True))
+    return [x.requires_grad and next(grads) is not None for x in inputs]
+
+
+def python(*arguments, cwd=None, env=None, check=True, timeout=300, **options):
+    """Run this interpreter with the checkout importable."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert not check or result.returncode == 0, f"exit {result.returncode}\n{result.stderr[-4000:]}"
+    return result
+
+
+def run_code(code, **options):
+    return python("-c", textwrap.dedent(code), **options)

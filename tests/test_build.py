@@ -1,0 +1,120 @@
+"""The first-use build. Its logic is tested on a one-line extension, which compiles in a second."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from gradwalk import _build, _recipe
+from tests.support import ROOT, python, run_code
+
+SOURCE = """
+#include <Python.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tiny"};
+PyMODINIT_FUNC PyInit_tiny() { return PyModule_Create(&definition); }
+"""
+LOAD = """
+import sys
+from gradwalk import _build
+print(_build.load("tiny", "key", sys.argv[1:], []).__file__)
+"""
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADWALK_CACHE_DIR", str(tmp_path / "my cache"))
+    (tmp_path / "tiny.cpp").write_text(SOURCE)
+    return tmp_path / "tiny.cpp"
+
+
+def start(source, **env):
+    return subprocess.Popen(
+        [sys.executable, "-c", LOAD, source],
+        cwd=ROOT,
+        env={**os.environ, **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def test_importing_compiles_nothing(tmp_path):
+    code = "import sys, gradwalk; assert 'torch' not in sys.modules; gradwalk.reachable"
+    assert run_code(code, env={"GRADWALK_CACHE_DIR": str(tmp_path)}).stderr == ""
+    assert not list(tmp_path.iterdir())
+
+
+def test_eight_processes_at_once_compile_once_and_say_so_in_one_line(source):
+    results = [process.communicate(timeout=300) for process in [start(source) for _ in range(8)]]
+    assert {out for out, _ in results} == {f"{source.parent}/my cache/key/tiny.so\n"}
+    [line] = "".join(err for _, err in results).splitlines()
+    assert line.startswith("gradwalk: compiling")
+
+
+def test_a_build_killed_halfway_blocks_no_later_one(source, tmp_path):
+    compiler = tmp_path / "stuck-g++"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in *tiny.cpp*) touch {tmp_path}/started; sleep 300;; esac\n'
+        'exec c++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    process = start(source, CXX=str(compiler))
+    while not (tmp_path / "started").exists():
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.05)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    assert python("-c", LOAD, source).stdout.endswith("tiny.so\n")
+    assert not list(tmp_path.glob("my cache/key/build-*"))
+
+
+def test_without_a_home_or_an_activated_environment(source, tmp_path):
+    tools = tmp_path / "bin"
+    tools.mkdir()
+    for tool in ("c++", "as", "ld", "which"):  # no ninja
+        (tools / tool).symlink_to(_build.shutil.which(tool))
+    pytest.importorskip("ninja")
+    env = {"GRADWALK_CACHE_DIR": "", "XDG_CACHE_HOME": "", "HOME": str(source)}
+    result = python("-c", LOAD, source, env={**env, "TMPDIR": str(tmp_path), "PATH": str(tools)})
+    assert result.stdout.startswith(f"{tmp_path}/gradwalk-{os.getuid()}/")
+
+
+def test_a_damaged_binary_is_rebuilt(source, tmp_path):
+    (tmp_path / "my cache/key").mkdir(parents=True)
+    (tmp_path / "my cache/key/tiny.so").write_text("not a binary")
+    assert _build.load("tiny", "key", [source], []).__name__ == "tiny"
+
+
+def test_a_failed_build_gives_the_error_and_the_log(source):
+    source.write_text("#error no good")
+    with pytest.raises(_build.BuildError, match=r"no good.*build\.log"):
+        _build.load("tiny", "key", [source], [])
+
+
+def test_an_unusable_cache_folder_is_named(source, monkeypatch):
+    monkeypatch.setenv("GRADWALK_CACHE_DIR", str(source / "cache"))
+    with pytest.raises(_build.BuildError, match=r"tiny\.cpp/cache.*Set GRADWALK_CACHE_DIR"):
+        _build.load("tiny", "key", [source], [])
+
+
+def test_without_a_compiler_the_error_says_what_to_install(source):
+    result = python("-m", "gradwalk", "build", env={"CXX": "no-such-compiler"}, check=False)
+    assert result.returncode == 2
+    assert "apt install g++" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_key_follows_torch_and_the_sources(source, monkeypatch):
+    keys = [_recipe.key(source.parent)]
+    source.write_text(SOURCE + "\n")
+    keys.append(_recipe.key(source.parent))
+    monkeypatch.setattr(torch, "__version__", "9.0.0")
+    keys.append(_recipe.key(source.parent))
+    other_abi = not torch.compiled_with_cxx11_abi()
+    monkeypatch.setattr(torch, "compiled_with_cxx11_abi", lambda: other_abi)
+    keys.append(_recipe.key(source.parent))
+    assert len(set(keys)) == 4

@@ -1,0 +1,79 @@
+"""Each way of installing works from outside the checkout, against the torch already there."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from gradwalk._native import extension
+from tests.support import ROOT
+
+pytestmark = pytest.mark.install
+
+QUERY = """
+import torch, gradwalk, gradwalk._native
+x = torch.ones(1, requires_grad=True)
+assert gradwalk.reachable(x.exp(), x)
+print(gradwalk.__file__, gradwalk._native.extension().__file__, sep="\\n")
+"""
+
+
+def run(*command, cwd, check=True, **env):
+    scripts = sysconfig.get_path("scripts")
+    env = {**os.environ, "PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}", **env}
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A committed copy of the project, with an sdist and the wheel made from it in dist/."""
+    copy = tmp_path_factory.mktemp("project")
+    for name in ("gradwalk", "csrc"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+        run("git", *arguments, cwd=copy)
+    run(sys.executable, "-m", "build", cwd=copy)
+    return copy
+
+
+def install(requirement, target, *options):
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir"]
+    run(*pip, "--target", target, *options, requirement, cwd=target)
+
+
+@pytest.mark.parametrize("form", ["folder", "wheel", "sdist", "git"])
+def test_an_isolated_install_compiles_on_first_use(project, tmp_path, form):
+    requirement = {
+        "folder": project,
+        "wheel": next(project.glob("dist/*-none-any.whl")),
+        "sdist": next(project.glob("dist/*.tar.gz")),
+        "git": f"git+file://{project}",
+    }[form]
+    cached = extension().__file__
+    install(requirement, tmp_path)
+    # The key covers every source, so finding the checkout's binary shows that all were installed.
+    package, binary = run(sys.executable, "-c", QUERY, cwd=tmp_path).stdout.splitlines()
+    assert package.startswith(str(tmp_path)) and binary == cached
+    ours = {
+        p.relative_to(ROOT) for p in (ROOT / "gradwalk").rglob("*") if "__pycache__" not in p.parts
+    }
+    assert not [path for path in ours if not (tmp_path / path).exists()]
+
+
+def test_without_isolation_it_compiles_ahead_and_notices_another_torch(project, tmp_path):
+    install(next(project.glob("dist/*.tar.gz")), tmp_path, "--no-build-isolation")
+    no_compiler = {"CXX": "no-such-compiler", "GRADWALK_CACHE_DIR": str(tmp_path / "cache")}
+    result = run(sys.executable, "-c", QUERY, cwd=tmp_path, **no_compiler)
+    assert result.stdout.splitlines()[1].startswith(str(tmp_path / "gradwalk" / "_C."))
+
+    upgraded = "import torch; torch.__version__ = '9.0.0'" + QUERY
+    result = run(sys.executable, "-c", upgraded, cwd=tmp_path, check=False, **no_compiler)
+    assert "needs a C++ compiler" in result.stderr
