@@ -1,0 +1,1 @@
+"""gradwalk's benchmarks: `python -m benchmarks`, from the checkout."""

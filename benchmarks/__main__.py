@@ -1,0 +1,27 @@
+"""Run the benchmarks named on the command line, or all of them."""
+
+import argparse
+import importlib
+import os
+import platform
+
+import torch
+
+SUITES = ("walk",)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(SUITES)}")
+    suites = parser.parse_args().suites or SUITES
+    if unknown := set(suites) - set(SUITES):
+        parser.error(f"no suite named {min(unknown)!r}; choose from {', '.join(SUITES)}")
+    print(
+        f"torch {torch.__version__}, Python {platform.python_version()}, "
+        f"{os.cpu_count()} cores, {platform.machine()}"
+    )
+    for suite in suites:
+        importlib.import_module(f"benchmarks.{suite}").main()
+
+
+main()

@@ -1,0 +1,75 @@
+"""The graphs to measure. Each factory returns a forward pass to call, and the leaves it uses."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Workload(NamedTuple):
+    forward: Callable[[], Tensor]
+    leaves: list[Tensor]
+
+
+def llama(layers: int = 126) -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=64,
+    )
+    model, ids = LlamaForCausalLM(config), torch.randint(64, (1, 4))
+    return Workload(lambda: model(ids, labels=ids).loss, list(model.parameters()))
+
+
+def lstm_cell(steps: int = 64_000, width: int = 2) -> Workload:
+    cell, x = nn.LSTMCell(width, width), torch.randn(1, width)
+
+    def forward() -> Tensor:
+        state = cell(x)
+        for _ in range(steps - 1):
+            state = cell(x, state)
+        return torch.sum(state[0])
+
+    return Workload(forward, list(cell.parameters()))
+
+
+def chain(nodes: int = 1_000_000) -> Workload:
+    x = torch.ones(1, requires_grad=True)
+
+    def forward() -> Tensor:
+        y = x
+        for _ in range(nodes):
+            y = y.neg()
+        return y
+
+    return Workload(forward, [x])
+
+
+def ladder(nodes: int = 1_000_000) -> Workload:
+    """Each rung joins the two before it, so the paths double at every step."""
+    x = torch.zeros(1, requires_grad=True)
+
+    def forward() -> Tensor:
+        a, b = x, x.neg()
+        for _ in range(nodes // 2):
+            a, b = a + b, a - b
+        return a + b
+
+    return Workload(forward, [x])
+
+
+def wide(nodes: int = 1_000_000, fan: int = 1000) -> Workload:
+    """Branches side by side, joined `fan` at a time."""
+    x = torch.ones(1, requires_grad=True)
+
+    def forward() -> Tensor:
+        joins = [torch.cat([x.neg() for _ in range(fan)]).sum() for _ in range(nodes // fan)]
+        return torch.stack(joins).sum()
+
+    return Workload(forward, [x])

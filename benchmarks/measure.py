@@ -1,0 +1,81 @@
+"""Clocks, memory gauges and tables for the benchmarks."""
+
+import ctypes
+import functools
+import gc
+import json
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def _ballast() -> torch.Tensor:
+    return torch.zeros(64 << 20)  # 256 MB, several times any last-level cache
+
+
+def timed(run: Callable[[], object]) -> float:
+    """Seconds for one call. Its result is dropped after the clock stops."""
+    gc.disable()
+    try:
+        start = time.perf_counter()
+        result = run()
+        seconds = time.perf_counter() - start
+        del result
+        return seconds
+    finally:
+        gc.enable()
+
+
+def cold(run: Callable[[], object]) -> float:
+    """Seconds for one call, after the processor's caches were filled with something else."""
+    _ballast().add_(1)
+    return timed(run)
+
+
+def per_call(run: Callable[[], object], calls: int = 20_000) -> float:
+    def loop() -> None:
+        for _ in range(calls):
+            run()
+
+    return min(timed(loop) for _ in range(5)) / calls
+
+
+def resident(field: str = "VmRSS") -> int:
+    """Bytes, from Linux's account of this process. VmHWM is the peak."""
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) * 1024
+
+
+def peak_growth(run: Callable[[], object]) -> int:
+    """How far a call raises resident memory, with the allocator's spare pages given back first."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident()
+    run()
+    return max(resident("VmHWM") - before, 0)
+
+
+def isolated(function: Callable[..., object], *arguments: object) -> Any:
+    """Call a module's function in a new process, so that no earlier graph has shaped its heap."""
+    code = (
+        f"import json, os, sys; from {function.__module__} import {function.__name__} as f;"
+        "print(json.dumps(f(*json.loads(sys.argv[1]))), flush=True); os._exit(0)"
+    )
+    command = [sys.executable, "-c", code, json.dumps(arguments)]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print Markdown, a row as soon as it is measured."""
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
