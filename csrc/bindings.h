@@ -5,5 +5,6 @@
 namespace gradwalk {
 
 void bind_graph(pybind11::module_& module);
+void bind_trace(pybind11::module_& module);
 
 }  // namespace gradwalk

@@ -2,4 +2,5 @@
 
 PYBIND11_MODULE(_C, module) {
   gradwalk::bind_graph(module);
+  gradwalk::bind_trace(module);
 }

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/version.h>
 
 namespace gradwalk::internals {
 namespace {
@@ -16,12 +17,12 @@ namespace generated = torch::autograd::generated;
 
 // Older releases keep a PyNode's object in a field, and point back at the node weakly.
 template <class T>
-auto context_of(const T& node, int) -> decltype(node.pyobj()) {
-  return node.pyobj();
+auto context_of(const T& node, int) -> std::decay_t<decltype(node.obj)> {
+  return node.obj;
 }
 template <class T>
 PyObject* context_of(const T& node, long) {
-  return node.obj;
+  return node.pyobj();
 }
 template <class T>
 auto owning(const std::weak_ptr<T>& node) {
@@ -80,14 +81,28 @@ Edge gradient_edge(const at::Tensor& tensor, bool accumulate) {
           0};
 }
 
-const Node* stored_grad_fn(const at::Tensor& tensor) {
-  return autograd::impl::grad_fn_unsafe(tensor);
+const Node* stored_grad_fn(const c10::TensorImpl* tensor) {
+  const auto* meta = static_cast<const autograd::AutogradMeta*>(tensor->autograd_meta());
+  return meta ? meta->grad_fn_.get() : nullptr;
 }
 
-const c10::TensorImpl* view_root(const at::Tensor& tensor) {
-  const auto* view = autograd::impl::get_view_autograd_meta(tensor);
-  const bool shares = view && view->has_bw_view();
-  return (shares ? view->get_backward_view().base_ : tensor).unsafeGetTensorImpl();
+uint32_t output_nr(const c10::TensorImpl* tensor) {
+  const auto* meta = static_cast<const autograd::AutogradMeta*>(tensor->autograd_meta());
+  return meta ? meta->output_nr_ : 0;
+}
+
+const c10::TensorImpl* view_root(const c10::TensorImpl* tensor) {
+  const auto* meta = static_cast<const autograd::AutogradMeta*>(tensor->autograd_meta());
+  if (!meta || !meta->is_view_) return tensor;
+  const auto* view = static_cast<const autograd::DifferentiableViewMeta*>(meta);
+  return view->has_bw_view() ? view->get_backward_view().base_.unsafeGetTensorImpl() : tensor;
+}
+
+bool is_transform_wrapper(const c10::TensorImpl* tensor) {
+  constexpr c10::DispatchKeySet wrappers{c10::DispatchKey::FuncTorchBatched,
+                                         c10::DispatchKey::FuncTorchGradWrapper,
+                                         c10::DispatchKey::Functionalize};
+  return tensor->key_set().has_any(wrappers);
 }
 
 bool is_opaque_wrapper(const at::Tensor& tensor) {
@@ -113,6 +128,10 @@ const at::Tensor& accumulated_leaf(const Node& accumulator) {
 
 PyTypeObject* python_class(const Node& node) {
   return Py_TYPE(reinterpret_cast<PyObject*>(context(node)));
+}
+
+py::handle python_context(const Node& node) {
+  return reinterpret_cast<PyObject*>(context(node));
 }
 
 bool materializes_gradients(const Node& python_node) {
@@ -143,6 +162,24 @@ bool normalizes_one_element(const Node& softmax, bool log) {
                     : static_cast<const generated::SoftmaxBackward0&>(softmax).dim;
   if (dim < 0) dim += static_cast<int64_t>(shape.size());
   return shape.empty() || shape[dim].maybe_as_int() == 1;
+}
+
+bool differentiates_group_statistics() {
+  return TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 13;
+}
+
+PyTypeObject* function_named(const char* name) {
+  const py::object root = py::module_::import("torch.autograd").attr("Function");
+  std::vector<py::object> classes{root};
+  PyTypeObject* newest = nullptr;
+  for (size_t i = 0; i < classes.size(); ++i) {
+    auto* type = reinterpret_cast<PyTypeObject*>(classes[i].ptr());
+    if (std::strcmp(type->tp_name, name) == 0) newest = type;
+    for (const py::handle child : classes[i].attr("__subclasses__")()) {
+      classes.push_back(py::reinterpret_borrow<py::object>(child));
+    }
+  }
+  return newest;
 }
 
 int running_backward() {

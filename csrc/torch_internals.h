@@ -52,9 +52,12 @@ Edge edge_into(py::handle grad_fn, uint32_t input_nr);
 /// With `accumulate`, such a leaf gets an accumulator that lasts as long as the result.
 Edge gradient_edge(const at::Tensor& tensor, bool accumulate);
 /// The stored grad_fn. Unlike Tensor::grad_fn(), takes no lock and never rebuilds a view's node.
-const Node* stored_grad_fn(const at::Tensor& tensor);
+const Node* stored_grad_fn(const c10::TensorImpl* tensor);
+uint32_t output_nr(const c10::TensorImpl* tensor);
 /// The tensor whose history a view shares, or the tensor itself.
-const c10::TensorImpl* view_root(const at::Tensor& tensor);
+const c10::TensorImpl* view_root(const c10::TensorImpl* tensor);
+/// Whether it belongs to any torch.func transform.
+bool is_transform_wrapper(const c10::TensorImpl* tensor);
 /// Whether vmap or functionalize hides this tensor's graph.
 bool is_opaque_wrapper(const at::Tensor& tensor);
 /// The level of the running torch.func.grad that owns this tensor's graph, or 0. Needs the GIL.
@@ -65,12 +68,19 @@ int64_t grad_transform_level(const at::Tensor& tensor);
 const at::Tensor& accumulated_leaf(const Node& accumulator);
 /// The class of a Python Function's node. Needs no GIL: the node owns the object.
 PyTypeObject* python_class(const Node& node);
+/// The `ctx` of a Python Function's node. Needs the GIL.
+py::handle python_context(const Node& node);
 bool materializes_gradients(const Node& python_node);
 /// The position, among the arguments of `apply`, of the tensor that an edge leads to.
 size_t argument_position(const Node& python_node, size_t slot);
 bool rounds_quotient(const Node& div, bool by_scalar);
 bool counts_nonzeros(const Node& vector_norm);
 bool normalizes_one_element(const Node& softmax, bool log);
+
+/// Whether native_group_norm's mean and rstd have a derivative.
+bool differentiates_group_statistics();
+/// The newest torch.autograd.Function of this name, or null. Needs the GIL.
+PyTypeObject* function_named(const char* name);
 
 // The engine.
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from gradwalk import _torch
+from gradwalk._torch.modules import named_parameters
 
 Endpoint: TypeAlias = Tensor | GradientEdge
 ENDPOINT = (Tensor, GradientEdge)
@@ -76,7 +76,7 @@ def parse_inputs(inputs: object) -> Inputs:
     if isinstance(inputs, ENDPOINT):
         return Inputs([inputs])
     if isinstance(inputs, nn.Module):
-        names, parameters = _torch.named_parameters(inputs)
+        names, parameters = named_parameters(inputs)
         if not names:
             raise ValueError(
                 f"inputs ({type(inputs).__name__}) has no parameters. Register them with "

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradwalk import _torch
 from gradwalk._arguments import Endpoint, requires_grad
 from gradwalk._native import C
+from gradwalk._torch.distributed import any_in_fsdp, is_static_graph_sink
+from gradwalk._torch.modules import lacks_values
 
 
 class EngineUnavailable(Exception):
@@ -28,9 +29,11 @@ class Engine:
             raise EngineUnavailable("no output requires grad")
         if graph.has_checkpoint():
             raise EngineUnavailable("a reentrant checkpoint cannot run backward and keep the graph")
-        if _torch.any_in_fsdp(leaves):
+        if any_in_fsdp(leaves):
             raise EngineUnavailable("a backward pass would change FSDP's state")
-        if any(map(_torch.lacks_values, leaves)):
+        if any(map(is_static_graph_sink, graph.ddp_sinks())):
+            raise EngineUnavailable("a backward pass would make DDP's static graph communicate")
+        if any(map(lacks_values, leaves)):
             raise EngineUnavailable("meta and fake tensors have no values")
         self._devices = {leaf.device for leaf in leaves}
         generator = torch.Generator().manual_seed(0)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, NoReturn, overload
 
 from torch import Tensor, nn
 
-from gradwalk import _torch
-from gradwalk._arguments import ENDPOINT, Endpoint, flatten_outputs, parse_inputs, requires_grad
+from gradwalk._arguments import ENDPOINT, Endpoint, flatten_outputs, parse_inputs
 from gradwalk._native import C
+from gradwalk._torch.distributed import any_in_fsdp
 
 
 class HiddenGraphWarning(UserWarning):
@@ -110,8 +110,8 @@ def reachable(outputs: object, inputs: object) -> bool | Answers | NamedAnswers:
 
 
 def _warn_if_hidden(hidden_by: str, inputs: list[Endpoint], answers: list[bool]) -> None:
-    missed = (x for x, hit in zip(inputs, answers, strict=True) if not hit and requires_grad(x))
-    if _torch.any_in_fsdp(missed):
+    missed = (x for x, hit in zip(inputs, answers, strict=True) if not hit)
+    if any_in_fsdp(missed):
         hidden_by = "fsdp"
     if reason := _HIDDEN_BY.get(hidden_by):
         message = f".backward() may deliver a gradient that the graph does not show: {reason}"

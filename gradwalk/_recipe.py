@@ -6,6 +6,8 @@ setup.py loads this file by path, so it imports nothing from the package.
 from __future__ import annotations
 
 import hashlib
+import os
+import shlex
 import sys
 import sysconfig
 from pathlib import Path
@@ -24,6 +26,7 @@ FLAGS = (
     "-DNDEBUG",  # without it, at::RecordFunction has another layout than libtorch's
     "-DAT_PER_OPERATOR_HEADERS",  # spares the compiler a declaration of every operator
     "-fvisibility=hidden",
+    *shlex.split(os.environ.get("GRADWALK_CXXFLAGS", "")),
 )
 
 

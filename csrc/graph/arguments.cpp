@@ -86,7 +86,8 @@ std::vector<Target> targets_of(const py::list& inputs, py::handle names) {
     Target target{edge_of(input, false, {"inputs", names, targets.size(), inputs.size()}), {}};
     if (internals::is_tensor(input)) {
       const at::Tensor& tensor = internals::unpack(input);
-      if (tensor.requires_grad() && !internals::stored_grad_fn(tensor)) target.leaf = tensor;
+      if (tensor.requires_grad() && !internals::stored_grad_fn(tensor.unsafeGetTensorImpl()))
+        target.leaf = tensor;
     }
     targets.push_back(std::move(target));
   }

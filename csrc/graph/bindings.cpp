@@ -164,17 +164,13 @@ struct Surveyed {
     return trained;
   }
 
-  std::vector<std::pair<std::string_view, uint32_t>> path(const py::list& input) const {
+  std::vector<Graph::Step> path(const py::list& input) const {
     const uint32_t port = graph->port_of(targets(input, py::none()).at(0).edge);
-    std::vector<std::pair<std::string_view, uint32_t>> named;
-    if (port == kNone || !arrivals[port].fed) return named;
+    if (port == kNone || !arrivals[port].fed) return {};
     py::gil_scoped_release released;
     auto steps = graph->path_to(port, /*routed=*/true);
-    if (steps.empty())
-      steps = graph->path_to(port, /*routed=*/false);  // a Function made zeros of None
-    for (const auto& step : steps)
-      named.emplace_back(name_of(*(*graph)[step.vertex].node), step.input_nr);
-    return named;
+    // If no gradient is routed there, a Function on the way has made zeros of None.
+    return steps.empty() ? graph->path_to(port, /*routed=*/false) : steps;
   }
 };
 
@@ -237,7 +233,34 @@ void bind_graph(py::module_& module) {
              for (const at::Tensor& leaf : self.leaves) leaves.append(internals::wrap(leaf));
              return leaves;
            })
-      .def("path", &Surveyed::path)
+      .def("ddp_sinks",
+           [](const Surveyed& self) {
+             py::list sinks;
+             for (uint32_t v = 0; v < self.graph->size(); ++v) {
+               const Graph::Vertex& vertex = (*self.graph)[v];
+               if (vertex.type->kind == Kind::Python &&
+                   is_ddp_sink(internals::python_class(*vertex.node))) {
+                 sinks.append(internals::python_context(*vertex.node));
+               }
+             }
+             return sinks;
+           })
+      .def("path",
+           [](const Surveyed& self, const py::list& input) {
+             py::list steps;
+             for (const auto& step : self.path(input)) {
+               steps.append(
+                   py::make_tuple(name_of(*(*self.graph)[step.vertex].node), step.input_nr));
+             }
+             return steps;
+           })
+      .def("nodes_on_path",
+           [](const Surveyed& self, const py::list& input) {
+             py::list nodes;
+             for (const auto& step : self.path(input))
+               nodes.append(describe(*self.graph, step.vertex));
+             return nodes;
+           })
       .def("facts", &Surveyed::facts)
       .def("trained_by", &Surveyed::trained_by);
 

@@ -1,12 +1,41 @@
 /// Two bits for each node that a walk cares about, found from the node's address alone.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "../torch_internals.h"
 
 namespace gradwalk {
+
+/// Takes large blocks straight from the system. Asking glibc for one makes it first sort all the
+/// small chunks that the forward pass has freed, which can take longer than the walk.
+template <class T>
+struct PageAllocator {
+  using value_type = T;
+  static constexpr size_t kLarge = 1000;
+
+  PageAllocator() = default;
+  template <class U>
+  PageAllocator(const PageAllocator<U>&) {}
+  bool operator==(const PageAllocator&) const { return true; }
+  bool operator!=(const PageAllocator&) const { return false; }
+
+  T* allocate(size_t count) {
+    if (count * sizeof(T) < kLarge) return std::allocator<T>().allocate(count);
+    void* pages = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) throw std::bad_alloc();
+    return static_cast<T*>(pages);
+  }
+  void deallocate(T* block, size_t count) {
+    if (count * sizeof(T) < kLarge) return std::allocator<T>().deallocate(block, count);
+    munmap(block, count * sizeof(T));
+  }
+};
 
 /// Note [Neighbours in the graph are neighbours in memory]
 /// Nodes made one after another mostly lie side by side. So this is a hash table of 16 kB stretches
@@ -38,6 +67,8 @@ class Marks {
   }
 
  private:
+  using Table = std::vector<Stretch, PageAllocator<Stretch>>;
+
   static constexpr size_t kSpacing = 256;
   static_assert(sizeof(Node) >= kSpacing, "two nodes must never share a bit");
 
@@ -50,15 +81,16 @@ class Marks {
   }
 
   void grow() {
-    std::vector<Stretch> old(slots_.size() * 2);
+    const int doublings = slots_.size() < 512 ? 4 : 1;
+    Table old(slots_.size() << doublings);
     old.swap(slots_);
-    --shift_;
+    shift_ -= doublings;
     for (const Stretch& stretch : old) {
       if (stretch.number) find(stretch.number) = stretch;
     }
   }
 
-  std::vector<Stretch> slots_ = std::vector<Stretch>(32);
+  Table slots_ = Table(32);
   int shift_ = 64 - 5;
   size_t size_ = 0;
 };

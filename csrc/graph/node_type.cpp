@@ -30,7 +30,8 @@ Kind kind_of(std::string_view name) {
   if (name.rfind("Foreach", 0) == 0) {
     return name.find("Tensor") == name.npos ? Kind::Foreach : Kind::ForeachByTensor;
   }
-  if (name == "NativeGroupNormBackward0") return Kind::FirstOutputOnly;
+  if (name == "NativeGroupNormBackward0" && !internals::differentiates_group_statistics())
+    return Kind::FirstOutputOnly;
   if (name == "LinalgSlogdetBackward0") return Kind::SecondOutputOnly;
   if (name == "LinalgVectorNormBackward0") return Kind::VectorNorm;
   if (name == "DivBackward2") return Kind::DivByTensor;
@@ -149,8 +150,7 @@ bool zeroes(const Node& node, const NodeType& type, uint32_t slot) {
 }
 
 bool is_ddp_sink(const PyTypeObject* function) {
-  return std::strcmp(function->tp_name, "_DDPSinkBackward") == 0 ||
-         std::strcmp(function->tp_name, "_DDPSink") == 0;
+  return std::strcmp(function->tp_name, "_DDPSinkBackward") == 0;
 }
 
 bool is_reentrant(PyTypeObject* function) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <optional>
 
 #include "marks.h"
 #include "node_type.h"
@@ -39,6 +40,33 @@ class Horizon {
   uint64_t thread_ = 0;
 };
 
+/// A narrow graph has few loads to overlap. But a loop made it, so nodes of one type tend to recur
+/// at even distances in memory. Where they do, this asks for the node that is some turns ahead.
+class Strides {
+ public:
+  void guess_ahead(const Node& node, const NodeType& type) {
+    Track& track = tracks_[(reinterpret_cast<uintptr_t>(&type) * 0x9E3779B97F4A7C15ull) >> 57];
+    const auto here = reinterpret_cast<uintptr_t>(&node);
+    const uintptr_t leap = here - std::exchange(track.past[track.next], here);
+    track.next = track.next + 1 == kLookBack ? 0 : track.next + 1;
+    if (std::exchange(track.leap, leap) != leap) return;
+    internals::prefetch(reinterpret_cast<const Node*>(here + leap));
+    const auto edges = reinterpret_cast<uintptr_t>(node.next_edges().data());
+    __builtin_prefetch(reinterpret_cast<const void*>(edges + leap));
+  }
+
+ private:
+  /// A whole number of turns if a type occurs 1, 2, 3, 4, 6 or 12 times in each.
+  static constexpr size_t kLookBack = 12;
+
+  struct Track {
+    uintptr_t leap;
+    size_t next;
+    uintptr_t past[kLookBack];
+  };
+  std::array<Track, 128> tracks_{};
+};
+
 /// Note [The walk waits for memory]
 /// A node and its edge array are two cache misses, and little else costs anything. So the walk is
 /// breadth-first and works in batches: it asks for every node of a batch before it reads the first,
@@ -71,9 +99,11 @@ class Walk {
       Batch batch;
       const size_t size = take(batch);
       for (size_t i = 0; i < size; ++i) expand(*batch[i]);
-      if (size == 1) guess_ahead(*batch[0]);
       done += size;
-      if (done > kLongWalk && !released) released.emplace();
+      if (done > kLongWalk && !released) {
+        released.emplace();
+        strides_.emplace();
+      }
     }
     for (size_t i = 0; i < targets_.size(); ++i) {
       const Edge& edge = targets_[i].edge;
@@ -130,21 +160,13 @@ class Walk {
   }
 
   void expand(const Node& node) {
-    if (const NodeType& type = type_of(node); type.kind != Kind::Plain) note(node, type);
+    const NodeType& type = type_of(node);
+    if (type.kind != Kind::Plain) note(node, type);
+    if (strides_) strides_->guess_ahead(node, type);
     const edge_list& edges = node.next_edges();
     if (edges.empty() || horizon_.hides(node)) return;
     __builtin_prefetch(edges.data());
     queue_.push_back({edges.data(), edges.data() + edges.size()});
-  }
-
-  /// A chain has nothing to overlap. But a loop made it, so its nodes tend to be evenly spaced:
-  /// ask for the memory some steps further on. A wrong guess costs three idle loads.
-  void guess_ahead(const Node& node) {
-    const auto here = reinterpret_cast<uintptr_t>(&node);
-    const uintptr_t leap = (here - std::exchange(previous_, here)) * 8;
-    internals::prefetch(reinterpret_cast<const Node*>(here + leap));
-    const auto edges = reinterpret_cast<uintptr_t>(node.next_edges().data());
-    __builtin_prefetch(reinterpret_cast<const void*>(edges + leap));
   }
 
   void note(const Node& node, const NodeType& type) {
@@ -177,9 +199,9 @@ class Walk {
   ska::flat_hash_set<Port, PortHash> waiting_;
   size_t missing_ = 0;
   Horizon horizon_;
-  std::deque<Span> queue_;
+  std::deque<Span, PageAllocator<Span>> queue_;
   Marks marks_;
-  uintptr_t previous_ = 0;
+  std::optional<Strides> strides_;
   bool met_router_ = false;
   ska::flat_hash_set<PyTypeObject*> functions_;
   bool notes_accumulators_ = false;

@@ -8,3 +8,4 @@
 #include "../graph/survey.cpp"
 #include "../graph/walk.cpp"
 #include "../module.cpp"
+#include "../torch_internals.cpp"

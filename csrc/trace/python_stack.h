@@ -1,0 +1,80 @@
+/// A thread's Python stack, read without running Python. All that differs between its releases.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <frameobject.h>
+
+// 3.11 offers a frame's variables only by copying all of them into a dict, which is slow and keeps
+// the tensors among them alive. Its own frames have them, and need no objects made for them.
+#if PY_MINOR_VERSION == 11
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
+#endif
+
+namespace gradwalk::trace {
+
+/// One frame of a running function. It owns nothing: use it only while the GIL is held.
+class StackFrame {
+ public:
+  StackFrame() = default;
+  explicit operator bool() const { return frame_; }
+  bool operator==(const StackFrame& other) const { return frame_ == other.frame_; }
+
+#if PY_MINOR_VERSION == 11
+  explicit StackFrame(PyFrameObject* frame) : frame_(frame ? frame->f_frame : nullptr) {}
+  static StackFrame current() { return StackFrame(PyThreadState_Get()->cframe->current_frame); }
+  StackFrame caller() const { return StackFrame(frame_->previous); }
+  PyCodeObject* code() const { return frame_->f_code; }
+  int offset() const { return _PyInterpreterFrame_LASTI(frame_) * sizeof(_Py_CODEUNIT); }
+#else
+  explicit StackFrame(PyFrameObject* frame) : frame_(frame) {}
+  static StackFrame current() { return StackFrame(PyEval_GetFrame()); }
+  StackFrame caller() const { return StackFrame(borrowed(PyFrame_GetBack(frame_))); }
+  PyCodeObject* code() const { return borrowed(PyFrame_GetCode(frame_)); }
+#if PY_MINOR_VERSION == 10
+  int offset() const { return frame_->f_lasti * sizeof(_Py_CODEUNIT); }
+#else
+  int offset() const { return PyFrame_GetLasti(frame_); }
+#endif
+#endif
+
+  /// The function's first argument, which should be called `name`; or a null object.
+  pybind11::object first_argument([[maybe_unused]] const char* name) const {
+    if (!frame_ || code()->co_argcount == 0) return {};
+#if PY_MINOR_VERSION >= 12
+    PyObject* argument = PyFrame_GetVarString(frame_, name);
+    if (!argument) PyErr_Clear();
+    return pybind11::reinterpret_steal<pybind11::object>(argument);
+#else
+#if PY_MINOR_VERSION == 11
+    PyObject* argument = frame_->localsplus[0];
+#else
+    PyObject* argument = frame_->f_localsplus[0];
+#endif
+    if (argument && PyCell_Check(argument)) argument = PyCell_GET(argument);
+    return pybind11::reinterpret_borrow<pybind11::object>(argument);
+#endif
+  }
+
+ private:
+#if PY_MINOR_VERSION == 11
+  explicit StackFrame(_PyInterpreterFrame* frame) : frame_(frame) {
+    while (frame_ && _PyFrame_IsIncomplete(frame_)) frame_ = frame_->previous;
+  }
+
+  _PyInterpreterFrame* frame_ = nullptr;
+#else
+  /// The interpreter holds a running function's frame and code.
+  template <class T>
+  static T* borrowed(T* object) {
+    Py_XDECREF(object);
+    return object;
+  }
+
+  PyFrameObject* frame_ = nullptr;
+#endif
+};
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,160 @@
+#include "tensor_hooks.h"
+
+#include "session.h"
+
+// Note [Hooks that Python cannot see]
+// torch.compile and __torch_function__ recognise Tensor.data and its like by identity, so replacing
+// those attributes would change what programs do. Each descriptor therefore stays, and only the C
+// function that it points to is exchanged.
+
+namespace gradwalk::trace {
+namespace {
+
+template <class Definition>
+struct Hook {
+  Definition** slot = nullptr;
+  Definition* original = nullptr;
+  Definition ours{};
+
+  /// Returns the copy of the definition that now stands in its place, to be edited.
+  Definition& install(Definition** where) {
+    if (*where != &ours) {
+      original = *(slot = where);
+      ours = *original;
+      *slot = &ours;
+    }
+    return ours;
+  }
+  void remove() {
+    if (slot && *slot == &ours) *slot = original;
+  }
+};
+
+Hook<PyGetSetDef> data_hook, requires_grad_hook;
+Hook<PyMethodDef> requires_grad_method_hook, tolist_hook, numpy_hook;
+
+/// Calls torch's function between two reports. No C++ exception may escape into the interpreter.
+template <class Before, class Call, class After>
+auto observe(Before before, Call call, After after) {
+  const auto recorders = listeners();
+  if (recorders.empty()) return call();
+  Pause pause;
+  const auto report = [&](auto&& action) {
+    for (const auto& recorder : recorders) {
+      try {
+        action(*recorder);
+      } catch (const std::exception&) {
+        recorder->fail();
+      }
+    }
+  };
+  report(before);
+  const auto result = call();
+  if (!PyErr_Occurred()) report([&](Recorder& recorder) { after(recorder, result); });
+  return result;
+}
+
+void nothing(Recorder&) {}
+
+PyObject* get_data(PyObject* self, void* closure) {
+  return observe(
+      nothing, [&] { return data_hook.original->get(self, closure); },
+      [&](Recorder& recorder, PyObject* result) {
+        if (!internals::is_tensor(result)) return;
+        recorder.note_op(OpKind::Detach, "data", internals::unpack(self),
+                         &internals::unpack(result), Access::Reads);
+      });
+}
+
+int set_data(PyObject* self, PyObject* value, void* closure) {
+  return observe([&](Recorder& recorder) { recorder.note_tensor(internals::unpack(self)); },
+                 [&] { return data_hook.original->set(self, value, closure); },
+                 [&](Recorder& recorder, int) {
+                   if (self == value || !internals::is_tensor(value)) return;
+                   recorder.note_op(OpKind::Detach, "data", internals::unpack(value),
+                                    &internals::unpack(self), Access::Rebinds);
+                 });
+}
+
+template <class Call>
+auto observe_switch(PyObject* self, Call call) {
+  return observe(
+      [&](Recorder& recorder) { recorder.note_tensor(internals::unpack(self)); }, call,
+      [&](Recorder& recorder, auto) { recorder.note_requires_grad(internals::unpack(self)); });
+}
+
+template <class Call>
+PyObject* observe_escape(PyObject* self, const char* name, Call call) {
+  return observe(nothing, call, [&](Recorder& recorder, PyObject*) {
+    recorder.note_op(OpKind::Escape, name, internals::unpack(self), nullptr, Access::Reads);
+  });
+}
+
+PyObject* call_with_keywords(const Hook<PyMethodDef>& hook, PyObject* self, PyObject* args,
+                             PyObject* kwargs) {
+  const auto method = reinterpret_cast<void (*)()>(hook.original->ml_meth);
+  return reinterpret_cast<PyCFunctionWithKeywords>(method)(self, args, kwargs);
+}
+
+int set_requires_grad(PyObject* self, PyObject* value, void* closure) {
+  return observe_switch(self,
+                        [&] { return requires_grad_hook.original->set(self, value, closure); });
+}
+
+PyObject* call_requires_grad(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return observe_switch(
+      self, [&] { return call_with_keywords(requires_grad_method_hook, self, args, kwargs); });
+}
+
+PyObject* call_numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return observe_escape(self, "numpy",
+                        [&] { return call_with_keywords(numpy_hook, self, args, kwargs); });
+}
+
+PyObject* call_tolist(PyObject* self, PyObject* unused) {
+  return observe_escape(self, "tolist",
+                        [&] { return tolist_hook.original->ml_meth(self, unused); });
+}
+
+/// The class holds its descriptors for good, so a borrowed pointer is enough.
+PyObject* descriptor(const char* name) {
+  return py::object(py::module_::import("torch._C").attr("TensorBase").attr(name)).ptr();
+}
+
+PyGetSetDef* hook_property(Hook<PyGetSetDef>& hook, const char* name) {
+  PyObject* property = descriptor(name);
+  if (!Py_IS_TYPE(property, &PyGetSetDescr_Type)) return nullptr;
+  return &hook.install(&reinterpret_cast<PyGetSetDescrObject*>(property)->d_getset);
+}
+
+template <class Function>
+void hook_method(Hook<PyMethodDef>& hook, const char* name, int convention, Function function) {
+  PyObject* method = descriptor(name);
+  if (!Py_IS_TYPE(method, &PyMethodDescr_Type)) return;
+  PyMethodDef** slot = &reinterpret_cast<PyMethodDescrObject*>(method)->d_method;
+  if ((*slot)->ml_flags != convention) return;
+  hook.install(slot).ml_meth =
+      reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+}  // namespace
+
+void install_tensor_hooks() {
+  if (PyGetSetDef* data = hook_property(data_hook, "data")) {
+    data->get = get_data;
+    data->set = set_data;
+  }
+  if (PyGetSetDef* flag = hook_property(requires_grad_hook, "requires_grad"))
+    flag->set = set_requires_grad;
+  hook_method(requires_grad_method_hook, "requires_grad_", METH_VARARGS | METH_KEYWORDS,
+              call_requires_grad);
+  hook_method(numpy_hook, "numpy", METH_VARARGS | METH_KEYWORDS, call_numpy);
+  hook_method(tolist_hook, "tolist", METH_NOARGS, call_tolist);
+}
+
+void remove_tensor_hooks() {
+  for (auto* hook : {&data_hook, &requires_grad_hook}) hook->remove();
+  for (auto* hook : {&requires_grad_method_hook, &numpy_hook, &tolist_hook}) hook->remove();
+}
+
+}  // namespace gradwalk::trace

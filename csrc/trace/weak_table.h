@@ -1,0 +1,91 @@
+/// A map from live objects of torch's to a few numbers, which keeps none of them alive.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+#include <c10/util/intrusive_ptr.h>
+
+#include <vector>
+
+namespace gradwalk::trace {
+
+/// A weak reference. It keeps an object's address from being reused, but frees all that it owns.
+template <class T>
+class Pin {
+ public:
+  Pin() = default;
+  explicit Pin(const T* object) : object_(const_cast<T*>(object)) {
+    if (object_) c10::raw::weak_intrusive_ptr::incref(object_);
+  }
+  Pin(Pin&& other) noexcept : object_(std::exchange(other.object_, nullptr)) {}
+  Pin& operator=(Pin&& other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Pin() {
+    if (object_) c10::raw::weak_intrusive_ptr::decref(object_);
+  }
+
+  const T* get() const { return object_; }
+  bool expired() const { return c10::raw::weak_intrusive_ptr::use_count(object_) == 0; }
+
+ private:
+  T* object_ = nullptr;
+};
+
+/// Note [Addresses are reused]
+/// A freed tensor's address soon belongs to another, which would inherit its history. Each key is
+/// pinned, so that cannot happen. Most tensors die young, so the newest keys are swept often.
+template <class T, class Entry>
+class WeakTable {
+ public:
+  /// Valid until the next `add`.
+  Entry* find(const T* object) {
+    const auto found = entries_.find(object);
+    return found == entries_.end() ? nullptr : &found->second.entry;
+  }
+
+  Entry& add(const T* object) {
+    if (young_.size() == kNursery) sweep_young();
+    if (entries_.size() >= next_sweep_) sweep();
+    young_.push_back(object);
+    return entries_.emplace(object, Slot{Pin<T>(object), Entry{}}).first->second.entry;
+  }
+
+  void erase(const T* object) { entries_.erase(object); }
+
+  /// Drops the dead, and the living for which `drop(object, entry)` holds.
+  template <class Predicate>
+  void sweep(Predicate drop) {
+    for (auto it = entries_.begin(); it != entries_.end();) {
+      const bool goes = it->second.pin.expired() || drop(it->first, it->second.entry);
+      it = goes ? entries_.erase(it) : std::next(it);
+    }
+    next_sweep_ = entries_.size() * 2 + 16 * kNursery;
+  }
+  void sweep() {
+    sweep([](const T*, const Entry&) { return false; });
+  }
+
+ private:
+  static constexpr size_t kNursery = 64;
+
+  struct Slot {
+    Pin<T> pin;
+    Entry entry;
+  };
+
+  /// Looks at the older half, which has had time to die.
+  void sweep_young() {
+    for (size_t i = 0; i < kNursery / 2; ++i) {
+      const auto found = entries_.find(young_[i]);
+      if (found != entries_.end() && found->second.pin.expired()) entries_.erase(found);
+    }
+    young_.erase(young_.begin(), young_.begin() + kNursery / 2);
+  }
+
+  ska::flat_hash_map<const T*, Slot> entries_;
+  std::vector<const T*> young_;
+  size_t next_sweep_ = 16 * kNursery;
+};
+
+}  // namespace gradwalk::trace

@@ -1,2 +1,0 @@
-// See graph_unit.cpp.
-#include "../torch_internals.cpp"

@@ -1,0 +1,11 @@
+// See graph_unit.cpp.
+#include "../trace/bindings.cpp"
+#include "../trace/flow.cpp"
+#include "../trace/inquiry.cpp"
+#include "../trace/lead.cpp"
+#include "../trace/ledger.cpp"
+#include "../trace/operators.cpp"
+#include "../trace/recorder.cpp"
+#include "../trace/session.cpp"
+#include "../trace/sites.cpp"
+#include "../trace/tensor_hooks.cpp"

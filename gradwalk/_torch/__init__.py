@@ -1,0 +1,1 @@
+"""The one place where the Python side uses torch's private interfaces."""

@@ -1,0 +1,153 @@
+"""Hooks on the parts of torch that are written in Python. Each is undone when its block ends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import site
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import _named_member_accessor
+
+from gradwalk._native import C
+from gradwalk._torch.modules import named_parameters
+
+
+@contextlib.contextmanager
+def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Call `around(original, ...)` in the place of an attribute."""
+    original, active = getattr(owner, name), True
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    _never_compile(wrapper.__code__, around.__code__)
+    setattr(owner, name, functools.update_wrapper(wrapper, original))
+    try:
+        yield
+    finally:
+        active = False
+        if getattr(owner, name) is wrapper:  # else another wrapper has since been put around it
+            setattr(owner, name, original)
+
+
+def _never_compile(*codes: CodeType) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
+    for code in codes:
+        if hasattr(frames, "skip_code"):
+            frames.skip_code(code)
+        else:
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def _enter_block(original: Any, block: Any) -> Any:
+    was_on = block.prev if isinstance(block, torch.set_grad_enabled) else torch.is_grad_enabled()
+    result = original(block)
+    if not getattr(block, "mode", False) or isinstance(block, torch.inference_mode):
+        C.note_block(+1)
+        if was_on and not torch.is_grad_enabled():
+            C.note_grad_off(False)
+    return result
+
+
+def _exit_block(original: Any, block: Any, *exception: object) -> Any:
+    if not getattr(block, "mode", False) or isinstance(block, torch.inference_mode):
+        C.note_block(-1)
+    return original(block, *exception)
+
+
+def _set_grad_enabled(original: Any, switch: Any, mode: bool) -> None:
+    original(switch, mode)
+    if switch.prev and not mode:
+        C.note_grad_off(True)
+
+
+def _note_swap(module: nn.Module, name: str, old: object, new: object) -> None:
+    if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
+        C.note_swap(old, new, module, f"{type(module).__name__}.{name}")
+
+
+def _swap_member(
+    original: Any, module: nn.Module, name: str, new: Tensor, *rest: Any, **more: Any
+) -> Any:
+    old = original(module, name, new, *rest, **more)
+    if name in module._parameters:
+        _note_swap(module, name, old, new)
+    return old
+
+
+def _register_parameter(module: nn.Module, name: str, new: Tensor | None) -> None:
+    _note_swap(module, name, module._parameters.get(name), new)
+
+
+def _register_module(module: nn.Module, name: str, new: nn.Module | None) -> None:
+    old = module._modules.get(name)
+    if old is None or new is None or old is new:
+        return
+    fresh = dict(zip(*named_parameters(new), strict=True))
+    kept = set(map(id, fresh.values()))
+    for inner, parameter in zip(*named_parameters(old), strict=True):
+        if id(parameter) not in kept:
+            _note_swap(module, f"{name}.{inner}", parameter, fresh.get(inner))
+
+
+def _swap_tensors(original: Any, t1: Tensor, t2: Tensor) -> None:
+    C.swap_unpinned(t1, t2, original)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Report switches of grad mode and swaps of parameters to the traces of the thread."""
+    registry = nn.modules.module
+    _never_compile(_register_parameter.__code__, _register_module.__code__, _note_swap.__code__)
+    with contextlib.ExitStack() as stack:
+        for block in (torch.no_grad, torch.set_grad_enabled, torch.inference_mode):
+            stack.enter_context(wrapped(block, "__enter__", _enter_block))
+            stack.enter_context(wrapped(block, "__exit__", _exit_block))
+        stack.enter_context(wrapped(torch.set_grad_enabled, "__init__", _set_grad_enabled))
+        stack.enter_context(wrapped(_named_member_accessor, "swap_tensor", _swap_member))
+        stack.enter_context(wrapped(torch.utils, "swap_tensors", _swap_tensors))
+        stack.enter_context(
+            registry.register_module_parameter_registration_hook(_register_parameter)
+        )
+        stack.enter_context(registry.register_module_module_registration_hook(_register_module))
+        yield
+
+
+def before_backward(
+    notify: Callable[[tuple[Any, ...], tuple[Any, ...]], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Call `notify(outputs, inputs)` before each `.backward()` that is not part of another."""
+
+    def run(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1:
+            notify(outputs, args[3] if len(args) > 3 else ())
+        return original(outputs, *args, **kwargs)
+
+    return wrapped(torch.autograd, "_engine_run_backward", run)
+
+
+def frame_owners() -> dict[CodeType | str, str]:
+    """Whose code is whose, by code object or by the start of its file's name; first match wins."""
+    torch_dir = os.path.dirname(torch.__file__)
+    packages = [*site.getsitepackages(), *(p for p in sys.path if str(p).endswith("-packages"))]
+    generated = (
+        os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_"
+    )
+    return {
+        nn.Module._wrapped_call_impl.__code__: "module call",
+        os.path.dirname(os.path.dirname(__file__)) + os.sep: "gradwalk",
+        os.path.join(torch_dir, "_dynamo", "convert_frame.py"): "compiler",
+        torch_dir + os.sep: "plumbing",
+        **{os.path.join(folder, ""): "library" for folder in packages},
+        os.path.dirname(os.__file__) + os.sep: "plumbing",
+        **dict.fromkeys(("<frozen", "<eval_with_key", generated), "plumbing"),
+    }

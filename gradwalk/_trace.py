@@ -1,0 +1,136 @@
+"""Record how values flow through a forward pass."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from gradwalk._native import C
+from gradwalk._torch import hooks
+
+T = TypeVar("T")
+
+_open: list[Trace] = []  # on all threads, oldest first
+_hooks = contextlib.ExitStack()
+_lock = threading.RLock()
+
+
+class Trace:
+    """A record of a forward pass, for `explain` and `audit`. It holds no tensor."""
+
+    def __init__(self, max_ops: int) -> None:
+        self._max_ops = max_ops
+        self._recorder: C.Recorder | None = None
+        self._thread = 0
+
+    @property
+    def ops(self) -> int:
+        """How many ops were recorded."""
+        return self._recorder.ops() if self._recorder else 0
+
+    @property
+    def truncated(self) -> bool:
+        """Whether recording stopped early, at `max_ops`."""
+        return self._recorder is not None and self._recorder.truncated()
+
+    def __enter__(self) -> Trace:
+        if self._recorder is not None:
+            raise RuntimeError("A trace records once. Call gradwalk.trace() again for another.")
+        owners = {call_traced.__code__: "boundary", **hooks.frame_owners()}
+        _guard_process()
+        try:
+            with _lock:
+                self._thread = threading.get_ident()
+                _open.append(self)
+                if len(_open) == 1:
+                    _hooks.enter_context(hooks.tracing())
+                self._recorder = C.Recorder(owners, self._max_ops)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            if self._recorder is not None:
+                self._recorder.close()
+            if self in _open:
+                _open.remove(self)
+            if not _open:
+                _hooks.close()
+
+    def __repr__(self) -> str:
+        return f"<gradwalk trace of {self.ops:,} ops{', truncated' if self.truncated else ''}>"
+
+
+def trace(max_ops: int = 20_000_000) -> Trace:
+    """Record the forward pass in a `with` block, so that `explain` can name the line of a cut.
+
+    >>> x = torch.ones(2, requires_grad=True)
+    >>> with gradwalk.trace() as t:
+    ...     y = x.detach() * 2
+    >>> print(gradwalk.explain(y, x, trace=t).findings[0].cause)
+    detached
+
+    It records the calling thread only, changes no result and keeps no tensor alive. Past `max_ops`
+    it stops recording, and reports say so.
+    """
+    if isinstance(max_ops, bool) or not isinstance(max_ops, int):
+        raise TypeError(
+            f"max_ops is of type {type(max_ops).__name__}, not int. "
+            "Use `with gradwalk.trace() as t:` around the forward pass."
+        )
+    if max_ops < 1:
+        raise ValueError(f"max_ops is {max_ops}. Pass a number of at least 1.")
+    return Trace(min(max_ops, 2**62))
+
+
+def recorder_of(given: object) -> C.Recorder | None:
+    """The recorder behind a `trace=` argument, where None means this thread's newest open trace."""
+    if given is None:
+        mine = [each for each in _open if each._thread == threading.get_ident()]
+        return mine[-1]._recorder if mine else None
+    if not isinstance(given, Trace):
+        raise TypeError(
+            f"trace is of type {type(given).__name__}. Pass the t of `with gradwalk.trace() as t:`."
+        )
+    if given._recorder is None:
+        raise ValueError("trace has recorded nothing. Run the forward pass inside `with trace:`.")
+    return given._recorder
+
+
+def call_traced(function: Callable[[], T]) -> T:
+    """The recorder looks for the user's line no further up the stack than this frame."""
+    return function()
+
+
+@contextlib.contextmanager
+def paused(pause: bool = True) -> Iterator[None]:
+    """Keep gradwalk's own work out of the open traces or, with False, let the user's back in."""
+    change = 1 if pause else -1
+    C.pause(change)
+    try:
+        yield
+    finally:
+        C.pause(-change)
+
+
+@functools.cache
+def _guard_process() -> None:
+    """A forked DataLoader worker must not go on recording, nor an interpreter on its way out."""
+
+    def abandon() -> None:
+        global _lock
+        _lock = threading.RLock()
+        C.abandon_traces()
+        _open.clear()
+        _hooks.close()
+
+    C.abandon_traces  # noqa: B018 - loads the extension now, not in a child
+    os.register_at_fork(after_in_child=abandon)
+    atexit.register(abandon)
