@@ -6,36 +6,57 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 __all__ = [
+    "Cause",
+    "Finding",
+    "Group",
     "HiddenGraphWarning",
+    "Report",
     "Step",
+    "Trace",
+    "audit",
     "benchmark",
+    "explain",
     "leaves",
     "path",
     "reachable",
     "stats",
+    "testing",
+    "trace",
+    "watch",
 ]
 
 if TYPE_CHECKING:
+    from gradwalk import testing
+    from gradwalk._audit import audit
     from gradwalk._benchmark import benchmark
+    from gradwalk._explain import explain
     from gradwalk._queries import HiddenGraphWarning, Step, leaves, path, reachable, stats
+    from gradwalk._report.finding import Cause, Finding, Group
+    from gradwalk._report.report import Report
+    from gradwalk._trace import Trace, trace
+    from gradwalk._watch import watch
 else:
     # Loaded on first use, so that `gradwalk run` does not import torch before the program has set
     # the environment variables that torch reads.
     _HOMES = {
-        "HiddenGraphWarning": "_queries",
-        "Step": "_queries",
-        "benchmark": "_benchmark",
-        "leaves": "_queries",
-        "path": "_queries",
-        "reachable": "_queries",
-        "stats": "_queries",
+        "_audit": ("audit",),
+        "_benchmark": ("benchmark",),
+        "_explain": ("explain",),
+        "_queries": ("HiddenGraphWarning", "Step", "leaves", "path", "reachable", "stats"),
+        "_report.finding": ("Cause", "Finding", "Group"),
+        "_report.report": ("Report",),
+        "_trace": ("Trace", "trace"),
+        "_watch": ("watch",),
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'gradwalk' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"gradwalk.{_HOMES[name]}"), name)
-        return value
+        if name == "testing":
+            return importlib.import_module("gradwalk.testing")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"gradwalk.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'gradwalk' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES})
+        return sorted({*globals(), *__all__})

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def leaf(*shape, **options):
@@ -23,7 +24,7 @@ def engine_reaches(outputs, inputs):
     asked = [x for x in inputs if x.requires_grad]
     if not outputs or not asked:
         return [False] * len(inputs)
-    seeds = [torch.ones_like(output) for output in outputs]
+    seeds = [y.detach() if y.is_sparse else torch.ones_like(y) for y in outputs]
     grads = iter(torch.autograd.grad(outputs, asked, seeds, retain_graph=True, allow_unused=True))
     return [x.requires_grad and next(grads) is not None for x in inputs]
 
@@ -46,3 +47,15 @@ def python(*arguments, cwd=None, env=None, check=True, timeout=300, **options):
 
 def run_code(code, **options):
     return python("-c", textwrap.dedent(code), **options)
+
+
+def failures(report):
+    return {finding.name: finding.cause for finding in report.findings if not finding.ok}
+
+
+def assert_agrees_with_backward(report, model, loss):
+    model.zero_grad()
+    loss.backward()
+    filled = {name: p.grad is not None for name, p in model.named_parameters()}
+    assert {name: report[name].status == "reachable" for name in filled} == filled
+    assert all(finding.status != "unknown" for finding in report.findings)

@@ -1,0 +1,1 @@
+"""The one diagnosis behind explain, audit, watch and the command line."""

@@ -1,0 +1,131 @@
+"""Does an optimizer apply each gradient, and does the model still have what the optimizers hold?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwalk._arguments import requires_grad
+from gradwalk._diagnosis import causes
+from gradwalk._diagnosis.causes import Verdict
+from gradwalk._diagnosis.decide import Diagnosis
+from gradwalk._diagnosis.subjects import Subject, described
+from gradwalk._report.finding import Cause
+from gradwalk._torch.distributed import any_in_fsdp
+from gradwalk._torch.modules import own_name, unregistered
+
+Judged: TypeAlias = list[tuple[Subject, Verdict]]
+
+
+def listed(optimizer: object) -> list[Optimizer] | None:
+    if optimizer is None:
+        return None
+    given: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+    for each in given or [optimizer]:
+        if not hasattr(each, "param_groups"):
+            raise TypeError(
+                f"optimizer is or holds a {type(each).__name__}. "
+                "Pass a torch.optim.Optimizer, a list of them, or None."
+            )
+    return given
+
+
+def held_by(optimizers: Iterable[Optimizer]) -> Iterator[tuple[str, Tensor]]:
+    for number, optimizer in enumerate(optimizers):
+        for g, group in enumerate(optimizer.param_groups):
+            for p, tensor in enumerate(group["params"]):
+                yield f"optimizer{number or ''}.param_groups.{g}.params.{p}", tensor
+
+
+def strays(parameters: Sequence[Subject], optimizers: Iterable[Optimizer]) -> list[Subject]:
+    """The trainable tensors that an optimizer holds and that are not among the parameters."""
+    known = {id(subject.held) for subject in parameters}
+    found = {
+        id(t): Subject.of(name, t)
+        for name, t in held_by(optimizers)
+        if id(t) not in known and t.requires_grad
+    }
+    return list(found.values())
+
+
+def attribute_names(model: nn.Module) -> dict[int, str]:
+    """By id, the tensors that the model keeps without having registered them."""
+    return {
+        id(tensor): own_name(model, f"{path}.{name}" if path else name)
+        for path, module in model.named_modules()
+        for name, tensor in unregistered(module)
+    }
+
+
+def judge(
+    model: nn.Module,
+    judged: Judged,
+    parameters: int,
+    optimizers: Sequence[Optimizer],
+    diagnosis: Diagnosis,
+    notes: list[str],
+) -> Judged:
+    """Revise the verdicts on the model's parameters and the strays, and add unregistered leaves."""
+    held = {id(tensor) for _, tensor in held_by(optimizers)}
+    unheld = [
+        s for s, _ in judged[:parameters] if id(s.held) not in held and requires_grad(s.value)
+    ]
+    revised = [
+        (subject, unapplied(subject, verdict, held)) for subject, verdict in judged[:parameters]
+    ]
+    known = {id(tensor) for subject, _ in judged for tensor in (subject.value, subject.held)}
+    leaves = [leaf for leaf in diagnosis.graph.leaves() if id(leaf) not in known]
+    names = attribute_names(model) if leaves or len(judged) > parameters else {}
+
+    for subject, verdict in judged[parameters:]:
+        is_attribute = id(subject.value) in names
+        subject.name = names.get(id(subject.value), subject.name)
+        if verdict.status == "reachable" and verdict.cause is None:
+            continue  # another model's, or the loss's own
+        revised.append((subject, verdict if is_attribute else as_orphan(verdict, bool(unheld))))
+    return revised + unregistered_leaves(leaves, names, notes)
+
+
+def unapplied(subject: Subject, verdict: Verdict, held: set[int]) -> Verdict:
+    if verdict.status == "reachable" and verdict.cause is None and id(subject.held) not in held:
+        return causes.not_in_optimizer(registered=True)
+    return verdict
+
+
+def as_orphan(verdict: Verdict, model_has_unheld: bool) -> Verdict:
+    """A stray that nothing uses was replaced, if the model has parameters that none holds."""
+    is_idle = verdict.status == "unreachable" and verdict.cause in (
+        Cause.UNUSED,
+        Cause.UNDETERMINED,
+    )
+    return causes.orphaned() if is_idle and model_has_unheld else verdict
+
+
+def unregistered_leaves(
+    leaves: Iterable[Tensor], names: dict[int, str], notes: list[str]
+) -> Judged:
+    """Leaves that get a gradient, and that neither the model nor an optimizer knows."""
+    found: Judged = []
+    for leaf in leaves:
+        if any_in_fsdp([leaf]):
+            continue
+        if id(leaf) in names or isinstance(leaf, nn.Parameter):
+            subject = Subject.of(names.get(id(leaf), f"unregistered.{len(found)}"), leaf)
+            verdict = causes.not_in_optimizer(registered=False)
+            found.append(
+                (
+                    subject,
+                    verdict
+                    if id(leaf) in names
+                    else verdict.noting(f"One is a {described(leaf)}."),
+                )
+            )
+        elif not any(note.startswith("The loss also") for note in notes):
+            notes.append(
+                f"The loss also reaches a {described(leaf)} that no optimizer holds. "
+                "That is right for an input, and wrong for a weight."
+            )
+    return found

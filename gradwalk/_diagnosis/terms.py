@@ -1,0 +1,78 @@
+"""Which loss term trains which parameter."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradwalk._arguments import find_endpoints, requires_grad
+from gradwalk._diagnosis import causes
+from gradwalk._diagnosis.causes import Verdict
+from gradwalk._diagnosis.decide import Diagnosis
+from gradwalk._diagnosis.findings import finding
+from gradwalk._diagnosis.subjects import Subject
+from gradwalk._native import C
+from gradwalk._report.finding import Cause, Finding
+
+#: These say where a parameter went, not what is wrong with the term.
+_BESIDE_THE_POINT = (None, Cause.UNUSED, Cause.DEAD_END, Cause.DERIVED_INPUT)
+
+
+def check(outputs: object) -> None:
+    if not isinstance(outputs, Mapping):
+        raise TypeError(
+            "terms=True needs outputs to be a mapping of named losses, not a "
+            f"{type(outputs).__name__}. "
+            'Pass {"name": loss, ...}.'
+        )
+
+
+def by_term(
+    outputs: Any, parameters: Sequence[Subject], recorder: C.Recorder | None, whole: bool
+) -> tuple[dict[str, tuple[str, ...]], tuple[Finding, ...]]:
+    """The parameters that each term trains, and a finding for each term that trains none."""
+    roots = {str(name): find_endpoints(value) for name, value in outputs.items()}
+    numbers = {str(name) for name, value in outputs.items() if isinstance(value, float)}
+    roots = {name: found for name, found in roots.items() if found or name in numbers}
+    trainable = [subject for subject in parameters if requires_grad(subject.value)]
+
+    graph = C.Graph([root for found in roots.values() for root in found])
+    term_of_root = [term for term, found in enumerate(roots.values()) for _ in found]
+    hits = graph.trained_by(term_of_root, len(roots), [subject.value for subject in trainable])
+
+    trained, failed = {}, []
+    for (name, found), indices in zip(roots.items(), hits, strict=True):
+        verdicts: list[Verdict] = []
+        if found and (
+            not indices or graph.has_checkpoint()
+        ):  # a checkpoint hides some from the graph
+            verdicts = Diagnosis(found, trainable, recorder, whole).verdicts()
+            indices = [
+                i for i, v in enumerate(verdicts) if v.status == "reachable" and v.cause is None
+            ]
+        trained[name] = tuple(trainable[i].name for i in indices)
+        if not indices:
+            verdict = _commonest(verdicts) or causes.constant_term(is_number=not found)
+            subject = Subject.of(name, torch.empty(0))  # a term has no values to lose
+            failed.append(
+                finding(subject, verdict, f"The loss term {name!r}", outcome="trains nothing")
+            )
+    return trained, tuple(failed)
+
+
+def _commonest(verdicts: list[Verdict]) -> Verdict | None:
+    telling = [verdict for verdict in verdicts if verdict.cause not in _BESIDE_THE_POINT]
+    counts = collections.Counter((verdict.cause, verdict.site.place) for verdict in telling)
+
+    def weight(verdict: Verdict) -> tuple[bool, bool, int]:
+        # Behind a note on a second cut lies one that is nearer to the term.
+        return (
+            verdict.cause is not Cause.UNDETERMINED,
+            not verdict.notes,
+            counts[verdict.cause, verdict.site.place],
+        )
+
+    return max(telling, key=weight, default=None)

@@ -1,0 +1,58 @@
+"""Why does this tensor get no gradient?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from gradwalk._arguments import Endpoint, flatten_outputs
+from gradwalk._diagnosis.decide import Diagnosis
+from gradwalk._diagnosis.findings import finding
+from gradwalk._diagnosis.subjects import Subject, described, subjects_of
+from gradwalk._native import C
+from gradwalk._report.content import Content
+from gradwalk._report.report import Report
+from gradwalk._trace import Trace, paused, recorder_of
+
+
+def explain(
+    outputs: object, inputs: object, *, trace: Trace | None = None, verify: bool = False
+) -> Report:
+    """Tell whether each input gets a gradient and, if not, the cause, the line and the fix.
+
+    >>> x = torch.ones(4, requires_grad=True)
+    >>> finding = gradwalk.explain(x.sum(), {"head": x[:2]})["head"]
+    >>> print(finding.cause, "-", finding.fix)
+    derived-input - Differentiate the whole tensor and slice the gradient, ...
+
+    A cut leaves no mark in the graph, so most causes need a `trace` of the forward pass; None
+    means the one that is open. `verify=True` also runs backward, to find zero gradients and custom
+    Functions that return None. Hooks then run, but the graph and `.grad` stay as they were.
+    """
+    recorder = recorder_of(trace)
+    roots = flatten_outputs(outputs)
+    subjects = subjects_of(inputs)
+    with paused():
+        return Report(explained(roots, subjects, recorder, verify, isinstance(inputs, nn.Module)))
+
+
+def explained(
+    outputs: list[Endpoint],
+    subjects: Sequence[Subject],
+    recorder: C.Recorder | None,
+    verify: bool = False,
+    are_parameters: bool = False,
+    whole: bool = False,
+) -> Content:
+    diagnosis = Diagnosis(outputs, subjects, recorder, whole)
+    findings = []
+    for subject, verdict in zip(subjects, diagnosis.verdicts(verify), strict=True):
+        label = subject.name
+        if not subject.is_named:
+            home = diagnosis.home_of(subject.value) if verdict.cause else None
+            label += f" ({home.name if home else described(subject.value)})"
+        findings.append(finding(subject, verdict, label))
+    return Content(
+        tuple(findings), "parameter" if are_parameters else "input", notes=tuple(diagnosis.notes)
+    )

@@ -1,0 +1,122 @@
+"""All that a report holds, and the summaries that every form of it shares."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+from gradwalk._report.finding import Cause, Finding, Group, group
+from gradwalk._report.names import Folder, amount, counted
+
+
+@dataclasses.dataclass(frozen=True)
+class Content:
+    findings: tuple[Finding, ...]
+    noun: str = "input"  # or "parameter"
+    terms: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    failed_terms: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def groups(self) -> tuple[Group, ...]:
+        return group((*self.findings, *self.failed_terms))
+
+    @functools.cached_property
+    def folder(self) -> Folder:
+        return Folder(finding.name for finding in self.findings)
+
+    def noting(self, *notes: str) -> Content:
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def listed(self, findings: tuple[Finding, ...] | list[Finding]) -> str:
+        """Folded names, with how much they come to."""
+        terms = [f"the loss term {f.name!r}" for f in findings if f in self.failed_terms]
+        findings = [finding for finding in findings if finding not in self.failed_terms]
+        if not findings:
+            return ", ".join(terms)
+        names = self.folder.summary([finding.name for finding in findings])
+        if self.noun == "input" and len(findings) <= 2:
+            return names
+        values = sum(finding._detail.values for finding in findings)
+        return "; ".join((f"{names}   ({amount(len(findings), values)})", *terms))
+
+    @property
+    def headline(self) -> str:
+        if not self.findings:
+            return "Nothing was audited, since no backward pass reached a model"
+        failed = [finding for finding in self.findings if not finding.ok]
+        total = counted(len(self.findings), self.noun)
+        clauses = []
+        if failed:
+            one = len(failed) == 1
+            if all(finding.status == "unreachable" for finding in failed):
+                outcome = "gets no gradient" if one else "get no gradient"
+            elif any(finding.status == "unknown" for finding in failed):
+                outcome = "may get no gradient"
+            elif self.noun == "parameter":
+                outcome = "will not learn"
+            else:
+                outcome = f"{'gets' if one else 'get'} no useful gradient"
+            subject = failed[0].name if len(self.findings) == 1 else f"{len(failed):,} of {total}"
+            clauses.append(f"{subject} {outcome}")
+        if count := len(self.failed_terms):
+            verb = "trains" if count == 1 else "train"
+            clauses.append(f"{count} of {counted(len(self.terms), 'loss term')} {verb} nothing")
+        if clauses:
+            reasons = f", for {counted(len(self.groups), 'reason')}"
+            return " and ".join(clauses) + (reasons if len(self.findings) > 1 else "")
+        reached = sum(finding.status == "reachable" for finding in self.findings)
+        if len(self.findings) == reached == 1:
+            return f"{self.findings[0].name} gets a gradient"
+        if reached == len(self.findings):
+            return f"All {total} get a gradient"
+        verb = "gets" if reached == 1 else "get"
+        return f"{reached:,} of {total} {verb} a gradient, and the rest are not meant to"
+
+    def asides(self) -> list[tuple[str, str]]:
+        """What is worth knowing but is no failure, as (label, text)."""
+        frozen, ignored, noted = [], [], dict[str, list[Finding]]()
+        for finding in self.findings:
+            detail = finding._detail
+            if detail.ignored:
+                ignored.append(finding)
+            elif finding.ok and finding.cause is Cause.FROZEN:
+                frozen.append(finding)
+            elif finding.ok:
+                made = f" It was made at {detail.place}." if detail.place and finding.cause else ""
+                reason = [f"{detail.reason}{made} {finding.fix}"] if finding.cause else []
+                for note in (*reason, *detail.notes):
+                    noted.setdefault(note, []).append(finding)
+        rows = [
+            (label, self.listed(them))
+            for label, them in (("frozen", frozen), ("ignored", ignored))
+            if them
+        ]
+        if tied := [
+            " = ".join((f.name, *f._detail.aliases[:2])) for f in self.findings if f._detail.aliases
+        ]:
+            rows.append(
+                (
+                    "tied",
+                    "; ".join(tied[:2])
+                    + (f"; and {len(tied) - 2:,} more" if len(tied) > 2 else ""),
+                )
+            )
+        for note, them in noted.items():
+            if note not in self.notes:
+                rows.append(("note", f"{self.folder.summary([f.name for f in them], 80)}: {note}"))
+        return rows + [("note", note) for note in self.notes]
+
+    def term_grid(self) -> list[tuple[str, list[str]]]:
+        """Rows of modules that the same terms train, with a cell for each term."""
+        trained = [set(names) for names in self.terms.values()]
+        rows: dict[tuple[bool, ...], list[str]] = {}
+        for finding in self.findings:
+            if finding.cause is not Cause.FROZEN:
+                rows.setdefault(tuple(finding.name in t for t in trained), []).append(finding.name)
+        return [
+            (module, ["yes" if hit else "-" for hit in pattern])
+            for pattern, names in rows.items()
+            for module in self.folder.fold(names, always=True)
+        ]

@@ -1,0 +1,143 @@
+"""The plain data that a report is made of."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import os
+import re
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+Status: TypeAlias = Literal["reachable", "unreachable", "unknown"]
+
+
+class Cause(str, enum.Enum):
+    """Why a tensor gets no gradient, or no useful one. Each member equals its string."""
+
+    FROZEN = "frozen"
+    ENABLED_LATE = "enabled-late"
+    DERIVED_INPUT = "derived-input"
+    DETACHED = "detached"
+    REWRAPPED = "rewrapped"
+    NO_GRAD = "no-grad"
+    NON_DIFFERENTIABLE = "non-differentiable"
+    LEFT_TORCH = "left-torch"
+    NO_CREATE_GRAPH = "no-create-graph"
+    REENTRANT_CHECKPOINT = "reentrant-checkpoint"
+    REPLACED = "replaced"
+    DEAD_END = "dead-end"
+    UNUSED = "unused"
+    ZERO_GRADIENT = "zero-gradient"
+    NON_LEAF = "non-leaf"
+    NOT_IN_OPTIMIZER = "not-in-optimizer"
+    UNDETERMINED = "undetermined"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A line of code, with its text, so that a report stays whole away from the sources."""
+
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        installed = re.split(r"(?:site|dist)-packages[/\\]", self.file)
+        here = os.path.join(os.path.abspath(os.curdir), "")
+        return f"{installed[-1].removeprefix(here)}:{self.line}"
+
+    @property
+    def heading(self) -> str:
+        return f"{self} in {self.function}" if self.function else str(self)
+
+    @property
+    def listing(self) -> str:
+        return f"{self.line:>6} | {self.source}" if self.source else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Detail:
+    """What the renderers need beyond a finding's public fields."""
+
+    reason: str = ""  # speaks of no tensor by name, so that it can speak for a group
+    notes: tuple[str, ...] = ()
+    place: Place | None = None
+    library: Place | None = None  # the frame inside a library that `place` called
+    root: Place | None = None  # a line that findings at several places have in common
+    way: tuple[str, ...] = ()  # the ops from the cut onwards
+    aliases: tuple[str, ...] = ()  # a tied parameter's other names
+    spellings: tuple[str, ...] = ()  # its names with the parts that wrappers add
+    values: int = 0
+    ignored: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """The verdict on one tensor.
+
+    `status` says what `.backward()` would do. `file` and `line` are the innermost frame in the
+    user's own code. `verified` is true if the engine was run, and agreed.
+    """
+
+    name: str
+    status: Status
+    ok: bool
+    cause: Cause | None
+    op: str | None
+    file: str | None
+    line: int | None
+    message: str
+    fix: str | None
+    verified: bool
+    _detail: Detail = dataclasses.field(default=Detail(), repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.message}\nfix: {self.fix}" if self.fix else self.message
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """The failed findings that share one root cause."""
+
+    cause: Cause
+    file: str | None
+    line: int | None
+    fix: str | None
+    findings: tuple[Finding, ...] = dataclasses.field(repr=False)
+    _detail: Detail = dataclasses.field(default=Detail(), repr=False)
+
+
+def names_of(finding: Finding) -> tuple[str, ...]:
+    return (finding.name, *finding._detail.aliases, *finding._detail.spellings)
+
+
+def with_note(finding: Finding, note: str) -> Finding:
+    detail = dataclasses.replace(finding._detail, notes=(*finding._detail.notes, note))
+    return dataclasses.replace(finding, message=f"{finding.message}\n{note}", _detail=detail)
+
+
+def group(findings: Iterable[Finding]) -> tuple[Group, ...]:
+    """The failures by root cause, the largest loss first."""
+    members: dict[object, list[Finding]] = {}
+    for finding in findings:
+        if not finding.ok:
+            detail = finding._detail
+            where = detail.root or (detail.place, detail.library)
+            members.setdefault((finding.cause, where, finding.fix), []).append(finding)
+    return tuple(sorted(map(_group, members.values()), key=lambda g: -g._detail.values))
+
+
+def _group(findings: list[Finding]) -> Group:
+    first, details = findings[0], [finding._detail for finding in findings]
+    detail = details[0]
+    if any(other.place != detail.place for other in details):
+        detail = dataclasses.replace(detail, place=detail.root, library=None)
+    notes = dict.fromkeys(note for each in details for note in each.notes)
+    detail = dataclasses.replace(detail, notes=tuple(notes), values=sum(d.values for d in details))
+    file, line = (detail.place.file, detail.place.line) if detail.place else (None, None)
+    return Group(first.cause or Cause.UNDETERMINED, file, line, first.fix, tuple(findings), detail)

@@ -1,0 +1,95 @@
+"""Many parameter names in few words."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+
+
+class Folder:
+    """Folds sets of names out of one model's, as in `layers.{0..60}.self_attn.indexer`."""
+
+    def __init__(self, all_names: Iterable[str]) -> None:
+        self._sizes = _sizes(all_names)
+
+    def fold(self, names: Sequence[str], always: bool = False) -> list[str]:
+        if len(names) <= 2 and not always:
+            return list(names)
+        sizes = _sizes(names)
+        # A module stands for its parameters if all of them are meant.
+        whole = (
+            next((p for p in _prefixes(name) if sizes[p] == self._sizes[p]), tuple(name.split(".")))
+            for name in names
+        )
+        paths = list(dict.fromkeys(whole))
+        for position in reversed(range(max(map(len, paths)))):
+            paths = _merge(paths, position, numbers=True)
+        for position in reversed(range(1, max(map(len, paths)))):
+            paths = _merge(paths, position, numbers=False)
+        return [".".join(path) for path in paths]
+
+    def summary(self, names: Sequence[str], width: int = 160) -> str:
+        folded = self.fold(names)
+        lengths = itertools.accumulate(len(name) + 2 for name in folded)
+        shown = max(1, sum(length <= width for length in lengths))
+        more = f" and {len(folded) - shown:,} more" if shown < len(folded) else ""
+        return ", ".join(folded[:shown]) + more
+
+
+def _prefixes(name: str) -> list[tuple[str, ...]]:
+    parts = tuple(name.split("."))
+    return [parts[:end] for end in range(1, len(parts) + 1)]
+
+
+def _sizes(names: Iterable[str]) -> collections.Counter[tuple[str, ...]]:
+    return collections.Counter(prefix for name in names for prefix in _prefixes(name))
+
+
+def _merge(paths: list[tuple[str, ...]], position: int, numbers: bool) -> list[tuple[str, ...]]:
+    """Join the paths that differ only in the part at `position`."""
+    merged: dict[tuple[tuple[str, ...], tuple[str, ...] | None], list[str]] = {}
+    for path in paths:
+        part = path[position] if position < len(path) else "{"
+        is_number = part.isascii() and part.isdigit() and str(int(part)) == part
+        if is_number if numbers else not part.startswith("{"):
+            merged.setdefault((path[:position], path[position + 1 :]), []).append(part)
+        else:
+            merged[path, None] = []
+    return [
+        head if tail is None else (*head, _braces(parts, numbers), *tail)
+        for (head, tail), parts in merged.items()
+    ]
+
+
+def _braces(parts: list[str], numbers: bool) -> str:
+    if len(parts) == 1:
+        return parts[0]
+    return (
+        "{"
+        + (ranges(map(int, parts)) if numbers else ",".join(parts[:8] + ["…"][: len(parts) > 8]))
+        + "}"
+    )
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """As `0..5,9` or, where the steps are even, as `1,3,…,61`."""
+    ordered = sorted(numbers)
+    steps = {b - a for a, b in itertools.pairwise(ordered)}
+    if len(ordered) > 4 and len(steps) == 1 and steps != {1}:
+        return f"{ordered[0]},{ordered[1]},…,{ordered[-1]}"
+    by_run = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in by_run]
+    words = [str(run[0]) if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in runs]
+    return ",".join(words if len(words) <= 10 else [*words[:8], "…", words[-1]])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def amount(tensors: int, values: int) -> str:
+    for scale, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if values >= scale:
+            return f"{counted(tensors, 'tensor')}, {values / scale:.1f} {letter} values"
+    return counted(tensors, "tensor") + (f", {counted(values, 'value')}" if values else "")

@@ -1,0 +1,101 @@
+"""A report as lines of text: the result, the place, the reason, the way out."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from gradwalk._report.content import Content
+from gradwalk._report.finding import Cause, Group
+from gradwalk._report.names import counted
+
+#: Pieces of (style, text). The styles are rich's, and text never passes through its markup.
+Line: TypeAlias = list[tuple[str, str]]
+
+_WIDTH = 100
+_IN_FULL, _IN_BRIEF, _ASIDES, _ROWS = 4, 6, 8, 16  # so that any report fits on a screen
+
+
+def lines(content: Content) -> list[Line]:
+    return [[(style, _printable(words)) for style, words in line] for line in _lines(content)]
+
+
+def _lines(content: Content) -> Iterator[Line]:
+    yield [("bold red" if content.groups else "bold green", content.headline)]
+    for group in content.groups[:_IN_FULL]:
+        yield []
+        yield from _group(content, group)
+    if rest := content.groups[_IN_FULL:]:
+        yield []
+        for group in rest[:_IN_BRIEF]:
+            names = content.folder.summary([finding.name for finding in group.findings], 40)
+            place = f"{group._detail.place}   " if group._detail.place else ""
+            yield [("bold red", f"{group.cause}   "), ("cyan", place), ("", names)]
+        if len(rest) > _IN_BRIEF:
+            yield [("dim", f"and {counted(len(rest) - _IN_BRIEF, 'more reason')}")]
+        yield [("dim", "report.groups, the JSON and the HTML have these in full.")]
+    if content.terms:
+        yield []
+        yield from _terms(content)
+    if asides := content.asides():
+        yield []
+        extra = len(asides) - _ASIDES - len(content.notes)
+        if extra > 0:
+            asides[_ASIDES : _ASIDES + extra] = [("note", f"and {extra:,} more, in the findings")]
+        for label, words in asides:
+            yield from _field(label, words, "dim", indent=0)
+
+
+def _group(content: Content, group: Group) -> Iterator[Line]:
+    detail = group._detail
+    yield [
+        ("bold red", str(group.cause)),
+        ("cyan", f"   {detail.place.heading}" if detail.place else ""),
+    ]
+    if detail.place and detail.place.listing:
+        yield [("", detail.place.listing)]
+    if detail.library:
+        yield [("", "  inside "), ("cyan", detail.library.heading)]
+        if detail.library.listing:
+            yield [("", detail.library.listing)]
+    for sentence in (detail.reason, *detail.notes[:3]):
+        yield from ([("", f"  {part}")] for part in _wrap(sentence, _WIDTH - 2))
+    is_cut = group.findings[0].status == "unreachable" and group.cause is not Cause.FROZEN
+    yield from _field("cut off" if is_cut else "affects", content.listed(group.findings), "bold")
+    if group.fix:
+        yield from _field("fix", group.fix, "bold green")
+
+
+def _terms(content: Content) -> Iterator[Line]:
+    grid = content.term_grid()
+    first = max(len("trained by"), *(len(module) for module, _ in grid[:_ROWS]), 0)
+    widths = [max(len(term), 3) for term in content.terms]
+
+    def row(label: str, cells: list[str]) -> str:
+        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
+        return "  ".join([label.ljust(first), *padded]).rstrip()
+
+    yield [("bold", row("trained by", list(content.terms)))]
+    yield from ([("", row(module, cells))] for module, cells in grid[:_ROWS])
+    if len(grid) > _ROWS:
+        yield [("dim", f"and {counted(len(grid) - _ROWS, 'more row')}, in report.terms")]
+
+
+def _field(label: str, words: str, style: str, indent: int = 2) -> Iterator[Line]:
+    parts = [part for line in words.split("\n") for part in _wrap(line, _WIDTH - indent - 9)]
+    for index, part in enumerate(parts):
+        yield [(style, " " * indent + (label if index == 0 else "").ljust(9)), ("", part)]
+
+
+def _wrap(words: str, width: int) -> list[str]:
+    return textwrap.wrap(words, width, break_long_words=False, break_on_hyphens=False)
+
+
+def _printable(words: str) -> str:
+    """Names and source lines come from outside, and must not steer the terminal."""
+    return (
+        words
+        if words.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
+    )
