@@ -1,4 +1,4 @@
-"""A model that trains without complaint while half of it learns nothing."""
+"""A model that trains without complaint while its encoder learns nothing."""
 
 import torch
 from torch import Tensor, nn
@@ -9,14 +9,14 @@ import gradwalk
 class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.encoder = nn.Linear(8, 8)
-        self.head = nn.Linear(8, 1)
+        self.encoder = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
+        self.head = nn.Linear(64, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.tanh(self.head(self.encoder(x).detach()))
+        features = self.encoder(x)
+        self.spread = features.detach().std()  # for the log, and harmless
+        return torch.tanh(self.head(features.detach()))
 
 
 model = Model()
-loss = model(torch.randn(4, 8)).mean()
-print(gradwalk.reachable(loss, model))
-print(gradwalk.benchmark(loss, model))
+print(gradwalk.audit(model, lambda: model(torch.randn(8, 64)).mean()))

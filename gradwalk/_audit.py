@@ -1,0 +1,174 @@
+"""Which parameters of this model will not learn, and why?"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from gradwalk import _ranks
+from gradwalk._arguments import flatten_outputs
+from gradwalk._diagnosis import optimizers
+from gradwalk._diagnosis import terms as loss_terms
+from gradwalk._diagnosis.decide import Diagnosis
+from gradwalk._diagnosis.findings import Ignore, parameter_finding
+from gradwalk._diagnosis.subjects import Subject, check_model, parameters_of
+from gradwalk._engine import random_state_kept
+from gradwalk._native import C
+from gradwalk._report.content import Content
+from gradwalk._report.finding import Cause, Finding
+from gradwalk._report.names import counted
+from gradwalk._report.report import Report
+from gradwalk._torch.distributed import ddp_bypassed, reshard
+from gradwalk._torch.modules import buffers_kept, uncompiled
+from gradwalk._trace import Trace, call_traced, paused, recorder_of
+from gradwalk._trace import trace as new_trace
+
+
+def audit(
+    model: nn.Module,
+    outputs: object,
+    *,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    terms: bool = False,
+    ignore: str | Iterable[str] = (),
+    process_group: Any = None,
+    trace: Trace | None = None,
+    verify: bool = False,
+) -> Report:
+    """Find the parameters of `model` that will not learn, grouped by root cause.
+
+    >>> model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("body", "spare")})
+    >>> report = gradwalk.audit(model, lambda: model.body(torch.ones(2)).sum())
+    >>> [(str(group.cause), len(group.findings)) for group in report.groups]
+    [('unused', 2)]
+
+    `outputs` is the loss or, better, a function of no arguments that computes it. The function
+    runs traced and uncompiled, and the model's buffers and the random state are then restored.
+
+    `optimizer` (one or several) adds the check that every gradient is applied. `terms=True` takes
+    a mapping of named losses, and tells which trains what. Parameters that match an `ignore`
+    pattern are no failure. With `process_group`, every rank calls this and gets the merged report.
+    """
+    check_model(model)
+    given, patterns, recorder = optimizers.listed(optimizer), Ignore(ignore), recorder_of(trace)
+    _ranks.check_group(process_group)
+    if isinstance(outputs, nn.Module):
+        raise TypeError("outputs is a module. Pass a function that calls it: lambda: model(batch).")
+    if callable(outputs) and trace is not None:
+        raise ValueError(
+            "trace cannot go with a function as outputs, which audit traces itself. Leave trace "
+            "out."
+        )
+
+    def on_this_rank() -> Content:
+        if not callable(outputs):
+            with buffers_kept(model) if verify else contextlib.nullcontext():
+                return audited(model, outputs, given, terms, patterns, recorder, verify)
+        with _undisturbed(model):
+            result, own = _traced(outputs)
+            return audited(model, result, given, terms, patterns, own, verify, whole=True)
+
+    with paused():
+        return Report(
+            on_this_rank()
+            if process_group is None
+            else _ranks.gathered(on_this_rank, process_group)
+        )
+
+
+def _traced(function: Callable[[], object]) -> tuple[object, C.Recorder | None]:
+    with paused(False), new_trace() as own:
+        return call_traced(function), recorder_of(own)
+
+
+@contextlib.contextmanager
+def _undisturbed(model: nn.Module) -> Iterator[None]:
+    """Run a forward pass as written, and leave no sign of it."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        devices = {parameter.device for parameter in model.parameters()}
+        if torch.cuda.is_initialized():
+            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        for manager in (
+            random_state_kept(devices),
+            buffers_kept(model),
+            uncompiled(),
+            ddp_bypassed(),
+        ):
+            stack.enter_context(manager)
+        stack.callback(reshard, model)
+        yield
+
+
+def audited(
+    model: nn.Module,
+    outputs: object,
+    given: Sequence[Optimizer] | None,
+    terms: bool,
+    ignore: Ignore,
+    recorder: C.Recorder | None,
+    verify: bool = False,
+    whole: bool = False,
+) -> Content:
+    notes = []
+    if terms:
+        loss_terms.check(outputs)
+    elif isinstance(outputs, Mapping) and outputs.get("loss") is not None:
+        outputs = outputs["loss"]
+        notes.append("Only the `loss` entry of the outputs was used.")
+    roots = flatten_outputs(outputs)
+    parameters = parameters_of(model)
+    subjects = parameters + optimizers.strays(parameters, given or ())
+    diagnosis = Diagnosis(roots, subjects, recorder, whole, [model])
+    judged = list(zip(subjects, diagnosis.verdicts(verify), strict=True))
+    if given is not None:
+        judged = optimizers.judge(model, judged, len(parameters), given, diagnosis, notes)
+
+    trainable = any(verdict.cause is not Cause.FROZEN for _, verdict in judged[: len(parameters)])
+    findings = tuple(parameter_finding(s, verdict, ignore, trainable) for s, verdict in judged)
+    if not trainable:
+        notes.append("No parameter of the model is trainable.")
+    notes += [
+        *diagnosis.notes,
+        *ignore.unmatched(findings),
+        *_ddp_advice(model, parameters, findings),
+    ]
+    trained, failed = (
+        loss_terms.by_term(outputs, parameters, recorder, whole) if terms else ({}, ())
+    )
+    return Content(findings, "parameter", trained, failed, tuple(notes))
+
+
+def _ddp_advice(
+    model: nn.Module, parameters: list[Subject], findings: Sequence[Finding]
+) -> list[str]:
+    ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+    if ddp is None:
+        return []
+    waited_for = {
+        id(p)
+        for name, p in ddp.module.named_parameters()
+        if p.requires_grad and name not in ddp.parameters_to_ignore
+    }
+    statuses = [
+        f.status for s, f in zip(parameters, findings, strict=False) if id(s.held) in waited_for
+    ]
+    setting = f"It is {'on' if ddp.find_unused_parameters else 'off'}."
+    if missed := statuses.count("unreachable"):
+        return [
+            "DDP: this batch needs find_unused_parameters=True, for "
+            f"{counted(missed, 'parameter')}. {setting}"
+        ]
+    if "unknown" in statuses:
+        return [f"DDP: whether this batch needs find_unused_parameters=True is unknown. {setting}"]
+    return [f"DDP: this batch does not need find_unused_parameters. {setting}"]
