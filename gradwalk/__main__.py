@@ -1,6 +1,6 @@
 import sys
 
-from gradwalk._cli import main
+from gradwalk._commands.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

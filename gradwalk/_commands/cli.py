@@ -1,0 +1,117 @@
+"""Arguments in, exit code out. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import gradwalk
+from gradwalk._build import BuildError
+from gradwalk._commands.output import CannotRun, first_line
+
+TASKS = ("causal-lm", "masked-lm", "seq2seq-lm", "image-classification")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        for path in filter(None, (getattr(options, "json", None), getattr(options, "html", None))):
+            if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+                raise CannotRun(f"cannot write {path}. Name a file in a folder that exists.")
+        if options.command == "run":
+            from gradwalk._commands.launch import Launch
+
+            launch = Launch(options)
+        elif options.command == "audit":
+            from gradwalk._commands.audit import audit_command
+
+            return audit_command(options)
+        else:
+            from gradwalk._native import extension
+
+            print(f"gradwalk: ready, using {extension().__file__}")
+            return 0
+    except KeyboardInterrupt:
+        return 130
+    except BuildError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except Exception as error:  # never 1, which means findings
+        print(
+            f"gradwalk: {error if isinstance(error, CannotRun) else first_line(error)}",
+            file=sys.stderr,
+        )
+        return 2
+    return launch.run()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gradwalk", description=gradwalk.__doc__)
+    parser.add_argument("--version", action="version", version=f"gradwalk {gradwalk.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    reports = argparse.ArgumentParser(add_help=False)
+    reports.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="parameters that are unused on purpose, such as 'pooler.*'; may be repeated",
+    )
+    reports.add_argument("--json", metavar="FILE", help="write the report as JSON")
+    reports.add_argument("--html", metavar="FILE", help="write the report as one web page")
+
+    run = commands.add_parser(
+        "run",
+        parents=[reports],
+        allow_abbrev=False,
+        usage="gradwalk run [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        help="run a training program as python would, and audit its first steps",
+    )
+    run.add_argument(
+        "--steps",
+        type=_positive,
+        default=3,
+        metavar="N",
+        help="optimizer steps to watch (default: 3)",
+    )
+    run.add_argument("--strict", action="store_true", help="exit with 1 if there are findings")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"
+    )
+
+    audit = commands.add_parser(
+        "audit",
+        parents=[reports],
+        allow_abbrev=False,
+        help="audit a Hugging Face model, without its weights",
+        epilog="Exit codes: 0 clean, 1 findings, 2 could not run.",
+    )
+    audit.add_argument(
+        "model", metavar="MODEL", help="a name on the Hub, a folder or a config.json"
+    )
+    audit.add_argument("--task", choices=TASKS, help="default: from the config")
+    audit.add_argument(
+        "--lora",
+        metavar="TARGETS",
+        help="add LoRA to these modules, as in q_proj,v_proj or all-linear",
+    )
+    audit.add_argument(
+        "--checkpointing", action="store_true", help="turn on activation checkpointing"
+    )
+    audit.add_argument("--weights", action="store_true", help="load the real weights, on the CPU")
+    audit.add_argument(
+        "--trust-remote-code", action="store_true", help="run code that comes with the model"
+    )
+
+    commands.add_parser("build", help="compile the C++ extension now, not on first use")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)

@@ -1,0 +1,85 @@
+"""Assertions for tests, whose failure message is the diagnosis."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from gradwalk._arguments import flatten_outputs, requires_grad
+from gradwalk._diagnosis.decide import Diagnosis
+from gradwalk._diagnosis.subjects import Subject, subjects_of
+from gradwalk._explain import explained
+from gradwalk._report.names import Folder, counted
+from gradwalk._report.report import Report
+from gradwalk._trace import Trace, paused, recorder_of
+
+__all__ = ["assert_reachable", "assert_unreachable"]
+
+__unittest = True  # unittest leaves this module's frames out of tracebacks
+
+
+def assert_reachable(outputs: object, inputs: object, *, trace: Trace | None = None) -> None:
+    """Fail unless a gradient from `outputs` arrives at every input.
+
+    >>> layer = torch.nn.Linear(2, 1)
+    >>> gradwalk.testing.assert_reachable(layer(torch.ones(2)), layer)
+
+    Given a module, it skips frozen parameters, and fails if none is trainable. Call it inside
+    `with gradwalk.trace():`, or pass that `trace`, and the failure names the line.
+    """
+    __tracebackhide__ = True
+    recorder, roots, subjects = recorder_of(trace), flatten_outputs(outputs), subjects_of(inputs)
+    if is_module := isinstance(inputs, nn.Module):
+        subjects = [subject for subject in subjects if requires_grad(subject.value)]
+        if not subjects:
+            raise AssertionError(
+                f"No parameter of {type(inputs).__name__} is trainable: all are frozen. "
+                "Call .requires_grad_() on those that should learn."
+            )
+    with paused():
+        report = Report(explained(roots, subjects, recorder, are_parameters=is_module))
+    if not report.ok:
+        raise AssertionError(str(report))
+
+
+def assert_unreachable(outputs: object, inputs: object, *, trace: Trace | None = None) -> None:
+    """Fail if a gradient may arrive at any input, and show the path that leaks.
+
+    >>> teacher = torch.nn.Linear(2, 1)
+    >>> gradwalk.testing.assert_unreachable(teacher(torch.ones(2)).detach(), teacher)
+
+    It also fails where it cannot tell, as behind a reentrant checkpoint without a trace.
+    """
+    __tracebackhide__ = True
+    recorder, roots, subjects = recorder_of(trace), flatten_outputs(outputs), subjects_of(inputs)
+    with paused():
+        diagnosis = Diagnosis(roots, subjects, recorder)
+        pairs = zip(subjects, diagnosis.verdicts(), strict=True)
+        leaks = [
+            (subject, verdict) for subject, verdict in pairs if verdict.status != "unreachable"
+        ]
+    if not leaks:
+        return
+    first, verdict = leaks[0]
+    names = Folder(s.name for s in subjects).summary([subject.name for subject, _ in leaks])
+    verb = "can" if all(v.status == "reachable" for _, v in leaks) else "may"
+    lines = [
+        f"A gradient {verb} reach {len(leaks):,} of {counted(len(subjects), 'tensor')} that "
+        f"should get none: {names}"
+    ]
+    if steps := _steps(diagnosis, first):
+        lines += [f"The shortest path from the output to {first.name}:", *steps]
+        lines.append("Cut it with .detach(), or compute that part under torch.no_grad().")
+    else:
+        lines += filter(None, (verdict.reason, *verdict.notes, verdict.fix))
+    raise AssertionError("\n".join(lines))
+
+
+def _steps(diagnosis: Diagnosis, subject: Subject) -> list[str]:
+    nodes = diagnosis.graph.nodes_on_path([subject.value])
+    lines = []
+    for node in nodes if len(nodes) <= 16 else [*nodes[:8], None, *nodes[-7:]]:
+        op = diagnosis.evidence.op_of(node) if node and diagnosis.evidence else None
+        place = op.site.place if op else None
+        name = node.name if node else f"... {len(nodes) - 15:,} more"
+        lines.append(f"  {name:<28}{place}   {place.source}" if place else f"  {name}")
+    return lines

@@ -1,0 +1,115 @@
+import pytest
+import torch
+from torch import nn
+
+import gradwalk
+from gradwalk import _trace, _watch, watch
+from tests.support import failures, leaf
+
+X = torch.ones(2, 3)
+
+
+def setup(*names):
+    model = nn.ModuleDict({name: nn.Linear(3, 3) for name in names})
+    return model, torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def test_never_reached_and_sometimes_reached_are_told_apart():
+    model, optimizer = setup("cut", "rare", "head")
+    backward = torch.autograd._engine_run_backward
+    with watch(model, optimizer) as w:
+        for step in range(5):
+            assert bool(_trace._open) == (step < 3)
+            optimizer.zero_grad(set_to_none=False)
+            h = model.cut(X).detach()
+            model.head(model.rare(h) if step == 1 else h).sum().backward()
+            optimizer.step()
+        assert torch.autograd._engine_run_backward is backward
+    assert failures(w.report) == {"cut.weight": "detached", "cut.bias": "detached"}
+    assert (
+        w.report.groups[0].file == __file__ and "only 1 of 3 steps" in w.report["rare.bias"].message
+    )
+
+
+def test_accumulation_and_closures_raise_no_alarm():
+    model, optimizer = setup("a", "b")
+
+    def closure():
+        for layer in model.values():
+            layer(X).sum().backward()
+
+    with watch(model) as w:
+        for _ in range(3):
+            optimizer.step(closure)
+    assert w.report.ok and "only" not in str(w.report) and "3 optimizer steps" in str(w.report)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+@pytest.mark.parametrize("given", [False, True])
+def test_a_gan_whose_critic_steps_more_often(broken, given):
+    model, _ = setup("maker", "critic")
+    for_maker, for_critic = (torch.optim.Adam(part.parameters()) for part in model.values())
+    del _
+    with watch(model, [for_maker, for_critic] if given else None) as w:
+        for step in range(15):
+            fake = model.maker(X)
+            model.critic.requires_grad_(True)
+            model.critic(fake.detach()).sum().backward()
+            for_critic.step()
+            if step % 5 == 4:
+                model.critic.requires_grad_(False)
+                (model.critic(fake.data if broken else fake) + leaf()).sum().backward()
+                for_maker.step()
+    assert [(group.cause, len(group.findings)) for group in w.report.groups] == [
+        ("detached", 2)
+    ] * broken
+    assert "only" not in "".join(f.message for f in w.report.findings if f.ok)
+    assert not broken or "fake.data" in str(w.report)
+
+
+def test_a_parameter_that_no_optimizer_holds():
+    model, optimizer = setup("a")
+    model["b"] = nn.Linear(3, 3, bias=False)
+    with watch(model, optimizer, ignore="a.none") as w:
+        model.b(model.a(X)).sum().backward()
+        optimizer.step()
+    assert failures(w.report) == {"b.weight": "not-in-optimizer"} and "a.none" in str(w.report)
+
+
+def test_gradients_set_by_hand_count():
+    model, optimizer = setup("a", "b")
+    with watch(model, optimizer, steps=2) as w:
+        for _ in range(2):
+            model.a(X).sum().backward()
+            for parameter in model.b.parameters():
+                (parameter.grad,) = torch.autograd.grad(model.b(X).sum(), parameter)
+            optimizer.step()
+    assert w.report.ok and "only" not in str(w.report)
+
+
+def test_a_loop_that_never_steps_is_let_go(monkeypatch):
+    monkeypatch.setattr(_watch, "_MAX_PASSES", 20)
+    monkeypatch.setattr(_watch, "_MAX_OPS", 50)
+    model, _ = setup("a", "spare")
+    with watch(model) as w:
+        for _ in range(25):
+            model.a(X).sum().backward()
+            assert all(trace.ops <= 50 for trace in _trace._open)
+        assert not _trace._open
+    assert set(failures(w.report).values()) == {"unused"} and "no optimizer step" in str(w.report)
+
+
+def test_a_fault_of_gradwalks_does_not_stop_the_program(monkeypatch):
+    monkeypatch.setattr(_watch.History, "add_pass", lambda *_: 1 / 0)
+    model, optimizer = setup("a")
+    with watch(model, optimizer) as w:
+        model.a(X).sum().backward()
+    assert model.a.bias.grad is not None and "ZeroDivisionError" in str(w.report)
+
+
+def test_bad_arguments():
+    model, optimizer = setup("a")
+    with pytest.raises(ValueError, match="steps is 0"):
+        gradwalk.watch(model, steps=0)
+    with pytest.raises(TypeError, match="model is of type SGD"):
+        gradwalk.watch(optimizer)
