@@ -7,7 +7,7 @@ import platform
 
 import torch
 
-SUITES = ("walk",)
+SUITES = ("walk", "trace", "audit", "scale", "peers", "sweep")
 
 
 def main() -> None:
