@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CXX_FILES = $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint format benchmark extension clean
+.PHONY: demo test lint format benchmark operators sanitize matrix extension clean
 
 demo: extension
 	PYTHONPATH=. $(BIN)/python examples/demo.py
@@ -26,12 +26,27 @@ format: $(VENV)/ready
 benchmark: extension
 	$(BIN)/python -m benchmarks $(SUITES)
 
+operators: extension
+	$(BIN)/python -m tests.operator_sweep
+
+sanitize: $(VENV)/ready
+	tools/sanitize.sh $(BIN)/python
+
+matrix: $(VENV)/tools-ready
+	PATH="$(abspath $(VENV)/tools/bin):$$PATH" tools/matrix.sh $(TORCH)
+
 extension: $(VENV)/ready
 	$(BIN)/python -m gradwalk build
 
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# Apart, so that the matrix does not wait for a torch that it will not use.
+$(VENV)/tools-ready:
+	$(PYTHON) -m venv $(VENV)/tools
+	$(VENV)/tools/bin/python -m pip install --quiet uv==0.13.15
 	touch $@
 
 clean:

@@ -1,0 +1,31 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  make:
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        target:
+          - demo test
+          - operators sanitize
+          - matrix TORCH=2.6:3.10
+          - matrix TORCH=2.9:3.12
+          - matrix TORCH=2.11:3.13
+          - matrix TORCH=2.13:3.11
+          - matrix TORCH=2.14:3.12
+          - matrix TORCH=2.16:3.13
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make ${{ matrix.target }}
