@@ -16,7 +16,10 @@ from torch.utils._pytree import tree_leaves
 import gradwalk
 
 #: At first order on non-empty inputs, the engine gives None by the value of some argument.
-BY_VALUE = {"_foreach_norm"}  # with ord=0
+BY_VALUE = {
+    "_foreach_norm",  # with ord=0
+    "native_group_norm",  # from torch 2.14: its statistics reach no weight with create_graph=True
+}
 
 
 def operators():
