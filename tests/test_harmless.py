@@ -96,6 +96,7 @@ def test_ctrl_c(work):
     result = run_code(f"""
         import os, signal, threading, torch, gradwalk
         from gradwalk import _trace
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         model, enter = torch.nn.Linear(1, 1), torch.no_grad.__enter__
         def forward():
             threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
