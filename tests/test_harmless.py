@@ -136,6 +136,43 @@ def test_the_interpreter_exits_inside_a_trace(ending, code):
     assert (result.returncode, result.stderr) == (code, "")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="calls glibc")
+def test_a_thread_that_traced_is_still_ending_when_the_interpreter_exits():
+    result = run_code("""
+        import atexit, ctypes
+        atexit._clear()
+        atexit.register(ctypes.PyDLL(None).usleep, 600_000)  # holds the GIL into the shutdown
+        import threading, torch, gradwalk
+        def begin():
+            gradwalk.trace().__enter__()
+            libc = ctypes.CDLL(None)  # join() returns before a thread's C++ destructors have run
+            libc.__cxa_thread_atexit_impl(libc.usleep, ctypes.c_void_p(300_000), libc.usleep)
+        thread = threading.Thread(target=begin)
+        thread.start()
+        thread.join()
+    """)
+    assert result.stderr == ""
+
+
+def test_the_interpreter_exits_while_daemon_threads_query():
+    result = run_code("""
+        import threading, torch, gradwalk
+        y, unused = (torch.ones(1, requires_grad=True) for _ in range(2))
+        for _ in range(20_000):
+            y = y.neg()
+        started = threading.Barrier(3)
+        def repeat(query, *arguments):
+            query(*arguments)
+            started.wait()
+            while True:
+                query(*arguments)
+        for job in ((gradwalk.reachable, y, unused), (gradwalk.stats, y)):
+            threading.Thread(target=repeat, args=job, daemon=True).start()
+        started.wait()
+    """)
+    assert result.stderr == ""
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer holds on to freed memory")
 def test_ten_thousand_rounds_leave_memory_flat_and_no_tensor_alive():

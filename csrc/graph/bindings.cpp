@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include "../gil.h"
 #include "arguments.h"
 #include "rehearsal.h"
 #include "survey.h"
@@ -19,7 +20,7 @@ py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle name
   bool checkpoint = false;
   if (result.needs_routing) {
     const Graph graph(roots);
-    py::gil_scoped_release released;
+    WithoutGil released;
     const auto arrivals = survey(graph);
     for (size_t i = 0; i < targets.size(); ++i) {
       if (result.reached[i]) result.reached[i] = arrivals[graph.port_of(targets[i].edge)].fed != 0;
@@ -90,7 +91,7 @@ struct Surveyed {
 
   explicit Surveyed(const py::list& outputs)
       : graph(std::make_shared<Graph>(roots_of(outputs))), outputs(outputs) {
-    py::gil_scoped_release released;
+    WithoutGil released;
     arrivals = survey(*graph);
     for (uint32_t v = 0; v < graph->size(); ++v) {
       const Graph::Vertex& vertex = (*graph)[v];
@@ -148,7 +149,7 @@ struct Surveyed {
                                               size_t terms, const py::list& inputs) const {
     std::vector<uint32_t> ports;
     for (const Target& target : targets(inputs, py::none())) ports.push_back(port_of(target));
-    py::gil_scoped_release released;
+    WithoutGil released;
     std::vector<std::vector<size_t>> trained(terms);
     for (size_t first = 0; first < terms; first += 64) {
       std::vector<Terms> bits;
@@ -167,7 +168,7 @@ struct Surveyed {
   std::vector<Graph::Step> path(const py::list& input) const {
     const uint32_t port = graph->port_of(targets(input, py::none()).at(0).edge);
     if (port == kNone || !arrivals[port].fed) return {};
-    py::gil_scoped_release released;
+    WithoutGil released;
     auto steps = graph->path_to(port, /*routed=*/true);
     // If no gradient is routed there, a Function on the way has made zeros of None.
     return steps.empty() ? graph->path_to(port, /*routed=*/false) : steps;
@@ -222,7 +223,7 @@ void bind_graph(py::module_& module) {
       .def(py::init<const py::list&>())
       .def("size",
            [](const Surveyed& self) {
-             py::gil_scoped_release released;
+             WithoutGil released;
              return std::make_tuple(self.graph->size(), self.graph->edges(), self.graph->depth());
            })
       .def("ops", [](const Surveyed& self) { return self.graph->count_ops(); })

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "../gil.h"
+
 namespace gradwalk {
 
 Graph::Graph(edge_list roots) : roots_(std::move(roots)) {
   ska::flat_hash_set<PyTypeObject*> functions;
   {
-    py::gil_scoped_release released;
+    WithoutGil released;
     copy_structure();
     sort();
     for (uint32_t v = 0; v < size(); ++v) {

@@ -6,6 +6,7 @@
 #include <deque>
 #include <optional>
 
+#include "../gil.h"
 #include "marks.h"
 #include "node_type.h"
 
@@ -93,7 +94,7 @@ class Walk {
   }
 
   WalkResult run(const edge_list& roots) {
-    std::optional<py::gil_scoped_release> released;
+    std::optional<WithoutGil> released;
     if (!roots.empty()) queue_.push_back({roots.data(), roots.data() + roots.size()});
     for (size_t done = 0; missing_ && !queue_.empty();) {
       Batch batch;

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "../gil.h"
 #include "../graph/node_type.h"
 
 namespace gradwalk::trace {
@@ -43,11 +44,23 @@ Recorder::Recorder(Owners owners, size_t max_ops)
     : sites(std::move(owners)), max_ops_(max_ops), python_thread_(PyThread_get_thread_ident()) {}
 
 std::shared_ptr<Recorder> Recorder::make(Owners owners, size_t max_ops) {
-  return {new Recorder(std::move(owners), max_ops), [](Recorder* recorder) {
-            if (!Py_IsInitialized()) return;  // too late to free its Python objects
-            py::gil_scoped_acquire gil;
-            delete recorder;
-          }};
+  for (Recorder* orphan = orphans_.exchange(nullptr); orphan;) {
+    Recorder* next = orphan->next_orphan_;
+    delete std::exchange(orphan, next);
+  }
+  return {new Recorder(std::move(owners), max_ops), dispose};
+}
+
+/// The last owner may be a thread that has left Python, and must not ask for the GIL: the
+/// interpreter may be gone by then. The next trace frees what such a thread leaves.
+void Recorder::dispose(Recorder* recorder) {
+  if (PyGILState_Check() && Py_IsInitialized()) {
+    delete recorder;
+    return;
+  }
+  recorder->next_orphan_ = orphans_.load();
+  while (!orphans_.compare_exchange_weak(recorder->next_orphan_, recorder)) {
+  }
 }
 
 void Recorder::close() {
@@ -68,7 +81,7 @@ Id Recorder::locate() {
   if (const int task = internals::running_backward(); task != ledger.outer_backward()) {
     return locate_backward(task);
   }
-  py::gil_scoped_acquire gil;
+  WithGil gil;
   return sites.locate(StackFrame::current());
 }
 
@@ -80,7 +93,7 @@ Id Recorder::locate_backward(int task) {
     if (const auto found = backward_sites_.find(task); found != backward_sites_.end())
       return found->second;
   }
-  py::gil_scoped_acquire gil;
+  WithGil gil;
   Id site = kNoId;
   if (PyThread_get_thread_ident() == python_thread_) {
     site = sites.locate(StackFrame::current());
@@ -146,7 +159,7 @@ void Recorder::start_other(const at::RecordFunction& record, Id site) {
   if (record.seqNr() < 0) return;
   Context inside;
   {
-    py::gil_scoped_acquire gil;
+    WithGil gil;
     inside = context_of_function(record.name());
   }
   Lock lock(mutex);

@@ -67,6 +67,7 @@ class Recorder {
 
  private:
   Recorder(Owners owners, size_t max_ops);
+  static void dispose(Recorder* recorder);
 
   Id locate();
   Id locate_backward(int task);
@@ -79,6 +80,9 @@ class Recorder {
                          c10::ArrayRef<const c10::TensorImpl*> results);
   void note_number(const Op& op, double number);
   void count_op();
+
+  static inline std::atomic<Recorder*> orphans_ = nullptr;
+  Recorder* next_orphan_ = nullptr;
 
   const size_t max_ops_;
   const unsigned long python_thread_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "../gil.h"
 #include "tensor_hooks.h"
 
 namespace gradwalk::trace {
@@ -41,7 +42,7 @@ Recorders borrowed() {
   Recorders found;
   const uint64_t owner = internals::forward_thread_of_running_node();
   if (!owner || !Py_IsInitialized()) return found;
-  py::gil_scoped_acquire gil;
+  WithGil gil;
   for (const auto& recorder : open_recorders()) {
     if (recorder->ledger.thread_id() == owner) found.push_back(recorder);
   }
