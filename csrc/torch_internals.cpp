@@ -1,13 +1,15 @@
 #include "torch_internals.h"
 
 #include <c10/core/InferenceMode.h>
+#include <pthread.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/autograd/python_variable.h>
-#include <torch/version.h>
+
+#include <mutex>
 
 namespace gradwalk::internals {
 namespace {
@@ -120,6 +122,19 @@ int64_t grad_transform_level(const at::Tensor& tensor) {
   // Through Python, since the wrapper's header needs a library that torch's wheels leave out.
   const auto level = py::module_::import("torch._C._functorch").attr("maybe_get_level");
   return std::max<int64_t>(level(wrap(tensor)).cast<int64_t>(), 0);
+}
+
+uint64_t serial_number(const c10::StorageImpl* storage) {
+  static std::mutex mutex;  // traces on several threads may share a model
+  static const auto unlock = [] { mutex.unlock(); };
+  [[maybe_unused]] static const int for_forks =
+      pthread_atfork([] { mutex.lock(); }, unlock, unlock);
+  static uint64_t last = 0;
+  std::lock_guard<std::mutex> lock(mutex);
+  // A spare field: torch reads it only after putting a message of its own there.
+  auto& text = const_cast<c10::StorageImpl*>(storage)->get_extra_meta().custom_data_ptr_error_msg_;
+  if (!text) text = std::to_string(++last);
+  return std::strtoull(text->c_str(), nullptr, 10);
 }
 
 const at::Tensor& accumulated_leaf(const Node& accumulator) {

@@ -7,6 +7,7 @@
 #include <pybind11/pybind11.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
+#include <torch/version.h>
 
 #include <cstdint>
 #include <optional>
@@ -62,6 +63,14 @@ bool is_transform_wrapper(const c10::TensorImpl* tensor);
 bool is_opaque_wrapper(const at::Tensor& tensor);
 /// The level of the running torch.func.grad that owns this tensor's graph, or 0. Needs the GIL.
 int64_t grad_transform_level(const at::Tensor& tensor);
+
+// Storages.
+
+/// Before 2.10, a weak reference to a storage keeps its Python object after it has died. Reviving
+/// that object through a weakref.ref would crash the process.
+constexpr bool kStoragesCanBePinned = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 10;
+/// A number that no other storage has had, or 0 for one whose data torch has taken away.
+uint64_t serial_number(const c10::StorageImpl* storage);
 
 // Nodes of known type. The caller has checked the type.
 

@@ -5,7 +5,6 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 import gradwalk
 from gradwalk import explain, trace
@@ -49,14 +48,23 @@ def test_no_tensor_or_module_is_kept_alive():
         with trace() as recorded:
             layer = nn.Linear(3, 3)
             h = layer(leaf())
-            refs = [weakref.ref(t) for t in (h, layer, layer.weight)]
-            memory = StorageWeakRef(h.untyped_storage())
+            refs = [weakref.ref(t) for t in (h, h.untyped_storage(), layer, layer.weight)]
             h.detach().sum()
             del h, layer
-            assert [ref() for ref in refs] == [None] * 3 and memory.expired()
+            assert [ref() is None for ref in refs] == [True] * 4
     finally:
         gc.enable()
     assert recorded.ops > 0
+
+
+def test_new_memory_inherits_nothing_from_the_dead_at_its_address():
+    x = leaf()
+    with trace():
+        fresh = []
+        for _ in range(200):
+            x.exp()
+            fresh.append(torch.frombuffer(bytearray(12), dtype=torch.float32))  # made by no op
+        assert cause(torch.stack(fresh) * leaf(), x) == "dead-end"
 
 
 def test_an_exception_leaves_nothing_behind():

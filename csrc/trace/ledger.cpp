@@ -148,8 +148,8 @@ void Ledger::forget_later(const TensorImpl* tensor, Id value) {
   const Recent old =
       std::exchange(recent_[recent_count_++ % recent_.size()], {tensor, storage_of(tensor), value});
   if (!old.tensor) return;
-  const Held* held = tensors_.find(old.tensor);
-  const Memory* memory = memories_.find(old.storage);
+  const Held* held = tensors_.last_at(old.tensor);
+  const Memory* memory = memories_.last_at(old.storage);
   if (!held || held->value != old.value || !memory || memory->content != old.value ||
       memory->shared)
     return;
@@ -465,7 +465,7 @@ void Ledger::close() {
     const auto* storage = storage_of(tensor);
     if (!storage || internals::stored_grad_fn(tensor) || internals::view_root(tensor) != tensor)
       return false;
-    parked_.emplace(tensor, Parked{Pin<c10::StorageImpl>(storage), held});
+    parked_.emplace(tensor, Parked{StoragePin(storage), held});
     return true;
   });
   memories_.sweep();
@@ -475,7 +475,7 @@ void Ledger::close() {
 Id Ledger::look_up(const TensorImpl* tensor) {
   Held* held = tensors_.find(tensor);
   if (const auto found = parked_.find(tensor); !held && found != parked_.end()) {
-    const bool same = found->second.storage.get() == storage_of(tensor) &&
+    const bool same = found->second.storage.holds(storage_of(tensor)) &&
                       !internals::stored_grad_fn(tensor) && internals::view_root(tensor) == tensor;
     if (same) held = &found->second.held;
   }
@@ -488,7 +488,7 @@ Id Ledger::look_up(const TensorImpl* tensor) {
 
 bool Ledger::lost_sight_of(const TensorImpl* tensor) const {
   const auto found = parked_.find(tensor);
-  return found != parked_.end() && found->second.storage.get() != storage_of(tensor);
+  return found != parked_.end() && !found->second.storage.holds(storage_of(tensor));
 }
 
 bool Ledger::made_later(const Node& node) const {

@@ -93,7 +93,7 @@ class Ledger {
     Id value;
   };
   struct Parked {
-    Pin<c10::StorageImpl> storage;
+    StoragePin storage;
     Held held;
   };
 
@@ -116,7 +116,7 @@ class Ledger {
   Id call_that_made(const c10::TensorImpl* tensor) const;
 
   WeakTable<c10::TensorImpl, Held> tensors_;
-  WeakTable<c10::StorageImpl, Memory> memories_;
+  WeakTable<c10::StorageImpl, Memory, StoragePin> memories_;
   ska::flat_hash_map<const c10::TensorImpl*, Parked> parked_;
   std::array<Recent, 64> recent_{};  ///< see Note [Forgetting]
   size_t recent_count_ = 0;

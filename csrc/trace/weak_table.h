@@ -2,45 +2,29 @@
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
-#include <c10/util/intrusive_ptr.h>
 
 #include <vector>
 
+#include "pin.h"
+
 namespace gradwalk::trace {
-
-/// A weak reference. It keeps an object's address from being reused, but frees all that it owns.
-template <class T>
-class Pin {
- public:
-  Pin() = default;
-  explicit Pin(const T* object) : object_(const_cast<T*>(object)) {
-    if (object_) c10::raw::weak_intrusive_ptr::incref(object_);
-  }
-  Pin(Pin&& other) noexcept : object_(std::exchange(other.object_, nullptr)) {}
-  Pin& operator=(Pin&& other) noexcept {
-    std::swap(object_, other.object_);
-    return *this;
-  }
-  ~Pin() {
-    if (object_) c10::raw::weak_intrusive_ptr::decref(object_);
-  }
-
-  const T* get() const { return object_; }
-  bool expired() const { return c10::raw::weak_intrusive_ptr::use_count(object_) == 0; }
-
- private:
-  T* object_ = nullptr;
-};
 
 /// Note [Addresses are reused]
 /// A freed tensor's address soon belongs to another, which would inherit its history. Each key is
 /// pinned, so that cannot happen. Most tensors die young, so the newest keys are swept often.
-template <class T, class Entry>
+template <class T, class Entry, class KeyPin = Pin<T>>
 class WeakTable {
  public:
   /// Valid until the next `add`.
-  Entry* find(const T* object) {
-    const auto found = entries_.find(object);
+  Entry* find(const T* live) {
+    const auto found = entries_.find(live);
+    return found != entries_.end() && found->second.pin.holds(live) ? &found->second.entry
+                                                                    : nullptr;
+  }
+
+  /// The last entry made at an address, whose object may be dead.
+  const Entry* last_at(const T* address) const {
+    const auto found = entries_.find(address);
     return found == entries_.end() ? nullptr : &found->second.entry;
   }
 
@@ -48,7 +32,7 @@ class WeakTable {
     if (young_.size() == kNursery) sweep_young();
     if (entries_.size() >= next_sweep_) sweep();
     young_.push_back(object);
-    return entries_.emplace(object, Slot{Pin<T>(object), Entry{}}).first->second.entry;
+    return entries_.insert_or_assign(object, Slot{KeyPin(object), Entry{}}).first->second.entry;
   }
 
   void erase(const T* object) { entries_.erase(object); }
@@ -70,7 +54,7 @@ class WeakTable {
   static constexpr size_t kNursery = 64;
 
   struct Slot {
-    Pin<T> pin;
+    KeyPin pin;
     Entry entry;
   };
 
