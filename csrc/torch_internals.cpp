@@ -60,6 +60,10 @@ py::object wrap(const at::Tensor& tensor) {
   return py::reinterpret_steal<py::object>(object);
 }
 
+PyObject* tensor_descriptor(const char* name) {
+  return py::object(py::module_::import("torch._C").attr("TensorBase").attr(name)).ptr();
+}
+
 Edge edge_into(py::handle grad_fn, uint32_t input_nr) {
   if (autograd::THPCppFunction_Check(grad_fn.ptr())) {
     return {reinterpret_cast<autograd::THPCppFunction*>(grad_fn.ptr())->cdata, input_nr};

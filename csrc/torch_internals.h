@@ -44,6 +44,8 @@ inline void prefetch(const Node* node) {
 bool is_tensor(py::handle object);
 const at::Tensor& unpack(py::handle tensor);
 py::object wrap(const at::Tensor& tensor);
+/// What stands for an attribute in the C base class of Tensor, which holds it for good.
+PyObject* tensor_descriptor(const char* name);
 /// The edge into a `grad_fn` object; an invalid edge if it is not one, or if its node is gone.
 Edge edge_into(py::handle grad_fn, uint32_t input_nr);
 

@@ -5,9 +5,8 @@
 
 #include "../gil.h"
 #include "arguments.h"
+#include "facts.h"
 #include "rehearsal.h"
-#include "survey.h"
-#include "walk.h"
 
 namespace gradwalk {
 namespace {
@@ -40,140 +39,6 @@ py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle name
                                  : result.stale_accumulator ? "accumulator"
                                                             : "nothing");
 }
-
-/// A node as Python may know it. It is a copy: see Note [No Python objects for nodes].
-struct NodeInfo {
-  std::string name;
-  uint64_t sequence_nr;
-  uint64_t thread_id;
-  bool has_derivative;
-};
-
-std::optional<NodeInfo> describe(const Node* node) {
-  if (!node) return std::nullopt;
-  return NodeInfo{std::string(name_of(*node)), node->sequence_nr(), node->thread_id(),
-                  type_of(*node).kind != Kind::NoDerivative};
-}
-
-std::optional<NodeInfo> describe(const Graph& graph, uint32_t vertex) {
-  return describe(vertex == kNone ? nullptr : graph[vertex].node);
-}
-
-/// What the graph alone proves about one input.
-struct Facts {
-  bool wants_gradient = false, fed = false, live = false, open = false, stale = false;
-  bool used_elsewhere = false;
-  std::optional<NodeInfo> maker, dropper, zeroer, opaque, raiser;
-  py::object source = py::none();
-};
-
-/// A leaf itself, or else the shape of the tensor that the edge stands for and the op that made it.
-py::object describe_source(const Edge& edge) {
-  const Node& node = *edge.function;
-  if (type_of(node).kind == Kind::Accumulator)
-    return internals::wrap(internals::accumulated_leaf(node));
-  std::vector<int64_t> shape;
-  if (const auto& metadata = node.input_metadata(edge.input_nr); !metadata.is_nested_tensor()) {
-    for (const auto& size : metadata.shape_as_dim_vector())
-      shape.push_back(size.maybe_as_int().value_or(-1));
-  }
-  return py::make_tuple(shape, std::string(name_of(node)));
-}
-
-/// A Graph with the survey of it. Python calls this Graph.
-struct Surveyed {
-  std::shared_ptr<const Graph> graph;
-  std::vector<Arrival> arrivals;
-  /// The port through which `.backward()` fills each leaf's .grad.
-  ska::flat_hash_map<const c10::TensorImpl*, uint32_t> leaf_ports;
-  std::vector<at::Tensor> leaves;
-  py::list outputs;
-
-  explicit Surveyed(const py::list& outputs)
-      : graph(std::make_shared<Graph>(roots_of(outputs))), outputs(outputs) {
-    WithoutGil released;
-    arrivals = survey(*graph);
-    for (uint32_t v = 0; v < graph->size(); ++v) {
-      const Graph::Vertex& vertex = (*graph)[v];
-      if (vertex.type->kind != Kind::Accumulator || !arrivals[vertex.first_port].fed) continue;
-      const at::Tensor& leaf = internals::accumulated_leaf(*vertex.node);
-      if (leaf.requires_grad() &&
-          leaf_ports.emplace(leaf.unsafeGetTensorImpl(), vertex.first_port).second) {
-        leaves.push_back(leaf);
-      }
-    }
-  }
-
-  std::vector<Target> targets(const py::list& inputs, py::handle names) const {
-    check_same_transform(outputs, inputs, names);
-    return targets_of(inputs, names);
-  }
-
-  uint32_t port_of(const Target& target) const {
-    const uint32_t port = graph->port_of(target.edge);
-    if (port != kNone || !target.leaf.defined()) return port;
-    const auto found = leaf_ports.find(target.leaf.unsafeGetTensorImpl());
-    return found == leaf_ports.end() ? kNone : found->second;
-  }
-
-  std::vector<Facts> facts(const py::list& inputs, py::handle names) const {
-    std::vector<Facts> all;
-    ska::flat_hash_set<const Node*> dead;
-    for (const Target& target : targets(inputs, names)) {
-      const Node* node = target.edge.function.get();
-      const uint32_t port = port_of(target);
-      const Arrival arrival = port == kNone ? Arrival{} : arrivals[port];
-      Facts& facts = all.emplace_back();
-      facts.wants_gradient = target.wants_gradient();
-      facts.fed = arrival.fed;
-      facts.live = arrival.live;
-      facts.open = arrival.open;
-      facts.stale = port != graph->port_of(target.edge);
-      // A graph owns a leaf's accumulator; so do DDP and FSDP, which put hooks on it.
-      facts.used_elsewhere =
-          target.leaf.defined() && node && port == kNone && node->post_hooks().empty();
-      if (!target.leaf.defined()) facts.maker = describe(node);
-      if (!arrival.fed) facts.dropper = describe(*graph, arrival.dropper);
-      if (!arrival.live) facts.zeroer = describe(*graph, arrival.zeroer);
-      if (!arrival.plain) facts.opaque = describe(*graph, arrival.opaque);
-      facts.raiser = describe(*graph, arrival.raiser);
-      if (arrival.fed || target.leaf.defined()) continue;
-      if (const Edge* source = used_source(*graph, arrivals, target.edge, dead)) {
-        facts.source = describe_source(*source);
-      }
-    }
-    return all;
-  }
-
-  std::vector<std::vector<size_t>> trained_by(const std::vector<size_t>& term_of_output,
-                                              size_t terms, const py::list& inputs) const {
-    std::vector<uint32_t> ports;
-    for (const Target& target : targets(inputs, py::none())) ports.push_back(port_of(target));
-    WithoutGil released;
-    std::vector<std::vector<size_t>> trained(terms);
-    for (size_t first = 0; first < terms; first += 64) {
-      std::vector<Terms> bits;
-      for (const size_t term : term_of_output)
-        bits.push_back(term - first < 64 ? Terms{1} << (term - first) : 0);
-      const auto by_term = survey(*graph, bits);
-      for (size_t i = 0; i < ports.size(); ++i) {
-        for (Terms live = ports[i] == kNone ? 0 : by_term[ports[i]].live; live; live &= live - 1) {
-          trained.at(first + __builtin_ctzll(live)).push_back(i);
-        }
-      }
-    }
-    return trained;
-  }
-
-  std::vector<Graph::Step> path(const py::list& input) const {
-    const uint32_t port = graph->port_of(targets(input, py::none()).at(0).edge);
-    if (port == kNone || !arrivals[port].fed) return {};
-    WithoutGil released;
-    auto steps = graph->path_to(port, /*routed=*/true);
-    // If no gradient is routed there, a Function on the way has made zeros of None.
-    return steps.empty() ? graph->path_to(port, /*routed=*/false) : steps;
-  }
-};
 
 py::list blame(const Rehearsal& rehearsal, const py::list& inputs) {
   const auto blames = rehearsal.blame();

@@ -3,17 +3,11 @@
 #include <c10/util/Type.h>
 
 #include <cstring>
-#include <initializer_list>
-#include <string_view>
+
+#include "../names.h"
 
 namespace gradwalk {
 namespace {
-
-using Names = std::initializer_list<std::string_view>;
-
-bool among(std::string_view name, Names names) {
-  return std::find(names.begin(), names.end(), name) != names.end();
-}
 
 /// "MulBackward0" is "Mul": the overloads of an op mostly behave alike.
 std::string_view op_of(std::string_view name) {
@@ -24,10 +18,10 @@ Kind kind_of(std::string_view name) {
   const auto op = op_of(name);
   if (name == "AccumulateGrad") return Kind::Accumulator;
   if (name == "PyNode") return Kind::Python;
-  if (name.rfind("CppNode<", 0) == 0 || op == "DifferentiableGraph") return Kind::Custom;
-  if (among(name, {"NotImplemented", "Error"})) return Kind::Raises;
+  if (starts_with(name, "CppNode<") || op == "DifferentiableGraph") return Kind::Custom;
+  if (one_of(name, {"NotImplemented", "Error"})) return Kind::Raises;
   if (name == "WarnNotImplemented") return Kind::NoDerivative;
-  if (name.rfind("Foreach", 0) == 0) {
+  if (starts_with(name, "Foreach")) {
     return name.find("Tensor") == name.npos ? Kind::Foreach : Kind::ForeachByTensor;
   }
   if (name == "NativeGroupNormBackward0" && !internals::differentiates_group_statistics())
@@ -38,19 +32,19 @@ Kind kind_of(std::string_view name) {
   if (name == "DivBackward3") return Kind::DivByScalar;
   if (name == "SoftmaxBackward0") return Kind::Softmax;
   if (name == "LogSoftmaxBackward0") return Kind::LogSoftmax;
-  if (among(op, {"Sign",   "Round",     "Floor",      "Ceil",   "Trunc",     "Zero",
-                 "Eq",     "Ne",        "Lt",         "Le",     "Gt",        "Ge",
-                 "Normal", "Uniform",   "Poisson",    "Random", "Bernoulli", "Geometric",
-                 "Cauchy", "LogNormal", "Exponential"})) {
+  if (one_of(op, {"Sign",   "Round",     "Floor",      "Ceil",   "Trunc",     "Zero",
+                  "Eq",     "Ne",        "Lt",         "Le",     "Gt",        "Ge",
+                  "Normal", "Uniform",   "Poisson",    "Random", "Bernoulli", "Geometric",
+                  "Cauchy", "LogNormal", "Exponential"})) {
     return Kind::Zeroes;
   }
-  if (among(op, {"Fill", "Copy"})) return Kind::ZeroesFirst;
+  if (one_of(op, {"Fill", "Copy"})) return Kind::ZeroesFirst;
   if (name == "CopysignBackward0") return Kind::ZeroesSecond;
   return Kind::Plain;
 }
 
 bool rearranges(std::string_view op) {
-  return among(
+  return one_of(
       op,
       {"Alias",     "AsStrided",    "Cat",        "Clone",       "Diagonal",     "Expand",
        "Flip",      "Gather",       "Index",      "IndexSelect", "MaskedSelect", "Permute",
@@ -61,11 +55,11 @@ bool rearranges(std::string_view op) {
 }
 
 uint8_t factors_of(std::string_view op) {
-  if (among(op, {"Addmm", "Addmv", "Addbmm", "Baddbmm", "Addcmul", "Addr"})) return 0b110;
+  if (one_of(op, {"Addmm", "Addmv", "Addbmm", "Baddbmm", "Addcmul", "Addr"})) return 0b110;
   const bool product =
-      among(op, {"Mul", "Mm", "Bmm", "Mv", "Dot", "Matmul", "Linear", "GroupedMm", "Convolution",
-                 "NativeLayerNorm", "NativeGroupNorm", "NativeBatchNorm", "NativeBatchNormLegit",
-                 "CudnnBatchNorm", "MiopenBatchNorm", "FusedRmsNorm"});
+      one_of(op, {"Mul", "Mm", "Bmm", "Mv", "Dot", "Matmul", "Linear", "GroupedMm", "Convolution",
+                  "NativeLayerNorm", "NativeGroupNorm", "NativeBatchNorm", "NativeBatchNormLegit",
+                  "CudnnBatchNorm", "MiopenBatchNorm", "FusedRmsNorm"});
   return product ? 0b11 : 0;
 }
 

@@ -53,7 +53,7 @@ py::tuple tuple_of(const OpInfo& info) {
                         kContexts[static_cast<int>(op.context)], optional(op.site),
                         optional(op.call), bool(op.grad_off), bool(op.inference), bool(op.engine),
                         info.discrete, info.cut, optional(change ? change->site : kNoId),
-                        change && change->bare, info.switch_stayed, info.swapped);
+                        change && change->bare, info.switch_stayed);
 }
 
 py::tuple tuple_of(const Lead& lead) {
@@ -130,12 +130,11 @@ void bind_trace(py::module_& module) {
   module.def("abandon_traces", &abandon_all);
   module.def("pause", &change_pauses);
   module.def("swap_unpinned", &swap_unpinned);
-  module.def("note_swap",
-             [](py::handle old, py::handle fresh, py::handle owner, const std::string& name) {
-               for (const Shared& recorder : listeners()) {
-                 recorder->note_swap(internals::unpack(old), internals::unpack(fresh), owner, name);
-               }
-             });
+  module.def("note_swap", [](py::handle old, py::handle fresh, py::handle owner) {
+    for (const Shared& recorder : listeners()) {
+      recorder->note_swap(internals::unpack(old), internals::unpack(fresh), owner);
+    }
+  });
   module.def("note_grad_off", [](bool bare) {
     for (const Shared& recorder : listeners()) recorder->note_grad_off(bare);
   });

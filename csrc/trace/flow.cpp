@@ -192,9 +192,8 @@ Id Flow::lost_grad_at(Id wanted) {
   while (lost_.size() <= wanted) {
     const Id first = lost_.size(), number = tape_.values[first].op;
     const auto loss_from = [&](Id from) { return tape_.values[from].grad ? number : lost_[from]; };
-    const auto later = [](Id a, Id b) {
-      return a + 1 > b + 1 ? a : b;
-    };  // kNoId wraps to the least
+    // kNoId wraps to the least.
+    const auto later = [](Id a, Id b) { return a + 1 > b + 1 ? a : b; };
     Id by_reads = kNoId;
     for (const Read& read : tape_.reads_of(number))
       by_reads = later(by_reads, loss_from(read.value));

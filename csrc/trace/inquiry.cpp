@@ -100,10 +100,7 @@ std::vector<Lead> Inquiry::leads() {
 OpInfo Inquiry::describe(Id number) const {
   const Tape& tape = recorder_->ledger.tape;
   const Op& op = tape.ops.at(number);
-  OpInfo info{
-      op,    number, tape.names[op.name], tape.values[op.first_value].discrete, false, std::nullopt,
-      false, ""};
-  if (op.kind == OpKind::Swap) info.swapped = tape.swap_at(number).name;
+  OpInfo info{op, number, tape.names[op.name], tape.values[op.first_value].discrete};
   const auto before = [](Id op, const Switch& change) { return op < change.op; };
   const auto next = std::upper_bound(tape.switches.begin(), tape.switches.end(), number, before);
   if (op.grad_off && next != tape.switches.begin()) {

@@ -14,11 +14,10 @@ struct OpInfo {
   Op op;
   Id number;
   std::string name;
-  bool discrete;  ///< on a way: the value that it made there is integer or boolean
-  bool cut;       ///< on a way: the step through it is a cut
+  bool discrete;     ///< on a way: the value that it made there is integer or boolean
+  bool cut = false;  ///< on a way: the step through it is a cut
   std::optional<Switch> grad_switch;  ///< what last turned grad mode off
-  bool switch_stayed;                 ///< ... and it was still off when the outputs were made
-  std::string swapped;                ///< for a Swap, the parameter's name
+  bool switch_stayed = false;         ///< ... and it was still off when the outputs were made
 };
 
 /// Every function needs the GIL.

@@ -10,20 +10,6 @@
 namespace gradwalk::trace {
 namespace {
 
-using c10::TensorImpl;
-
-const c10::StorageImpl* storage_of(const TensorImpl* tensor) {
-  return tensor->unsafe_storage().unsafeGetStorageImpl();
-}
-
-bool is_discrete(const TensorImpl* tensor) {
-  return c10::isIntegralType(c10::typeMetaToScalarType(tensor->dtype()), /*includeBool=*/true);
-}
-
-Read as(Role role, Id value) {
-  return {value, static_cast<Id>(role)};
-}
-
 bool fills_its_memory(const TensorImpl* tensor) {
   if (tensor->is_python_dispatch() || tensor->is_nested() || tensor->has_symbolic_sizes_strides())
     return false;
@@ -93,14 +79,6 @@ void Ledger::step(Held& held, const TensorImpl* tensor, Op op, c10::ArrayRef<Rea
   held.requires_grad = tensor->requires_grad();
 }
 
-Id Ledger::call_that_made(const TensorImpl* tensor) const {
-  const Node* grad_fn = internals::stored_grad_fn(tensor);
-  const Id op = grad_fn ? op_of(grad_fn->sequence_nr(), grad_fn->thread_id()) : kNoId;
-  if (op == kNoId || tape.ops[op].kind != OpKind::Call) return kNoId;
-  const auto before = [](const Call& call, Id op) { return call.op < op; };
-  return std::lower_bound(calls_.begin(), calls_.end(), op, before) - calls_.begin();
-}
-
 /// An operator may save one of its own steps for backward. Only the graph knows which of the
 /// operator's arguments that step was computed from.
 Reads Ledger::sources_inside(Id op, const Node& step) {
@@ -127,61 +105,6 @@ Reads Ledger::sources_inside(Id op, const Node& step) {
     }
   }
   return sources;
-}
-
-// Note [Forgetting]
-// The graph keeps most activations alive until backward, and table entries for them all would be
-// most of a trace. But a result that has a grad_fn, and its memory to itself, can be found again by
-// that node. So unless it is changed or aliased soon, its entries go.
-
-uint32_t Ledger::port_of(const TensorImpl* tensor, Id op) const {
-  const Node* grad_fn = internals::stored_grad_fn(tensor);
-  if (!grad_fn || grad_fn->thread_id() != thread_id_) return kNoId;
-  const uint64_t step = grad_fn->sequence_nr() - first_sequence_ - tape.ops[op].sequence;
-  const uint32_t output_nr = internals::output_nr(tensor);
-  return step < (1 << 24) && output_nr < 255 ? step << 8 | output_nr : kNoId;
-}
-
-void Ledger::forget_later(const TensorImpl* tensor, Id value) {
-  const Id op = tape.values[value].op;
-  if ((tape.values[value].port = port_of(tensor, op)) == kNoId) return;
-  const Recent old =
-      std::exchange(recent_[recent_count_++ % recent_.size()], {tensor, storage_of(tensor), value});
-  if (!old.tensor) return;
-  const Held* held = tensors_.last_at(old.tensor);
-  const Memory* memory = memories_.last_at(old.storage);
-  if (!held || held->value != old.value || !memory || memory->content != old.value ||
-      memory->shared)
-    return;
-  // The elements of a foreach op share one node, which then names only the last of them.
-  const Value& made = tape.values[old.value];
-  if (made.op == op ||
-      tape.ops[made.op + 1].sequence <= tape.ops[made.op].sequence + (made.port >> 8))
-    return;
-  tensors_.erase(old.tensor);
-  memories_.erase(old.storage);
-}
-
-Id Ledger::forgotten_value(const TensorImpl* tensor) const {
-  const Node* grad_fn = internals::stored_grad_fn(tensor);
-  const Id op = grad_fn ? op_of(grad_fn->sequence_nr(), grad_fn->thread_id()) : kNoId;
-  const uint32_t port = op == kNoId ? kNoId : port_of(tensor, op);
-  if (port == kNoId) return kNoId;
-  for (Id value = tape.ops[op].first_value; value < tape.end_value(op); ++value) {
-    if (tape.values[value].port == port) return value;
-  }
-  return kNoId;
-}
-
-bool Ledger::recall(Held& held, const TensorImpl* tensor) {
-  const auto* storage = storage_of(tensor);
-  const Id value = storage ? forgotten_value(tensor) : kNoId;
-  if (value == kNoId) return false;
-  held = {value, value, kNoId, true, true};
-  Memory* memory = memories_.find(storage);
-  if (!memory) memory = &(memories_.add(storage) = {value, 0, tensor});
-  memory->shared = true;  // this may be the copy of it that was saved for backward
-  return true;
 }
 
 Ledger::Held& Ledger::meet(const TensorImpl* tensor) {
@@ -211,46 +134,6 @@ Ledger::Held& Ledger::meet(const TensorImpl* tensor) {
   held.content = memory ? memory->content : held.value;
   if (storage && !memory) memories_.add(storage) = {held.value, 0, internals::view_root(tensor)};
   return held;
-}
-
-void Ledger::leave_calls(Held& held, const TensorImpl* tensor) {
-  for (; held.call != kNoId && !calls_[held.call].open; held.call = calls_[held.call].parent) {
-    const Call& call = calls_[held.call];
-    const Op entry = tape.ops[call.op];
-    const Value arguments = tape.values[entry.first_value];
-    // Inside another Function nothing has a grad_fn to show; see Note [Values inside a Function].
-    const bool grad =
-        entry.context == Context::Plain
-            ? tensor->requires_grad()
-            : arguments.grad && (entry.context == Context::Function || !is_discrete(tensor));
-    Op result = aside(OpKind::Result, entry.site);
-    result.name = entry.name;
-    result.call = call.op;
-    result.context = call.inside;
-    Reads reads;
-    const bool is_output =
-        grad ? entry.context != Context::Plain || internals::stored_grad_fn(tensor)
-             : internals::running_backward() == outer_backward_;
-    if (is_output) {  // which a kernel that no trace sees may have computed from any argument
-      reads.push_back(
-          as(call.inside == Context::Function ? Role::Data : Role::Structure, entry.first_value));
-    }
-    if (unclaimed_call_ == held.call) unclaimed_call_ = kNoId;
-    step(held, tensor, result, reads, grad);
-  }
-}
-
-/// A C++ Function announces nothing. Its forward shows as ops without grad whose result then has a
-/// node, one made just before the first of them.
-void Ledger::adopt_into_graph(const Held& held, const Node& grad_fn) {
-  const uint64_t inside = grad_fn.sequence_nr() + 1 - first_sequence_;
-  for (Id op = tape.values[held.value].op; op != kNoId && tape.ops[op].sequence == inside; --op) {
-    if (!tape.ops[op].grad_off) continue;
-    tape.ops[op].grad_off = false;
-    tape.ops[op].context = Context::Function;
-    for (Id value = tape.ops[op].first_value; value < tape.end_value(op); ++value)
-      tape.values[value].grad = true;
-  }
 }
 
 void Ledger::catch_up(Held& held, const TensorImpl* tensor) {
@@ -303,20 +186,6 @@ Read Ledger::read(const TensorImpl* tensor) {
                       tensors_.find(tensor)->call == open.call ||
                       std::binary_search(open.arguments.begin(), open.arguments.end(), value);
   return as(is_own ? Role::Data : Role::Captured, value);
-}
-
-bool Ledger::passes_gradient(const Op& op, c10::ArrayRef<Read> reads,
-                             const TensorImpl* output) const {
-  if (op.context == Context::Plain || op.context == Context::DeadCheckpoint || op.grad_off) {
-    // A view made with grad mode off claims to require grad, but has no way back to its base.
-    return output && output->requires_grad() && internals::stored_grad_fn(output);
-  }
-  const bool stops = op.kind == OpKind::Detach || op.kind == OpKind::Escape ||
-                     op.kind == OpKind::Collective || (output && is_discrete(output));
-  if (op.context == Context::Checkpoint && stops) return false;
-  return std::any_of(reads.begin(), reads.end(), [&](const Read& read) {
-    return read.kind() != Role::Captured && tape.values[read.value].grad;
-  });
 }
 
 void Ledger::append(Op op, c10::ArrayRef<Read> reads, c10::ArrayRef<Output> outputs) {
@@ -377,43 +246,6 @@ void Ledger::store(const Output& output, Id value, const Op& writer) {
   tensors_.find(output.tensor)->content = memory->content;
 }
 
-void Ledger::enter_function(const void* key, Op op, c10::ArrayRef<Read> arguments, Context inside) {
-  const auto has_grad = [&](const Read& read) {
-    return read.kind() == Role::Data && tape.values[read.value].grad;
-  };
-  const bool grad_on = !op.grad_off && op.context != Context::DeadCheckpoint;
-  const bool live = grad_on && std::any_of(arguments.begin(), arguments.end(), has_grad);
-  if (!grad_on) {
-    inside = op.context;
-  } else if (op.context == Context::Function) {
-    inside = Context::Function;
-  } else if (inside == Context::Checkpoint && !live) {
-    inside = Context::DeadCheckpoint;
-  }
-  const Id parent = open_calls_.empty() ? kNoId : open_calls_.back().call;
-  calls_.push_back({push(op, arguments), parent, inside, true});
-  push_value(kNoId, false, live, nullptr);
-
-  std::vector<Id> values;
-  for (const Read& read : arguments) values.push_back(read.value);
-  std::sort(values.begin(), values.end());
-  open_calls_.push_back(
-      {key, static_cast<Id>(calls_.size() - 1), std::move(values), !op.grad_off, 0});
-}
-
-void Ledger::leave_function(const void* key) {
-  const auto found = std::find_if(open_calls_.begin(), open_calls_.end(),
-                                  [&](const OpenCall& open) { return open.key == key; });
-  if (found == open_calls_.end()) return;
-  calls_[found->call].open = false;
-  unclaimed_call_ = found->call;
-  open_calls_.erase(found);
-}
-
-void Ledger::count_block(int change) {
-  if (!open_calls_.empty()) open_calls_.back().blocks += change;
-}
-
 void Ledger::note_switch(const TensorImpl* tensor, Id site) {
   Held* held = tensors_.find(tensor);
   if (!held || held->requires_grad == tensor->requires_grad()) return;
@@ -421,8 +253,7 @@ void Ledger::note_switch(const TensorImpl* tensor, Id site) {
        !held->requires_grad);
 }
 
-void Ledger::note_swap(const TensorImpl* old, const TensorImpl* fresh, Id site, Id module,
-                       std::string name) {
+void Ledger::note_swap(const TensorImpl* old, const TensorImpl* fresh, Id site, Id module) {
   const Id before[] = {current(old), current(fresh)};
   const auto last_swap = [&](Id value) {
     while (value != kNoId && tape.maker(value).kind != OpKind::Swap)
@@ -433,76 +264,9 @@ void Ledger::note_swap(const TensorImpl* old, const TensorImpl* fresh, Id site, 
   const bool restores = went_out != kNoId && came_in == went_out + 1 &&
                         tape.values[came_in].op == tape.values[went_out].op &&
                         !tape.swap_at(tape.values[came_in].op).restores;
-  tape.swaps.push_back({push(aside(OpKind::Swap, site), {}), module, std::move(name), restores});
+  tape.swaps.push_back({push(aside(OpKind::Swap, site), {}), module, restores});
   tensors_.find(old)->value = push_value(before[0], true, tape.values[before[0]].grad, old);
   tensors_.find(fresh)->value = push_value(before[1], true, tape.values[before[1]].grad, fresh);
-}
-
-Id Ledger::release(const TensorImpl* tensor) {
-  const Id value = tensors_.find(tensor) ? current(tensor) : kNoId;
-  tensors_.erase(tensor);
-  return value;
-}
-
-void Ledger::adopt(const TensorImpl* tensor, Id value) {
-  if (value == kNoId || tensors_.find(tensor)) return;
-  const auto* storage = storage_of(tensor);
-  const Memory* memory = storage ? memories_.find(storage) : nullptr;
-  tensors_.add(tensor) = {value, memory ? memory->content : kNoId, kNoId, tensor->requires_grad(),
-                          true};
-}
-
-/// Note [Pins outlive the block]
-/// torch.utils.swap_tensors, which Module.to() may use, refuses a tensor that has a weak reference.
-/// So a closed trace lets go of leaves, and knows them by their address together with their memory.
-void Ledger::close() {
-  const bool here = at::RecordFunction::currentThreadId() == thread_id_;
-  const uint64_t recorded = tape.ops.empty() ? 0 : tape.ops.back().sequence + 1;
-  while (!open_calls_.empty()) leave_function(open_calls_.back().key);
-  tensors_.sweep([&](const TensorImpl* tensor, Held& held) {
-    if (!here) return false;  // its own thread may be freeing it
-    if (held.requires_grad != tensor->requires_grad()) catch_up(held, tensor);
-    const auto* storage = storage_of(tensor);
-    if (!storage || internals::stored_grad_fn(tensor) || internals::view_root(tensor) != tensor)
-      return false;
-    parked_.emplace(tensor, Parked{StoragePin(storage), held});
-    return true;
-  });
-  memories_.sweep();
-  end_sequence_ = here ? at::sequence_number::peek() : first_sequence_ + recorded;
-}
-
-Id Ledger::look_up(const TensorImpl* tensor) {
-  Held* held = tensors_.find(tensor);
-  if (const auto found = parked_.find(tensor); !held && found != parked_.end()) {
-    const bool same = found->second.storage.holds(storage_of(tensor)) &&
-                      !internals::stored_grad_fn(tensor) && internals::view_root(tensor) == tensor;
-    if (same) held = &found->second.held;
-  }
-  if (!held && (call_that_made(tensor) != kNoId || forgotten_value(tensor) != kNoId))
-    held = &meet(tensor);
-  if (!held) return kNoId;
-  catch_up(*held, tensor);
-  return held->value;
-}
-
-bool Ledger::lost_sight_of(const TensorImpl* tensor) const {
-  const auto found = parked_.find(tensor);
-  return found != parked_.end() && !found->second.storage.holds(storage_of(tensor));
-}
-
-bool Ledger::made_later(const Node& node) const {
-  return node.thread_id() == thread_id_ && node.sequence_nr() >= end_sequence_ &&
-         !node.next_edges().empty();
-}
-
-Id Ledger::op_of(uint64_t sequence_nr, uint64_t thread_id) const {
-  if (thread_id != thread_id_ || sequence_nr < first_sequence_ || sequence_nr >= end_sequence_)
-    return kNoId;
-  const auto before = [](uint64_t sequence, const Op& op) { return sequence < op.sequence; };
-  const auto after =
-      std::upper_bound(tape.ops.begin(), tape.ops.end(), sequence_nr - first_sequence_, before);
-  return after - tape.ops.begin() - 1;
 }
 
 }  // namespace gradwalk::trace

@@ -11,11 +11,24 @@
 
 namespace gradwalk::trace {
 
+using c10::TensorImpl;
 using Reads = c10::SmallVector<Read, 4>;
+
+inline const c10::StorageImpl* storage_of(const TensorImpl* tensor) {
+  return tensor->unsafe_storage().unsafeGetStorageImpl();
+}
+
+inline bool is_discrete(const TensorImpl* tensor) {
+  return c10::isIntegralType(c10::typeMetaToScalarType(tensor->dtype()), /*includeBool=*/true);
+}
+
+inline Read as(Role role, Id value) {
+  return {value, static_cast<Id>(role)};
+}
 
 /// A tensor that an op made or changed.
 struct Output {
-  const c10::TensorImpl* tensor;
+  const TensorImpl* tensor;
   Access access;  ///< Reads, for a new tensor
 };
 
@@ -29,15 +42,15 @@ class Ledger {
   /// An op that begins now. Its site and mode are filled in; see `append`.
   Op begin(OpKind kind, uint32_t name, Id site) const;
   /// The value that the tensor holds now, after bringing the tape up to date on it.
-  Id current(const c10::TensorImpl* tensor);
-  bool knows(const c10::TensorImpl* tensor) { return tensors_.find(tensor); }
-  Read read(const c10::TensorImpl* tensor);
+  Id current(const TensorImpl* tensor);
+  bool knows(const TensorImpl* tensor) { return tensors_.find(tensor); }
+  Read read(const TensorImpl* tensor);
   void append(Op op, c10::ArrayRef<Read> reads, c10::ArrayRef<Output> outputs);
 
   /// For a finished computation: the tensor's value, or kNoId if the trace never met it.
-  Id look_up(const c10::TensorImpl* tensor);
+  Id look_up(const TensorImpl* tensor);
   /// Whether it may be a leaf that got new memory after the trace closed.
-  bool lost_sight_of(const c10::TensorImpl* tensor) const;
+  bool lost_sight_of(const TensorImpl* tensor) const;
   /// The op that made a node, or kNoId.
   Id op_of(uint64_t sequence_nr, uint64_t thread_id) const;
   bool made_later(const Node& node) const;
@@ -48,12 +61,11 @@ class Ledger {
   void count_block(int change);
 
   /// `tensor`'s requires_grad has just been set. It was brought up to date before.
-  void note_switch(const c10::TensorImpl* tensor, Id site);
-  void note_swap(const c10::TensorImpl* old, const c10::TensorImpl* fresh, Id site, Id module,
-                 std::string name);
+  void note_switch(const TensorImpl* tensor, Id site);
+  void note_swap(const TensorImpl* old, const TensorImpl* fresh, Id site, Id module);
   /// Lets go of a tensor, and returns its value for `adopt`.
-  Id release(const c10::TensorImpl* tensor);
-  void adopt(const c10::TensorImpl* tensor, Id value);
+  Id release(const TensorImpl* tensor);
+  void adopt(const TensorImpl* tensor, Id value);
   void close();
 
   uint64_t thread_id() const { return thread_id_; }
@@ -88,7 +100,7 @@ class Ledger {
     int blocks;
   };
   struct Recent {
-    const c10::TensorImpl* tensor;
+    const TensorImpl* tensor;
     const c10::StorageImpl* storage;
     Id value;
   };
@@ -98,26 +110,25 @@ class Ledger {
   };
 
   Id push(Op op, c10::ArrayRef<Read> reads);
-  Id push_value(Id previous, bool continues, bool grad, const c10::TensorImpl* tensor);
+  Id push_value(Id previous, bool continues, bool grad, const TensorImpl* tensor);
   Op aside(OpKind kind, Id site) const;
-  void step(Held& held, const c10::TensorImpl* tensor, Op op, c10::ArrayRef<Read> reads, bool grad);
+  void step(Held& held, const TensorImpl* tensor, Op op, c10::ArrayRef<Read> reads, bool grad);
   Reads sources_inside(Id op, const Node& step);
-  uint32_t port_of(const c10::TensorImpl* tensor, Id op) const;
-  void forget_later(const c10::TensorImpl* tensor, Id value);
-  Id forgotten_value(const c10::TensorImpl* tensor) const;
-  bool recall(Held& held, const c10::TensorImpl* tensor);
-  Held& meet(const c10::TensorImpl* tensor);
-  void catch_up(Held& held, const c10::TensorImpl* tensor);
-  void leave_calls(Held& held, const c10::TensorImpl* tensor);
+  uint32_t port_of(const TensorImpl* tensor, Id op) const;
+  void forget_later(const TensorImpl* tensor, Id value);
+  Id forgotten_value(const TensorImpl* tensor) const;
+  bool recall(Held& held, const TensorImpl* tensor);
+  Held& meet(const TensorImpl* tensor);
+  void catch_up(Held& held, const TensorImpl* tensor);
+  void leave_calls(Held& held, const TensorImpl* tensor);
   void adopt_into_graph(const Held& held, const Node& grad_fn);
   void store(const Output& output, Id value, const Op& writer);
-  bool passes_gradient(const Op& op, c10::ArrayRef<Read> reads,
-                       const c10::TensorImpl* output) const;
-  Id call_that_made(const c10::TensorImpl* tensor) const;
+  bool passes_gradient(const Op& op, c10::ArrayRef<Read> reads, const TensorImpl* output) const;
+  Id call_that_made(const TensorImpl* tensor) const;
 
-  WeakTable<c10::TensorImpl, Held> tensors_;
+  WeakTable<TensorImpl, Held> tensors_;
   WeakTable<c10::StorageImpl, Memory, StoragePin> memories_;
-  ska::flat_hash_map<const c10::TensorImpl*, Parked> parked_;
+  ska::flat_hash_map<const TensorImpl*, Parked> parked_;
   std::array<Recent, 64> recent_{};  ///< see Note [Forgetting]
   size_t recent_count_ = 0;
   std::vector<Call> calls_;

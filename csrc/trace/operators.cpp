@@ -2,19 +2,10 @@
 
 #include <ATen/core/function_schema.h>
 
-#include <algorithm>
-#include <string_view>
+#include "../names.h"
 
 namespace gradwalk::trace {
 namespace {
-
-bool one_of(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::find(names.begin(), names.end(), name) != names.end();
-}
-
-bool starts_with(std::string_view text, std::string_view prefix) {
-  return text.substr(0, prefix.size()) == prefix;
-}
 
 OpKind kind_of(std::string_view space, std::string_view name, const c10::FunctionSchema& schema) {
   if (space == "c10d") return OpKind::Collective;
@@ -27,27 +18,12 @@ OpKind kind_of(std::string_view space, std::string_view name, const c10::Functio
   if (one_of(name, {"lift_fresh", "lift_fresh_copy"})) return OpKind::Lift;
   const bool is_view =
       !schema.is_mutable() && !schema.returns().empty() && schema.returns()[0].alias_info();
-  const bool copies = one_of(name, {"_to_copy",
-                                    "type_as",
-                                    "clone",
-                                    "cat",
-                                    "concat",
-                                    "concatenate",
-                                    "stack",
-                                    "hstack",
-                                    "vstack",
-                                    "dstack",
-                                    "column_stack",
-                                    "index",
-                                    "index_select",
-                                    "gather",
-                                    "masked_select",
-                                    "repeat",
-                                    "flip",
-                                    "meshgrid",
-                                    "broadcast_tensors",
-                                    "flatten_dense_tensors"});
-  return is_view || copies ? OpKind::Rearrange : OpKind::Compute;
+  const bool copies = one_of(name, {"_to_copy", "type_as", "clone", "repeat", "flip"});
+  const bool selects = one_of(name, {"index", "index_select", "gather", "masked_select"});
+  const bool joins = one_of(name, {"cat", "concat", "concatenate", "flatten_dense_tensors"}) ||
+                     one_of(name, {"stack", "hstack", "vstack", "dstack", "column_stack"});
+  const bool expands = one_of(name, {"meshgrid", "broadcast_tensors"});
+  return is_view || copies || selects || joins || expands ? OpKind::Rearrange : OpKind::Compute;
 }
 
 Access access_to(const c10::Argument& argument, size_t position, std::string_view name,

@@ -312,14 +312,12 @@ void Recorder::note_requires_grad(const at::Tensor& tensor) {
   ledger.note_switch(tensor.unsafeGetTensorImpl(), site == Sites::kCompiling ? kNoId : site);
 }
 
-void Recorder::note_swap(const at::Tensor& old, const at::Tensor& fresh, py::handle module,
-                         std::string name) {
+void Recorder::note_swap(const at::Tensor& old, const at::Tensor& fresh, py::handle module) {
   const Id site = locate(), owner = sites.module_number(module);
   if (site == Sites::kCompiling || old.is_same(fresh)) return;
   Lock lock(mutex);
   count_op();
-  ledger.note_swap(old.unsafeGetTensorImpl(), fresh.unsafeGetTensorImpl(), site, owner,
-                   std::move(name));
+  ledger.note_swap(old.unsafeGetTensorImpl(), fresh.unsafeGetTensorImpl(), site, owner);
 }
 
 void Recorder::note_grad_off(bool bare) {

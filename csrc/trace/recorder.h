@@ -60,8 +60,7 @@ class Recorder {
   /// Call before a tensor's requires_grad or data is set.
   void note_tensor(const at::Tensor& tensor);
   void note_requires_grad(const at::Tensor& tensor);
-  void note_swap(const at::Tensor& old, const at::Tensor& fresh, py::handle module,
-                 std::string name);
+  void note_swap(const at::Tensor& old, const at::Tensor& fresh, py::handle module);
   void note_grad_off(bool bare);
   void note_block(int change);
 

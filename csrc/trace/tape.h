@@ -100,7 +100,6 @@ struct Number {
 struct Swap {
   Id op;
   Id module;
-  std::string name;
   bool restores;  ///< undoes the swap before it, as functional_call does on return
 };
 

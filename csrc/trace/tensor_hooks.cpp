@@ -116,20 +116,15 @@ PyObject* call_tolist(PyObject* self, PyObject* unused) {
                         [&] { return tolist_hook.original->ml_meth(self, unused); });
 }
 
-/// The class holds its descriptors for good, so a borrowed pointer is enough.
-PyObject* descriptor(const char* name) {
-  return py::object(py::module_::import("torch._C").attr("TensorBase").attr(name)).ptr();
-}
-
 PyGetSetDef* hook_property(Hook<PyGetSetDef>& hook, const char* name) {
-  PyObject* property = descriptor(name);
+  PyObject* property = internals::tensor_descriptor(name);
   if (!Py_IS_TYPE(property, &PyGetSetDescr_Type)) return nullptr;
   return &hook.install(&reinterpret_cast<PyGetSetDescrObject*>(property)->d_getset);
 }
 
 template <class Function>
 void hook_method(Hook<PyMethodDef>& hook, const char* name, int convention, Function function) {
-  PyObject* method = descriptor(name);
+  PyObject* method = internals::tensor_descriptor(name);
   if (!Py_IS_TYPE(method, &PyMethodDescr_Type)) return;
   PyMethodDef** slot = &reinterpret_cast<PyMethodDescrObject*>(method)->d_method;
   if ((*slot)->ml_flags != convention) return;

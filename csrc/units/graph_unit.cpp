@@ -2,6 +2,7 @@
 // of a small machine.
 #include "../graph/arguments.cpp"
 #include "../graph/bindings.cpp"
+#include "../graph/facts.cpp"
 #include "../graph/graph.cpp"
 #include "../graph/node_type.cpp"
 #include "../graph/rehearsal.cpp"

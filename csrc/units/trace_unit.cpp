@@ -4,6 +4,8 @@
 #include "../trace/inquiry.cpp"
 #include "../trace/lead.cpp"
 #include "../trace/ledger.cpp"
+#include "../trace/ledger_functions.cpp"
+#include "../trace/ledger_recall.cpp"
 #include "../trace/operators.cpp"
 #include "../trace/recorder.cpp"
 #include "../trace/session.cpp"

@@ -72,7 +72,6 @@ class Op(NamedTuple):
     switch: Site
     switch_is_bare: bool
     switch_stayed: bool
-    swapped: str
 
 
 class Home(NamedTuple):

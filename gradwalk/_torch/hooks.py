@@ -70,9 +70,9 @@ def _set_grad_enabled(original: Any, switch: Any, mode: bool) -> None:
         C.note_grad_off(True)
 
 
-def _note_swap(module: nn.Module, name: str, old: object, new: object) -> None:
+def _note_swap(module: nn.Module, old: object, new: object) -> None:
     if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
-        C.note_swap(old, new, module, f"{type(module).__name__}.{name}")
+        C.note_swap(old, new, module)
 
 
 def _swap_member(
@@ -80,12 +80,12 @@ def _swap_member(
 ) -> Any:
     old = original(module, name, new, *rest, **more)
     if name in module._parameters:
-        _note_swap(module, name, old, new)
+        _note_swap(module, old, new)
     return old
 
 
 def _register_parameter(module: nn.Module, name: str, new: Tensor | None) -> None:
-    _note_swap(module, name, module._parameters.get(name), new)
+    _note_swap(module, module._parameters.get(name), new)
 
 
 def _register_module(module: nn.Module, name: str, new: nn.Module | None) -> None:
@@ -96,7 +96,7 @@ def _register_module(module: nn.Module, name: str, new: nn.Module | None) -> Non
     kept = set(map(id, fresh.values()))
     for inner, parameter in zip(*named_parameters(old), strict=True):
         if id(parameter) not in kept:
-            _note_swap(module, f"{name}.{inner}", parameter, fresh.get(inner))
+            _note_swap(module, parameter, fresh.get(inner))
 
 
 def _swap_tensors(original: Any, t1: Tensor, t2: Tensor) -> None:
