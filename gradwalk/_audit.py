@@ -10,21 +10,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradwalk import _ranks
 from gradwalk._arguments import flatten_outputs
-from gradwalk._diagnosis import optimizers
+from gradwalk._diagnosis import ddp, optimizers
 from gradwalk._diagnosis import terms as loss_terms
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.findings import Ignore, parameter_finding
-from gradwalk._diagnosis.subjects import Subject, check_model, parameters_of
+from gradwalk._diagnosis.subjects import check_model, parameters_of
 from gradwalk._engine import random_state_kept
 from gradwalk._native import C
 from gradwalk._report.content import Content
-from gradwalk._report.finding import Cause, Finding
-from gradwalk._report.names import counted
+from gradwalk._report.finding import Cause
 from gradwalk._report.report import Report
 from gradwalk._torch.distributed import ddp_bypassed, reshard
 from gradwalk._torch.modules import buffers_kept, uncompiled
@@ -63,10 +61,7 @@ def audit(
     if isinstance(outputs, nn.Module):
         raise TypeError("outputs is a module. Pass a function that calls it: lambda: model(batch).")
     if callable(outputs) and trace is not None:
-        raise ValueError(
-            "trace cannot go with a function as outputs, which audit traces itself. Leave trace "
-            "out."
-        )
+        raise ValueError("trace is given, but audit traces a function itself. Leave trace out.")
 
     def on_this_rank() -> Content:
         if not callable(outputs):
@@ -141,34 +136,9 @@ def audited(
     notes += [
         *diagnosis.notes,
         *ignore.unmatched(findings),
-        *_ddp_advice(model, parameters, findings),
+        *ddp.advice(model, parameters, findings),
     ]
     trained, failed = (
         loss_terms.by_term(outputs, parameters, recorder, whole) if terms else ({}, ())
     )
     return Content(findings, "parameter", trained, failed, tuple(notes))
-
-
-def _ddp_advice(
-    model: nn.Module, parameters: list[Subject], findings: Sequence[Finding]
-) -> list[str]:
-    ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-    if ddp is None:
-        return []
-    waited_for = {
-        id(p)
-        for name, p in ddp.module.named_parameters()
-        if p.requires_grad and name not in ddp.parameters_to_ignore
-    }
-    statuses = [
-        f.status for s, f in zip(parameters, findings, strict=False) if id(s.held) in waited_for
-    ]
-    setting = f"It is {'on' if ddp.find_unused_parameters else 'off'}."
-    if missed := statuses.count("unreachable"):
-        return [
-            "DDP: this batch needs find_unused_parameters=True, for "
-            f"{counted(missed, 'parameter')}. {setting}"
-        ]
-    if "unknown" in statuses:
-        return [f"DDP: whether this batch needs find_unused_parameters=True is unknown. {setting}"]
-    return [f"DDP: this batch does not need find_unused_parameters. {setting}"]

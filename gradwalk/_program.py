@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import gc
-import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
@@ -15,8 +14,8 @@ from torch.optim import Optimizer
 
 from gradwalk._diagnosis import optimizers
 from gradwalk._diagnosis.subjects import Subject, parameters_of
-from gradwalk._torch.hooks import frame_owners
-from gradwalk._torch.modules import registered
+from gradwalk._torch.frames import user_frames
+from gradwalk._torch.modules import is_initialised, registered
 
 T = TypeVar("T")
 
@@ -28,18 +27,6 @@ def live(kind: type[T]) -> list[T]:
 
 def live_optimizers() -> list[Optimizer]:
     return [found for found in live(Optimizer) if "param_groups" in vars(found)]
-
-
-def user_frames(frames: Iterable[FrameType] | None = None) -> list[FrameType]:
-    """Innermost first; by default, of the present stack."""
-    if frames is None:
-        frames = []
-        frame: FrameType | None = sys._getframe()
-        while frame:
-            frames.append(frame)
-            frame = frame.f_back
-    others = tuple(prefix for prefix in frame_owners() if isinstance(prefix, str))
-    return [frame for frame in frames if not frame.f_code.co_filename.startswith(others)]
 
 
 def variable_names(frames: Sequence[FrameType]) -> dict[int, str]:
@@ -59,8 +46,8 @@ def variable_names(frames: Sequence[FrameType]) -> dict[int, str]:
 
 
 def _members(name: str, value: object) -> Iterator[tuple[str, object]]:
-    if type(value) in (list, tuple):
-        yield from ((f"{name}[{i}]", member) for i, member in zip(range(1000), value, strict=False))  # type: ignore[call-overload]
+    if type(value) is list or type(value) is tuple:
+        yield from ((f"{name}[{i}]", member) for i, member in enumerate(value[:1000]))
     elif isinstance(value, dict) and len(value) < 10_000:
         yield from ((f"{name}[{key!r}]", member) for key, member in value.items())
     elif name == "self":
@@ -80,9 +67,9 @@ class Program:
     ) -> None:
         self._optimizers = trained_by
         self.names = variable_names(user_frames() if frames is None else frames)
-        held = {id(tensor) for _, tensor in optimizers.held_by(trained_by)}
+        held = optimizers.held_ids(*trained_by)
         running = {id(module()) for module in ran}
-        modules = [module for module in live(nn.Module) if "_modules" in vars(module)]
+        modules = [module for module in live(nn.Module) if is_initialised(module)]
         inner = {id(member) for module in modules for _, member in registered(module)}
         roots = [module for module in modules if id(module) not in inner]
         holding = [root for root in roots if any(id(s.held) in held for s in parameters_of(root))]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from gradwalk._native import C
-from gradwalk._torch import hooks
+from gradwalk._torch import frames, hooks
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Trace:
     def __enter__(self) -> Trace:
         if self._recorder is not None:
             raise RuntimeError("A trace records once. Call gradwalk.trace() again for another.")
-        owners = {call_traced.__code__: "boundary", **hooks.frame_owners()}
+        owners = {call_traced.__code__: "boundary", **frames.frame_owners()}
         _guard_process()
         try:
             with _lock:

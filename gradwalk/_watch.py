@@ -133,10 +133,8 @@ class Watch:
         if not history.passes:
             return
         if not any(optimizer is known for known in history.optimizers):
-            held = {id(tensor) for _, tensor in optimizers.held_by(history.optimizers)}
-            if self._given is not None and not any(
-                id(t) in held for _, t in optimizers.held_by([optimizer])
-            ):
+            held = optimizers.held_ids(*history.optimizers)
+            if self._given is not None and held.isdisjoint(optimizers.held_ids(optimizer)):
                 return
             history.optimizers.append(optimizer)
             self._program = None  # it may train another model

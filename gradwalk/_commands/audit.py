@@ -16,6 +16,7 @@ from torch import nn
 
 from gradwalk._audit import audit
 from gradwalk._commands import output, pretrained
+from gradwalk._commands.batch import made_up_batch
 from gradwalk._commands.output import CannotRun, first_line
 from gradwalk._commands.pretrained import Plan
 from gradwalk._native import extension
@@ -88,7 +89,7 @@ def _attempt(
     say("Loading the weights" if plan.weights else "Building the model on the meta device")
     with values or contextlib.nullcontext():
         model = pretrained.build(plan)
-        batch, described = pretrained.made_up_batch(plan, model, with_mask=values is not None)
+        batch, described = made_up_batch(plan, model, with_mask=values is not None)
     # Some models cannot fill a cache on their default config; others read values without one.
     options = {"use_cache": False} if values and pretrained.takes(model, "use_cache") else {}
     losses = []

@@ -15,8 +15,9 @@ from gradwalk._diagnosis.findings import Ignore, parameter_finding
 from gradwalk._diagnosis.subjects import Subject, parameters_of
 from gradwalk._explain import explained
 from gradwalk._native import C
-from gradwalk._program import Program, live, live_optimizers, user_frames, variable_names
+from gradwalk._program import Program, live, live_optimizers, variable_names
 from gradwalk._report.content import Content
+from gradwalk._torch.frames import user_frames
 
 _UNUSED, _NO_GRAD = "appears to not have been used in the graph", "does not require grad"
 _DDP = "Expected to have finished reduction"

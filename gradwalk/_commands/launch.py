@@ -35,9 +35,8 @@ class Launch:
         if not self._is_module and not os.path.exists(self._argv[0]):
             raise CannotRun(f"there is no file {self._argv[0]!r}. To run a module, use -m.")
         for name in ("json", "html"):  # the program may change folder
-            setattr(
-                options, name, getattr(options, name) and os.path.abspath(getattr(options, name))
-            )
+            if path := getattr(options, name):
+                setattr(options, name, os.path.abspath(path))
 
     def run(self) -> int:
         _after_importing("torch", self._join)
@@ -51,9 +50,8 @@ class Launch:
             traceback = _without_our_frames(error.__traceback__)
             sys.excepthook(type(error), error.with_traceback(traceback), traceback)
             self._finish(error)
-            sys.excepthook = lambda *_: (
-                None
-            )  # python sets the exit status, and need not print again
+            # Python sets the exit status, and need not print again.
+            sys.excepthook = lambda *_: None
             raise
         return int(self._finish())
 

@@ -1,4 +1,4 @@
-"""From a Hugging Face config to a model in training mode, and a batch for it."""
+"""From a Hugging Face config to a model in training mode."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradwalk._commands.output import CannotRun, first_line
 
@@ -23,7 +23,6 @@ _AUTO_CLASSES = {
     "causal-lm": "AutoModelForCausalLM",
     "image-classification": "AutoModelForImageClassification",
 }
-_TOKENS = 32
 
 
 class Plan(NamedTuple):
@@ -195,47 +194,3 @@ def takes(model: nn.Module, argument: str) -> bool:
 
 def class_name(model: nn.Module) -> str:
     return type(_unwrapped(model)).__name__
-
-
-def made_up_batch(plan: Plan, model: nn.Module, with_mask: bool) -> tuple[dict[str, Tensor], str]:
-    """The arguments for one training step, and a description of them."""
-    config, first = plan.config, next(model.parameters())
-    if plan.task == "image-classification":
-        vision = getattr(config, "vision_config", config)
-        size = getattr(vision, "image_size", None) or 224
-        shape = (
-            2,
-            getattr(vision, "num_channels", 3),
-            *(size if isinstance(size, list | tuple) else (size, size)),
-        )
-        batch = {
-            "pixel_values": torch.rand(shape).to(first.dtype),
-            "labels": torch.zeros(2, dtype=torch.long),
-        }
-    else:
-        text = config.get_text_config()
-        positions = getattr(text, "max_position_embeddings", None) or 0
-        length = (
-            min(_TOKENS, positions // 2) if positions > 1 else _TOKENS
-        )  # some skip the first few
-        special = {
-            v
-            for c in (config, text)
-            for k, v in vars(c).items()
-            if "token" in k and isinstance(v, int)
-        }
-        ordinary = [
-            i for i in range(min(getattr(text, "vocab_size", 256), 256)) if i not in special
-        ] or [0]
-        ids = torch.tensor([[ordinary[-1 - i % len(ordinary)] for i in range(length)]])
-        batch = {"input_ids": ids, "labels": ids.clone()}
-        if with_mask and takes(model, "attention_mask"):  # else some look for padding in the ids
-            batch["attention_mask"] = torch.ones_like(ids)
-        if plan.task != "causal-lm" and getattr(config, "is_encoder_decoder", False):
-            batch["decoder_input_ids"] = ids.clone()
-    batch = {
-        name: tensor.to(first.device)
-        for name, tensor in batch.items()
-        if name != "labels" or takes(model, name)
-    }
-    return batch, ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in batch.items())

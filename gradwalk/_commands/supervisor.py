@@ -52,9 +52,8 @@ class Supervisor(Watch):
             self._publish(Report(content), in_full=True)
 
     def _on_backward(self, outputs: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
-        self._store = (
-            self._store or default_store()
-        )  # the program may destroy its group before it ends
+        # The program may destroy its group before it ends.
+        self._store = self._store or default_store()
         super()._on_backward(outputs, inputs)
 
     def _on_end(self, report: Report) -> None:

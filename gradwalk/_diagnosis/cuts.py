@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
-from gradwalk._diagnosis import causes
-from gradwalk._diagnosis.causes import Verdict
+from gradwalk._diagnosis.causes import severed, stand_ins, unknown
 from gradwalk._diagnosis.evidence import Evidence, Op
+from gradwalk._diagnosis.verdict import Verdict, label
 from gradwalk._report.finding import Place
 
 
@@ -23,43 +23,45 @@ def first_cut(evidence: Evidence, value: int) -> Verdict:
         )
         second = name_cut(evidence, [head, *rest])
         if second.site != verdict.site:
-            verdict = verdict.noting(causes.second_cut(second))
-    after = [causes.label(op) for op in way[1:] if op.kind in ("compute", "call")]
+            verdict = verdict.noting(severed.second_cut(second))
+    after = [label(op) for op in way[1:] if op.kind in ("compute", "call")]
     return dataclasses.replace(verdict, way=(verdict.op or str(verdict.cause), *after[:2]))
 
 
 def name_cut(evidence: Evidence, way: list[Op]) -> Verdict:
     op = way[0]
     if op.engine and op.grad_off:
-        return causes.no_create_graph(op)
+        return severed.no_create_graph(op)
     if op.call is not None and (op.kind == "result" or op.context not in ("plain", "checkpoint")):
         call = evidence.op(op.call)
         if "Compiled" in call.name:
-            return causes.undetermined("compiled")
+            return unknown.undetermined("compiled")
         if op.context != "function":
-            return causes.reentrant_checkpoint(call, leaked=op.context == "checkpoint")
+            return severed.reentrant_checkpoint(call, leaked=op.context == "checkpoint")
         return (
-            causes.undifferentiated_result(op)
+            severed.undifferentiated_result(op)
             if op.kind == "result"
-            else causes.captured(op, call.name)
+            else severed.captured(op, call.name)
         )
     if op.site.called("sample", "distributions") or op.site.called("sample_n", "distributions"):
-        return causes.sampled(op)
+        return severed.sampled(op)
     if op.site.called("deepcopy") or op.site.called("__deepcopy__"):
-        return causes.copied(op, "deepcopy()")
+        return stand_ins.copied(op, "deepcopy()")
     if loading := next((step for step in way[:2] if step.site.called("load_state_dict")), None):
-        return causes.copied(loading, "load_state_dict()")
+        return stand_ins.copied(loading, "load_state_dict()")
     if op.kind == "collective":
-        return causes.collective(op)
+        return severed.collective(op)
     if op.grad_off and any(
         "_aot_autograd" in code.co_filename or "_dynamo" in code.co_filename
         for code in op.site.plumbing
     ):
-        return causes.undetermined("compiled")  # it turns grad mode off wherever it has found a cut
+        return unknown.undetermined(
+            "compiled"
+        )  # it turns grad mode off wherever it has found a cut
     if op.grad_off:
-        return causes.no_grad(op)
+        return severed.no_grad(op)
     if op.kind in ("compute", "rearrange"):
-        return causes.non_differentiable(op)
+        return severed.non_differentiable(op)
     return _by_its_ending(way)
 
 
@@ -82,10 +84,10 @@ def _by_its_ending(way: list[Op]) -> Verdict:
         same_call = following is not None and following.site.instruction == op.site.instruction
         if op.kind == "escape":
             if same_call and following is not None and following.kind == "lift":
-                return causes.rewrapped(op, "torch.tensor([...])")
-            return causes.left_torch(op, following)
+                return severed.rewrapped(op, "torch.tensor([...])")
+            return severed.left_torch(op, following)
         if op.site.called("__new__", "parameter.py"):
-            return causes.rewrapped(op, "nn.Parameter()")
+            return severed.rewrapped(op, "nn.Parameter()")
         if (
             op.name == "detach"
             and same_call
@@ -93,9 +95,9 @@ def _by_its_ending(way: list[Op]) -> Verdict:
             and following
             and following.name == "to"
         ):
-            return causes.rewrapped(op, "torch.tensor()")
+            return severed.rewrapped(op, "torch.tensor()")
         if op.kind == "enable":
-            return causes.rewrapped(op, "requires_grad_()")
+            return severed.rewrapped(op, "requires_grad_()")
         if index == 1 and op.cut and op.discrete and op.kind in ("compute", "rearrange"):
-            return causes.non_differentiable(op)
-    return causes.detached(first)
+            return severed.non_differentiable(op)
+    return severed.detached(first)

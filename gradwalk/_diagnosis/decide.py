@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from gradwalk._arguments import Endpoint, requires_grad
-from gradwalk._diagnosis import causes, cuts, verify
-from gradwalk._diagnosis.causes import Verdict
+from gradwalk._diagnosis import cuts, verify
+from gradwalk._diagnosis.causes import frozen, idle, reached, severed, stand_ins, unknown
 from gradwalk._diagnosis.evidence import Evidence, Home, Lead, Op
 from gradwalk._diagnosis.subjects import Subject, described
+from gradwalk._diagnosis.verdict import REACHED, Verdict, at, label, node_label
 from gradwalk._engine import EngineUnavailable
 from gradwalk._native import C
 
@@ -89,8 +90,8 @@ class Diagnosis:
             return self._frozen(index)
         if facts.fed and observed is not None and observed.gradient == "none":
             if node := observed.ended_at:
-                return causes.dropped(node.name, True, self._op_of(node))
-            return causes.undetermined("uncut")
+                return severed.dropped(node.name, True, self._op_of(node))
+            return unknown.undetermined("uncut")
         if facts.fed and facts.open:
             return self._reached(index, observed)
         if self.graph.has_checkpoint():
@@ -119,41 +120,41 @@ class Diagnosis:
         is_discrete = not (tensor.is_floating_point() or tensor.is_complex())
         lost = self._op(lead.lost_grad) if lead else None
         if lost is None or lead is None or self.evidence is None:
-            return causes.frozen(is_discrete, is_parameter)
+            return frozen.as_given(is_discrete, is_parameter)
         if lost.kind != "freeze" and (is_discrete or is_parameter):
-            return dataclasses.replace(causes.frozen(is_discrete, True), site=lost.site)
+            return dataclasses.replace(frozen.as_given(is_discrete, True), site=lost.site)
         if lost.kind != "freeze":
-            return causes.frozen_by_cut(cuts.name_cut(self.evidence, [lost]))
+            return frozen.by_cut(cuts.name_cut(self.evidence, [lost]))
         home = self.home_of(tensor)
         flagged = [m for m in home.lineage if vars(m).get("requires_grad")] if home else []
         is_own = is_parameter or lost.number > (lead.made or 0)
-        return causes.frozen_by_switch(lost, is_own, type(flagged[0]).__name__ if flagged else None)
+        return frozen.by_switch(lost, is_own, type(flagged[0]).__name__ if flagged else None)
 
     def _reached(self, index: int, observed: verify.Observed | None) -> Verdict:
         facts, subject = self._facts[index], self.subjects[index]
         if facts.raiser and observed is None:
-            return causes.raises(facts.raiser.name, self._op_of(facts.raiser))
-        notes = [causes.STALE_ACCUMULATOR] if facts.stale else []
+            return severed.raises(facts.raiser.name, self._op_of(facts.raiser))
+        notes = [reached.STALE_ACCUMULATOR] if facts.stale else []
         if facts.opaque and observed is None and not self.graph.has_checkpoint():
-            notes.append(causes.crosses(facts.opaque.name))
+            notes.append(reached.crosses(facts.opaque.name))
         is_zero = observed.gradient == "zeros" if observed else facts.fed and not facts.live
         if is_zero and observed and observed.passing:
-            notes.append(causes.WAITS_FOR_FACTOR)
+            notes.append(reached.WAITS_FOR_FACTOR)
         elif is_zero:
             return self._zeroed(index, observed).noting(*notes)
         is_own = subject.value is subject.held
         if facts.maker and is_own and not getattr(subject.value, "retains_grad", True):
             made = self._op_of(facts.maker)
-            maker = causes.label(made) if made else causes.node_label(facts.maker.name)
-            return causes.non_leaf(maker, made).noting(*notes)
-        return causes.REACHED.noting(*notes) if notes else causes.REACHED
+            maker = label(made) if made else node_label(facts.maker.name)
+            return reached.non_leaf(maker, made).noting(*notes)
+        return REACHED.noting(*notes) if notes else REACHED
 
     def _zeroed(self, index: int, observed: verify.Observed | None) -> Verdict:
         facts, lead = self._facts[index], self._lead(index)
         if facts.opaque and lead and lead.cut is not None:
-            return causes.zeros_for_none(self._cut(lead.cut))
+            return reached.zeros_for_none(self._cut(lead.cut))
         node = facts.zeroer if not facts.live or observed is None else observed.ended_at
-        return causes.zero_gradient(
+        return reached.zero_gradient(
             node.name if node else None, self._op_of(node), always=not facts.live
         )
 
@@ -161,13 +162,13 @@ class Diagnosis:
         """The graph shows neither what a reentrant checkpoint uses nor what it cuts."""
         facts, lead = self._facts[index], self._lead(index)
         if lead and lead.fed and lead.cut is not None and not self._gap(index):
-            return causes.zeros_for_none(self._cut(lead.cut))
+            return reached.zeros_for_none(self._cut(lead.cut))
         if lead and lead.hidden and lead.uncut and not facts.fed:
-            return self._reached(index, None).noting(causes.INSIDE_CHECKPOINT)
+            return self._reached(index, None).noting(reached.INSIDE_CHECKPOINT)
         if facts.fed and (lead is None or lead.fed or self._gap(index) or not lead.seen):
             return self._reached(index, None)
         if lead is None or self._gap(index):
-            return causes.hidden_by("checkpoint")
+            return unknown.hidden_by("checkpoint")
         return self._missed(index)
 
     def _gap(self, index: int) -> str:
@@ -184,43 +185,41 @@ class Diagnosis:
         facts, subject, lead = self._facts[index], self.subjects[index], self._lead(index)
         # FSDP makes new views at each forward pass; with a source, the outputs used older ones.
         if subject.is_hidden or (subject.value is not subject.held and facts.source is not None):
-            return causes.hidden_by("fsdp")
+            return unknown.hidden_by("fsdp")
         if lead and (swap := self._op(lead.swap)):
             use = self._op(lead.stale_use)
-            verdict = causes.stale_reference(use) if use else causes.swapped_out(swap)
+            verdict = stand_ins.stale_reference(use) if use else stand_ins.swapped_out(swap)
             if lead.cut is not None:
                 cut = self._cut(lead.cut)
                 verdict = verdict.noting(
-                    f"That one was made from it through {cut.op}{causes.at(cut.site)}."
+                    f"That one was made from it through {cut.op}{at(cut.site)}."
                 )
             return verdict
         if lead and (use := self._op(lead.early_use)) and (switch := self._op(lead.enabled)):
-            return causes.enabled_late(switch, use)
+            return stand_ins.enabled_late(switch, use)
         if lead and lead.cut is not None:
             return self._cut(lead.cut)
         if (node := facts.dropper) and (not _routes(node) or (lead and lead.uncut)):
-            return causes.dropped(node.name, node.has_derivative, self._op_of(node))
+            return severed.dropped(node.name, node.has_derivative, self._op_of(node))
         if subject.value is subject.held and (derived := self._derived(index)):
             return derived
         if lead and lead.uncut:
-            return causes.undetermined("uncut")
+            return unknown.undetermined("uncut")
         return self._abandoned(index)
 
     def _derived(self, index: int) -> Verdict | None:
         facts, lead = self._facts[index], self._lead(index)
         if lead and (changed := self._op(lead.changed)):
-            return causes.changed_after_use(changed)
+            return stand_ins.changed_after_use(changed)
         made, use = (self._op(lead.made), self._op(lead.source_use)) if lead else (None, None)
         if made and use:
-            maker = causes.label(made)
+            maker = label(made)
         elif facts.source is not None and facts.maker:
-            maker = causes.node_label(facts.maker.name)
+            maker = node_label(facts.maker.name)
         else:
             return None
         if isinstance(facts.source, tuple):
-            source = (
-                f"the tensor of shape {facts.source[0]} from {causes.node_label(facts.source[1])}"
-            )
+            source = f"the tensor of shape {facts.source[0]} from {node_label(facts.source[1])}"
         elif facts.source is not None:
             home = self.home_of(facts.source)
             source = self._names.get(id(facts.source)) or (
@@ -228,7 +227,7 @@ class Diagnosis:
             )
         else:
             source = "the tensor that it came from"
-        return causes.derived_input(maker, source, made, use)
+        return stand_ins.derived_input(maker, source, made, use)
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
@@ -238,32 +237,32 @@ class Diagnosis:
         """No value of it reached the output."""
         facts, subject, lead = self._facts[index], self.subjects[index], self._lead(index)
         if (gap := self._gap(index)) or lead is None or self.evidence is None:
-            return causes.undetermined(gap)
+            return unknown.undetermined(gap)
         is_result = facts.maker is not None and subject.value is subject.held
         if is_result and not lead.seen:
-            return causes.undetermined("source")
+            return unknown.undetermined("source")
         if end := self._op(lead.made if lead.end is None and is_result else lead.end):
             if end.kind in ("source", "unseen", "abroad"):
-                return causes.undetermined("source")
-            verdict = causes.dead_end(end, self.evidence.precedes_gradient(end))
+                return unknown.undetermined("source")
+            verdict = idle.dead_end(end, self.evidence.precedes_gradient(end))
         elif isinstance(subject.value, nn.Parameter) and (
             twin := self.evidence.stale_twin(subject.value)
         ):
-            return causes.stale_reference(twin[1], twin[0])
+            return stand_ins.stale_reference(twin[1], twin[0])
         else:
             verdict = _unused(self.home_of(subject.value), self.evidence)
         if lead.escape is not None and self.evidence.number_may_return(lead.escape):
             if not self.evidence.sources_readable:
-                return causes.undetermined("number")
-            return verdict.noting(causes.may_return(self.evidence.op(lead.escape)))
+                return unknown.undetermined("number")
+            return verdict.noting(idle.may_return(self.evidence.op(lead.escape)))
         return verdict
 
 
 def _unused(home: Home | None, evidence: Evidence) -> Verdict:
     for owner in home.lineage[:-1] if home and not home.ran else ():
         if isinstance(owner, nn.MultiheadAttention) and evidence.ran(owner):
-            return causes.bypassed_by_attention()
-    return causes.unused(home.ran if home else None)
+            return idle.bypassed_by_attention()
+    return idle.unused(home.ran if home else None)
 
 
 def _routes(node: C.NodeInfo) -> bool:

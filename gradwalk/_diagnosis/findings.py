@@ -7,8 +7,8 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gradwalk._diagnosis.causes import Verdict
 from gradwalk._diagnosis.subjects import Subject
+from gradwalk._diagnosis.verdict import Verdict
 from gradwalk._report.finding import Cause, Detail, Finding, names_of
 
 _OUTCOMES = {

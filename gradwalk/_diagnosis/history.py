@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwalk._arguments import Endpoint, requires_grad
-from gradwalk._diagnosis import causes, optimizers
-from gradwalk._diagnosis.causes import Verdict
+from gradwalk._diagnosis import optimizers
+from gradwalk._diagnosis.causes import reached
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.findings import Ignore, parameter_finding
 from gradwalk._diagnosis.subjects import Subject
+from gradwalk._diagnosis.verdict import REACHED, Verdict
 from gradwalk._diagnosis.verify import has_values
 from gradwalk._native import C
 from gradwalk._report.content import Content
@@ -90,30 +91,27 @@ class History:
         for record, verdict in zip(records, diagnosis.verdicts(), strict=True):
             record.add(verdict)
         if self.passes == 1:
-            known = {
-                id(t) for r in self._records.values() for t in (r.subject.value, r.subject.held)
-            } | self._held()
-            leaves = [leaf for leaf in diagnosis.graph.leaves() if id(leaf) not in known]
-            names = {
-                k: v
-                for model in models
-                if leaves
-                for k, v in optimizers.attribute_names(model).items()
-            }
-            # A leaf that is no attribute of the model belongs to another, such as a GAN's critic.
-            self._unregistered = optimizers.unregistered_leaves(
-                [t for t in leaves if id(t) in names], names, []
-            )
+            self._find_unregistered(diagnosis.graph.leaves(), models)
+
+    def _find_unregistered(self, leaves: list[Tensor], models: Sequence[nn.Module]) -> None:
+        subjects = [record.subject for record in self._records.values()]
+        known = {id(tensor) for subject in subjects for tensor in (subject.value, subject.held)}
+        known |= optimizers.held_ids(*self.optimizers)
+        leaves = [leaf for leaf in leaves if id(leaf) not in known]
+        names: dict[int, str] = {}
+        for model in models if leaves else ():
+            names |= optimizers.attribute_names(model)
+        # A leaf that is no attribute of the model belongs to another, such as a GAN's critic.
+        own = [leaf for leaf in leaves if id(leaf) in names]
+        self._unregistered = optimizers.unregistered_leaves(own, names, [])
 
     def add_step(self, optimizer: Optimizer) -> None:
         self._steps[id(optimizer)] += 1
         held = {id(tensor): tensor for _, tensor in optimizers.held_by([optimizer])}
         for record in self._records.values():
             tensor = held.get(id(record.subject.held))
-            if (
-                tensor is None or record.counted_at == self.passes
-            ):  # a wrapper's step, or no new pass
-                continue
+            if tensor is None or record.counted_at == self.passes:
+                continue  # a wrapper's step, or no new pass
             record.counted_at = self.passes
             record.steps += 1
             record.steps_reached += record.reached or (
@@ -123,28 +121,19 @@ class History:
 
     def steps(self) -> tuple[int, int]:
         """The fewest and the most steps taken by the optimizers that the records wait for."""
-        stepped = {
-            id(t) for o in self.optimizers if self._steps[id(o)] for _, t in optimizers.held_by([o])
-        }
-        waiting = {
-            id(r.subject.held) for r in self._records.values() if requires_grad(r.subject.value)
-        }
-        counts = [
-            self._steps[id(optimizer)]
-            for optimizer in self.optimizers
-            if any(
-                id(t) in waiting and (self._steps[id(optimizer)] or id(t) not in stepped)
-                for _, t in optimizers.held_by([optimizer])
-            )
-        ]
+        stepped = optimizers.held_ids(*(o for o in self.optimizers if self._steps[id(o)]))
+        subjects = (record.subject for record in self._records.values())
+        trainable = {id(subject.held) for subject in subjects if requires_grad(subject.value)}
+        counts = []
+        for optimizer in self.optimizers:
+            taken, held = self._steps[id(optimizer)], trainable & optimizers.held_ids(optimizer)
+            if held if taken else held - stepped:
+                counts.append(taken)
         counts = counts or [max(self._steps.values(), default=0)]
         return min(counts), max(counts)
 
-    def _held(self) -> set[int]:
-        return {id(tensor) for _, tensor in optimizers.held_by(self.optimizers)}
-
     def content(self) -> Content:
-        held, steps = self._held(), self.steps()[1]
+        held, steps = optimizers.held_ids(*self.optimizers), self.steps()[1]
         unheld = any(
             id(r.subject.held) not in held and requires_grad(r.subject.value)
             for r in self._records.values()
@@ -157,14 +146,10 @@ class History:
             parameter_finding(s, v, self._ignore, trainable)
             for s, v in (*judged, *self._unregistered)
         )
-        watched = (
-            f"Watched {counted(steps, 'optimizer step')}."
-            if steps
-            else (
-                f"Watched {self.passes:,} backward pass{'es' * (self.passes != 1)} and no "
-                "optimizer step."
-            )
-        )
+        watched = f"Watched {counted(steps, 'optimizer step')}."
+        if not steps:
+            passes = "pass" if self.passes == 1 else "passes"
+            watched = f"Watched {self.passes:,} backward {passes} and no optimizer step."
         notes = [self.fault, watched, *(self._ignore.unmatched(findings) if self.passes else ())]
         return Content(findings, "parameter", notes=tuple(filter(None, notes)))
 
@@ -173,12 +158,12 @@ class History:
         subject, is_held = record.subject, id(record.subject.held) in held
         if record.steps_reached or record.reached:
             if not is_held and self._steps.total():
-                return causes.not_in_optimizer(registered=True)
+                return reached.not_in_optimizer(registered=True)
             if record.miss and 0 < record.steps_reached < record.steps:
-                return causes.REACHED.noting(
-                    causes.only_sometimes(record.steps_reached, record.steps, record.miss)
+                return REACHED.noting(
+                    reached.only_sometimes(record.steps_reached, record.steps, record.miss)
                 )
-            return causes.REACHED
+            return REACHED
         if record.miss is None or (
             is_held and not record.steps and self._steps.total() and requires_grad(subject.value)
         ):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwalk._arguments import requires_grad
-from gradwalk._diagnosis import causes
-from gradwalk._diagnosis.causes import Verdict
+from gradwalk._diagnosis.causes import reached, stand_ins
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.subjects import Subject, described
+from gradwalk._diagnosis.verdict import Verdict
 from gradwalk._report.finding import Cause
 from gradwalk._torch.distributed import any_in_fsdp
 from gradwalk._torch.modules import own_name, unregistered
@@ -38,6 +38,10 @@ def held_by(optimizers: Iterable[Optimizer]) -> Iterator[tuple[str, Tensor]]:
         for g, group in enumerate(optimizer.param_groups):
             for p, tensor in enumerate(group["params"]):
                 yield f"optimizer{number or ''}.param_groups.{g}.params.{p}", tensor
+
+
+def held_ids(*optimizers: Optimizer) -> set[int]:
+    return {id(tensor) for _, tensor in held_by(optimizers)}
 
 
 def strays(parameters: Sequence[Subject], optimizers: Iterable[Optimizer]) -> list[Subject]:
@@ -69,7 +73,7 @@ def judge(
     notes: list[str],
 ) -> Judged:
     """Revise the verdicts on the model's parameters and the strays, and add unregistered leaves."""
-    held = {id(tensor) for _, tensor in held_by(optimizers)}
+    held = held_ids(*optimizers)
     unheld = [
         s for s, _ in judged[:parameters] if id(s.held) not in held and requires_grad(s.value)
     ]
@@ -91,17 +95,16 @@ def judge(
 
 def unapplied(subject: Subject, verdict: Verdict, held: set[int]) -> Verdict:
     if verdict.status == "reachable" and verdict.cause is None and id(subject.held) not in held:
-        return causes.not_in_optimizer(registered=True)
+        return reached.not_in_optimizer(registered=True)
     return verdict
 
 
 def as_orphan(verdict: Verdict, model_has_unheld: bool) -> Verdict:
     """A stray that nothing uses was replaced, if the model has parameters that none holds."""
-    is_idle = verdict.status == "unreachable" and verdict.cause in (
-        Cause.UNUSED,
-        Cause.UNDETERMINED,
-    )
-    return causes.orphaned() if is_idle and model_has_unheld else verdict
+    is_idle = verdict.cause in (Cause.UNUSED, Cause.UNDETERMINED)
+    if is_idle and verdict.status == "unreachable" and model_has_unheld:
+        return stand_ins.orphaned()
+    return verdict
 
 
 def unregistered_leaves(
@@ -112,17 +115,12 @@ def unregistered_leaves(
     for leaf in leaves:
         if any_in_fsdp([leaf]):
             continue
-        if id(leaf) in names or isinstance(leaf, nn.Parameter):
-            subject = Subject.of(names.get(id(leaf), f"unregistered.{len(found)}"), leaf)
-            verdict = causes.not_in_optimizer(registered=False)
-            found.append(
-                (
-                    subject,
-                    verdict
-                    if id(leaf) in names
-                    else verdict.noting(f"One is a {described(leaf)}."),
-                )
-            )
+        verdict = reached.not_in_optimizer(registered=False)
+        if id(leaf) in names:
+            found.append((Subject.of(names[id(leaf)], leaf), verdict))
+        elif isinstance(leaf, nn.Parameter):
+            subject = Subject.of(f"unregistered.{len(found)}", leaf)
+            found.append((subject, verdict.noting(f"One is a {described(leaf)}.")))
         elif not any(note.startswith("The loss also") for note in notes):
             notes.append(
                 f"The loss also reaches a {described(leaf)} that no optimizer holds. "

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from gradwalk._arguments import find_endpoints, requires_grad
-from gradwalk._diagnosis import causes
-from gradwalk._diagnosis.causes import Verdict
+from gradwalk._diagnosis.causes import frozen
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.findings import finding
 from gradwalk._diagnosis.subjects import Subject
+from gradwalk._diagnosis.verdict import Verdict
 from gradwalk._native import C
 from gradwalk._report.finding import Cause, Finding
 
@@ -46,16 +46,15 @@ def by_term(
     trained, failed = {}, []
     for (name, found), indices in zip(roots.items(), hits, strict=True):
         verdicts: list[Verdict] = []
-        if found and (
-            not indices or graph.has_checkpoint()
-        ):  # a checkpoint hides some from the graph
+        # A checkpoint hides some parameters from the graph.
+        if found and (not indices or graph.has_checkpoint()):
             verdicts = Diagnosis(found, trainable, recorder, whole).verdicts()
             indices = [
                 i for i, v in enumerate(verdicts) if v.status == "reachable" and v.cause is None
             ]
         trained[name] = tuple(trainable[i].name for i in indices)
         if not indices:
-            verdict = _commonest(verdicts) or causes.constant_term(is_number=not found)
+            verdict = _commonest(verdicts) or frozen.constant_term(is_number=not found)
             subject = Subject.of(name, torch.empty(0))  # a term has no values to lose
             failed.append(
                 finding(subject, verdict, f"The loss term {name!r}", outcome="trains nothing")

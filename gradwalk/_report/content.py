@@ -93,16 +93,10 @@ class Content:
             for label, them in (("frozen", frozen), ("ignored", ignored))
             if them
         ]
-        if tied := [
-            " = ".join((f.name, *f._detail.aliases[:2])) for f in self.findings if f._detail.aliases
-        ]:
-            rows.append(
-                (
-                    "tied",
-                    "; ".join(tied[:2])
-                    + (f"; and {len(tied) - 2:,} more" if len(tied) > 2 else ""),
-                )
-            )
+        if tied := [f for f in self.findings if f._detail.aliases]:
+            ties = [" = ".join((f.name, *f._detail.aliases[:2])) for f in tied[:2]]
+            more = [f"and {len(tied) - 2:,} more"] if len(tied) > 2 else []
+            rows.append(("tied", "; ".join(ties + more)))
         for note, them in noted.items():
             if note not in self.notes:
                 rows.append(("note", f"{self.folder.summary([f.name for f in them], 80)}: {note}"))

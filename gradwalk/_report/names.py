@@ -65,11 +65,9 @@ def _merge(paths: list[tuple[str, ...]], position: int, numbers: bool) -> list[t
 def _braces(parts: list[str], numbers: bool) -> str:
     if len(parts) == 1:
         return parts[0]
-    return (
-        "{"
-        + (ranges(map(int, parts)) if numbers else ",".join(parts[:8] + ["…"][: len(parts) > 8]))
-        + "}"
-    )
+    if numbers:
+        return "{" + ranges(map(int, parts)) + "}"
+    return "{" + ",".join(parts if len(parts) <= 8 else [*parts[:8], "…"]) + "}"
 
 
 def ranges(numbers: Iterable[int]) -> str:

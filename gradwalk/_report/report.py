@@ -1,7 +1,8 @@
-"""The Report, and its stored form."""
+"""The Report: what users get, over the Content that the renderers share."""
 
 from __future__ import annotations
 
+import difflib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -51,8 +52,6 @@ class Report:
     def __getitem__(self, name: object) -> Finding:
         """The finding for any name of a tensor; unnamed inputs are `inputs[0]`, and so on."""
         if str(name) not in self._by_name:
-            import difflib
-
             close = difflib.get_close_matches(str(name), self._by_name, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "See report.findings."
             raise KeyError(f"The report has no finding named {name!r}. {hint}")

@@ -94,8 +94,4 @@ def _wrap(words: str, width: int) -> list[str]:
 
 def _printable(words: str) -> str:
     """Names and source lines come from outside, and must not steer the terminal."""
-    return (
-        words
-        if words.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
-    )
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)

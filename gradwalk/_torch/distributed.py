@@ -52,9 +52,7 @@ def any_in_fsdp(tensors: Iterable[object]) -> bool:
 
 def is_flattened(tensor: object) -> bool:
     """Whether FSDP1 has copied it into a flat parameter."""
-    return getattr(tensor, "_fsdp_flattened", False) and not getattr(
-        tensor, "_is_flat_param", False
-    )
+    return getattr(tensor, "_fsdp_flattened", False) and not hasattr(tensor, "_is_flat_param")
 
 
 def fsdp2_parameters() -> dict[int, Sharded]:

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import site
-import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -133,21 +129,3 @@ def before_backward(
         return original(outputs, *args, **kwargs)
 
     return wrapped(torch.autograd, "_engine_run_backward", run)
-
-
-def frame_owners() -> dict[CodeType | str, str]:
-    """Whose code is whose, by code object or by the start of its file's name; first match wins."""
-    torch_dir = os.path.dirname(torch.__file__)
-    packages = [*site.getsitepackages(), *(p for p in sys.path if str(p).endswith("-packages"))]
-    generated = (
-        os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_"
-    )
-    return {
-        nn.Module._wrapped_call_impl.__code__: "module call",
-        os.path.dirname(os.path.dirname(__file__)) + os.sep: "gradwalk",
-        os.path.join(torch_dir, "_dynamo", "convert_frame.py"): "compiler",
-        torch_dir + os.sep: "plumbing",
-        **{os.path.join(folder, ""): "library" for folder in packages},
-        os.path.dirname(os.__file__) + os.sep: "plumbing",
-        **dict.fromkeys(("<frozen", "<eval_with_key", generated), "plumbing"),
-    }

@@ -8,7 +8,6 @@ and the place is noted.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gradwalk._torch.hooks import frame_owners
+from gradwalk._torch.frames import calling_line
 
 aten = torch.ops.aten
 
@@ -117,7 +116,7 @@ class MetaValues(TorchDispatchMode):
         twins = [self._twins.get(_key(tensor)) for tensor in deciding]
         is_guess = not all(twin and not twin.is_guess for twin in twins)
         if is_guess:
-            self.guesses[_caller()] = None
+            self.guesses[calling_line()] = None
         # An unknown test is false, as checks for NaN are; an unknown mask selects everything.
         real = self._on_cpu(
             func, args, kwargs, unknown=int(torch.Tag.dynamic_output_shape in func.tags)
@@ -164,13 +163,3 @@ def _key(tensor: Tensor) -> int:
 def _viewed_as(meta: Tensor, storage: torch.UntypedStorage) -> Tensor:
     view = torch.empty(0, dtype=meta.dtype, device="cpu")
     return view.set_(storage, meta.storage_offset(), meta.shape, meta.stride())
-
-
-def _caller() -> tuple[str, int]:
-    skipped = tuple(
-        key for key, owner in frame_owners().items() if isinstance(key, str) and owner == "gradwalk"
-    )
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith((*skipped, torch.__path__[0] + "/")):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno

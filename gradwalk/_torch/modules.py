@@ -45,6 +45,10 @@ def lacks_values(tensor: Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
+def is_initialised(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
 def registered(module: nn.Module) -> Iterator[tuple[str, Tensor | nn.Module]]:
     """The module's own parameters and children."""
     for name, member in (*module._parameters.items(), *module._modules.items()):
