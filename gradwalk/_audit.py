@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import random
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -19,13 +16,11 @@ from gradwalk._diagnosis import terms as loss_terms
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.findings import Ignore, parameter_finding
 from gradwalk._diagnosis.subjects import check_model, parameters_of
-from gradwalk._engine import random_state_kept
 from gradwalk._native import C
 from gradwalk._report.content import Content
 from gradwalk._report.finding import Cause
 from gradwalk._report.report import Report
-from gradwalk._torch.distributed import ddp_bypassed, reshard
-from gradwalk._torch.modules import buffers_kept, uncompiled
+from gradwalk._torch.state import buffers_kept, run_undisturbed
 from gradwalk._trace import Trace, call_traced, paused, recorder_of
 from gradwalk._trace import trace as new_trace
 
@@ -63,20 +58,20 @@ def audit(
     if callable(outputs) and trace is not None:
         raise ValueError("trace is given, but audit traces a function itself. Leave trace out.")
 
+    def run_and_audit(function: Callable[[], object]) -> Content:
+        result, own = _traced(function)
+        return _audited(model, result, given, terms, patterns, own, verify, whole=True)
+
     def on_this_rank() -> Content:
-        if not callable(outputs):
-            with buffers_kept(model) if verify else contextlib.nullcontext():
-                return audited(model, outputs, given, terms, patterns, recorder, verify)
-        with _undisturbed(model):
-            result, own = _traced(outputs)
-            return audited(model, result, given, terms, patterns, own, verify, whole=True)
+        if callable(outputs):
+            return run_undisturbed(model, lambda: run_and_audit(outputs))
+        with buffers_kept(model) if verify else contextlib.nullcontext():
+            return _audited(model, outputs, given, terms, patterns, recorder, verify)
 
     with paused():
-        return Report(
-            on_this_rank()
-            if process_group is None
-            else _ranks.gathered(on_this_rank, process_group)
-        )
+        if process_group is None:
+            return Report(on_this_rank())
+        return Report(_ranks.gathered(on_this_rank, process_group))
 
 
 def _traced(function: Callable[[], object]) -> tuple[object, C.Recorder | None]:
@@ -84,28 +79,7 @@ def _traced(function: Callable[[], object]) -> tuple[object, C.Recorder | None]:
         return call_traced(function), recorder_of(own)
 
 
-@contextlib.contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[None]:
-    """Run a forward pass as written, and leave no sign of it."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        devices = {parameter.device for parameter in model.parameters()}
-        if torch.cuda.is_initialized():
-            devices.add(torch.device("cuda", torch.cuda.current_device()))
-        for manager in (
-            random_state_kept(devices),
-            buffers_kept(model),
-            uncompiled(),
-            ddp_bypassed(),
-        ):
-            stack.enter_context(manager)
-        stack.callback(reshard, model)
-        yield
-
-
-def audited(
+def _audited(
     model: nn.Module,
     outputs: object,
     given: Sequence[Optimizer] | None,
@@ -121,6 +95,8 @@ def audited(
     elif isinstance(outputs, Mapping) and outputs.get("loss") is not None:
         outputs = outputs["loss"]
         notes.append("Only the `loss` entry of the outputs was used.")
+    elif isinstance(outputs, Mapping) and "loss" in outputs:
+        notes.append("The `loss` entry of the outputs is None, so the others were used.")
     roots = flatten_outputs(outputs)
     parameters = parameters_of(model)
     subjects = parameters + optimizers.strays(parameters, given or ())

@@ -12,6 +12,7 @@ from gradwalk._arguments import Endpoint, requires_grad
 from gradwalk._native import C
 from gradwalk._torch.distributed import any_in_fsdp, is_static_graph_sink
 from gradwalk._torch.modules import lacks_values
+from gradwalk._torch.state import random_state_kept
 
 
 class EngineUnavailable(Exception):
@@ -66,16 +67,6 @@ class Engine:
                 yield
         except Exception as error:  # a custom backward or a hook may raise anything
             raise EngineUnavailable(_reason(error)) from error
-
-
-@contextlib.contextmanager
-def random_state_kept(devices: set[torch.device]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        for device in devices:
-            if hasattr(getattr(torch, device.type, None), "get_rng_state"):
-                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        yield
 
 
 def _seed(output: Endpoint, generator: torch.Generator) -> Tensor:

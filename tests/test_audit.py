@@ -1,4 +1,5 @@
 import concurrent.futures
+import copy
 import random
 
 import pytest
@@ -86,6 +87,78 @@ def test_running_the_forward_leaves_no_sign():
         audit(model, failing)
     assert state() == before and all(p.grad is None for p in model.parameters())
     earlier.sum().backward()
+
+
+class Stateful(nn.Module):
+    """A cache that grows with its length beside it, and two states that carry a graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.length = nn.Linear(3, 3), 1
+        self.carrier = nn.Module()
+        self.carrier.last = torch.zeros(3)
+        self.register_buffer("cache", torch.ones(1, 3))
+        self.register_buffer("average", torch.zeros(3))
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length = len(x)
+            self.register_buffer("cache", torch.ones(len(x), 3).cumsum(0))
+        h = (self.layer(x) + self.cache[torch.arange(len(x))]).sum(0)
+        self.carrier.last = self.carrier.last + h
+        return (self.average.mul_(0.9).add_(h) + self.carrier.last).sum()
+
+
+def test_the_next_step_is_that_of_a_model_that_was_never_audited():
+    model, x = Stateful(), torch.rand(4, 3)
+    untouched = copy.deepcopy(model)
+    assert audit(model, lambda: model(x)).ok
+    losses = [each(x) for each in (model, untouched)]
+    sum(losses).backward()
+    assert torch.equal(*losses) and torch.equal(model.layer.bias.grad, untouched.layer.bias.grad)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lazy_layers_and_nested_buffers():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+    model.register_buffer("rows", torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
+    report = audit(model, lambda: model[:2](torch.rand(4, 3)), ignore="0.bias", verify=True)
+    assert failures(report) == {"2.weight": "unused", "2.bias": "unused"}
+    assert report["0.weight"].verified and not model[1].running_mean.any()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)])
+def test_torchscript(convert):
+    model = convert(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval())
+    outer = nn.ModuleDict({"cut": model, "head": convert(nn.Linear(3, 3))})
+
+    def loss():
+        return outer.head(outer.cut(X).detach()).sum()
+
+    report = audit(outer, loss, optimizer=torch.optim.SGD(outer.parameters()))
+    assert_agrees_with_backward(report, outer, loss())
+    assert [group.cause for group in report.groups] == ["detached"]
+    assert audit(model, lambda: model(X)).ok
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_audit_from_inside_compiled_code():
+    model = layers("a", "b")
+
+    @torch.compile(backend="eager")
+    def check(x):
+        return audit(model, lambda: model.b(model.a(x).detach()))
+
+    assert failures(check(X)) == {"a.weight": "detached", "a.bias": "detached"}
+
+
+def test_a_parameter_converted_after_wrapping_is_named():
+    model = layers("a")
+    optimizer = torch.optim.SGD(model.parameters())
+    model.scale = nn.Parameter(torch.ones(3)).double()
+    report = audit(model, lambda: model.a(X) * model.scale, optimizer=optimizer)
+    assert failures(report) == {"scale": "not-in-optimizer"}
 
 
 def test_work_on_another_thread_is_not_taken_for_unused():

@@ -16,6 +16,7 @@ from gradwalk._diagnosis.subjects import Subject, described
 from gradwalk._diagnosis.verdict import REACHED, Verdict, at, label, node_label
 from gradwalk._engine import EngineUnavailable
 from gradwalk._native import C
+from gradwalk._torch.modules import is_lazy
 
 
 class Diagnosis:
@@ -76,7 +77,9 @@ class Diagnosis:
 
     def _observe(self) -> dict[int, verify.Observed]:
         asked = [
-            i for i, facts in enumerate(self._facts) if facts.wants_gradient and not facts.stale
+            index
+            for index, facts in enumerate(self._facts)
+            if facts.wants_gradient and not facts.stale and not is_lazy(self._inputs[index])
         ]
         if not asked:
             return {}

@@ -15,7 +15,7 @@ from gradwalk._diagnosis.subjects import Subject, described
 from gradwalk._diagnosis.verdict import Verdict
 from gradwalk._report.finding import Cause
 from gradwalk._torch.distributed import any_in_fsdp
-from gradwalk._torch.modules import own_name, unregistered
+from gradwalk._torch.modules import converted_parameter, own_name, unregistered
 
 Judged: TypeAlias = list[tuple[Subject, Verdict]]
 
@@ -57,11 +57,11 @@ def strays(parameters: Sequence[Subject], optimizers: Iterable[Optimizer]) -> li
 
 def attribute_names(model: nn.Module) -> dict[int, str]:
     """By id, the tensors that the model keeps without having registered them."""
-    return {
-        id(tensor): own_name(model, f"{path}.{name}" if path else name)
-        for path, module in model.named_modules()
-        for name, tensor in unregistered(module)
-    }
+    names = {}
+    for path, module in model.named_modules():
+        for name, tensor in unregistered(module):
+            names[id(converted_parameter(tensor))] = own_name(model, f"{path}.{name}".lstrip("."))
+    return names
 
 
 def judge(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradwalk._arguments import Endpoint, parse_inputs
 from gradwalk._torch.distributed import Sharded, fsdp1_parameters, fsdp2_parameters, is_flattened
-from gradwalk._torch.modules import named_parameters, own_name
+from gradwalk._torch.modules import is_lazy, named_parameters, own_name
 
 
 @dataclasses.dataclass
@@ -24,8 +24,7 @@ class Subject:
 
     @classmethod
     def of(cls, name: str, value: Endpoint, is_named: bool = True) -> Subject:
-        has_size = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-        size = value.numel() if isinstance(value, Tensor) and has_size else 0
+        size = value.numel() if isinstance(value, Tensor) and not is_lazy(value) else 0
         return cls(name, value, value, size, is_named, is_flattened(value))
 
 
@@ -113,6 +112,6 @@ def described(value: Endpoint) -> str:
         return f"edge {value.output_nr} of {value.node.name().rpartition('::')[2]}"
     kind = "parameter" if isinstance(value, nn.Parameter) else "tensor"
     dtype = str(value.dtype).removeprefix("torch.")
-    if nn.parameter.is_lazy(value) or value.is_nested:
+    if is_lazy(value) or value.is_nested:
         return f"{dtype} {kind}"
     return f"{dtype} {kind} of shape {list(value.shape)}"

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -32,13 +29,17 @@ def named_parameters(module: nn.Module) -> tuple[list[str], list[Tensor]]:
                 parameters.append(parameter)
         if owner._modules:
             ancestors.add(id(owner))  # a module may keep its parent as an attribute
-            for name, child in owner._modules.items():
-                if child is not None and id(child) not in ancestors:
-                    visit(child, f"{prefix}{name}.")
+            for name, inner in owner._modules.items():
+                if inner is not None and id(inner) not in ancestors:
+                    visit(inner, f"{prefix}{name}.")
             ancestors.remove(id(owner))
 
     visit(module, "")
     return names, parameters
+
+
+def is_lazy(value: object) -> bool:
+    return isinstance(value, nn.parameter.UninitializedTensorMixin)
 
 
 def lacks_values(tensor: Tensor) -> bool:
@@ -47,6 +48,11 @@ def lacks_values(tensor: Tensor) -> bool:
 
 def is_initialised(module: nn.Module) -> bool:
     return "_modules" in vars(module)
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    # A scripted module's tables are no dicts, and have no get().
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401
 
 
 def registered(module: nn.Module) -> Iterator[tuple[str, Tensor | nn.Module]]:
@@ -74,51 +80,25 @@ def unregistered(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 queue += [(f"{name}.{key}", member) for key, member in enumerate(value)]
 
 
+def converted_parameter(tensor: Tensor) -> Tensor:
+    """The parameter behind `nn.Parameter(data).to(...)`; for any other tensor, itself."""
+    node = tensor.grad_fn if tensor.requires_grad and not tensor._is_view() else None
+    if node is None or not node.name().startswith("ToCopyBackward"):
+        return tensor
+    source = getattr(node.next_functions[0][0], "variable", None)
+    return source if isinstance(source, nn.Parameter) else tensor
+
+
 def own_name(model: nn.Module, name: str) -> str:
     """A parameter's name without the parts that DDP, FSDP, compile and checkpoint wrappers add."""
     parts = []
-    owner: object = model
+    owner: nn.Module | None = model
     for part in name.split("."):
         is_parallel = isinstance(owner, nn.parallel.DistributedDataParallel | nn.DataParallel)
         if part not in _WRAPPER_PARTS and not (is_parallel and part == "module"):
             parts.append(part)
-        children = getattr(owner, "_modules", {})
-        owner = children.get(part)
+        owner = child(owner, part) if owner is not None else None
     return ".".join(parts)
 
 
 _WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-
-
-@contextlib.contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what the block does to buffers, whether in place or by assignment."""
-    tables = [(module._buffers, dict(module._buffers.items())) for module in model.modules()]
-    saved = [
-        (buffer, buffer.detach().clone())
-        for buffer in model.buffers()
-        if not nn.parameter.is_lazy(buffer) and not lacks_values(buffer)
-    ]
-    try:
-        yield
-    finally:
-        for table, before in tables:
-            for name, buffer in before.items():
-                table[name] = buffer
-        for buffer, copy in saved:
-            # Through .data, which leaves the version alone: an earlier graph may have saved it.
-            with torch.inference_mode(buffer.is_inference()):
-                if buffer.shape != copy.shape:
-                    buffer.data = copy
-                elif buffer.layout == torch.strided and 0 not in buffer.stride():
-                    buffer.data.copy_(copy)
-
-
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
-    """Run compiled functions and modules as they were written."""
-    if "torch._dynamo" not in sys.modules:
-        yield
-    else:
-        with torch.compiler.set_stance("force_eager"):
-            yield

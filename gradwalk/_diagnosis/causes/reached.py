@@ -76,8 +76,9 @@ def not_in_optimizer(registered: bool) -> Verdict:
     if not registered:
         reason += " The model has not registered it, so model.parameters() leaves it out."
         fix = (
-            "Keep layers in nn.ModuleList or nn.ModuleDict and tensors in nn.Parameter, or pass "
-            "it to the optimizer yourself. If it is not meant to train, freeze it."
+            "Keep layers in nn.ModuleList or nn.ModuleDict, and tensors in nn.Parameter with no "
+            ".to() after it; or pass it to the optimizer yourself. If it is not meant to train, "
+            "freeze it."
         )
     return Verdict(Cause.NOT_IN_OPTIMIZER, reason, fix, status="reachable")
 
@@ -88,6 +89,8 @@ def crosses(node: str) -> str:
             f"Every path crosses a compiled region ({node}), which can hide a cut. To look inside, "
             "give audit() a function that runs the model."
         )
+    if node == "DifferentiableGraphBackward":
+        return "Every path crosses a TorchScript region. verify=True looks for zeros behind it."
     return (
         f"Every path crosses a custom Function ({node}), whose backward may return None or zeros. "
         "verify=True asks the engine."
