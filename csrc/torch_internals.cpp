@@ -64,6 +64,12 @@ PyObject* tensor_descriptor(const char* name) {
   return py::object(py::module_::import("torch._C").attr("TensorBase").attr(name)).ptr();
 }
 
+std::array<PyObject*, 2> dlpack_exporters() {
+  const auto torch = py::module_::import("torch._C");
+  return {py::getattr(torch, "_to_dlpack", py::none()).ptr(),
+          py::getattr(torch, "_to_dlpack_versioned", py::none()).ptr()};
+}
+
 Edge edge_into(py::handle grad_fn, uint32_t input_nr) {
   if (autograd::THPCppFunction_Check(grad_fn.ptr())) {
     return {reinterpret_cast<autograd::THPCppFunction*>(grad_fn.ptr())->cdata, input_nr};

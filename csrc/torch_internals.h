@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/variable.h>
 #include <torch/version.h>
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -46,6 +47,8 @@ const at::Tensor& unpack(py::handle tensor);
 py::object wrap(const at::Tensor& tensor);
 /// What stands for an attribute in the C base class of Tensor, which holds it for good.
 PyObject* tensor_descriptor(const char* name);
+/// The functions that hand a tensor to DLPack, plain and versioned; None for one that is missing.
+std::array<PyObject*, 2> dlpack_exporters();
 /// The edge into a `grad_fn` object; an invalid edge if it is not one, or if its node is gone.
 Edge edge_into(py::handle grad_fn, uint32_t input_nr);
 

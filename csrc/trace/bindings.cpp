@@ -58,9 +58,9 @@ py::tuple tuple_of(const OpInfo& info) {
 
 py::tuple tuple_of(const Lead& lead) {
   return py::make_tuple(lead.seen, lead.lost, lead.fed, lead.hidden, lead.uncut, lead.cut,
-                        lead.first_use, lead.made, lead.lost_grad, lead.early_use, lead.enabled,
-                        lead.swap, lead.stale_use, lead.source_use, lead.changed, lead.end,
-                        lead.escape);
+                        lead.rival_cut, lead.first_use, lead.made, lead.lost_grad, lead.early_use,
+                        lead.enabled, lead.swap, lead.stale_use, lead.source_use, lead.changed,
+                        lead.end, lead.escape);
 }
 
 template <class T>
@@ -120,6 +120,7 @@ void bind_trace(py::module_& module) {
       .def("leads", [](Inquiry& self) { return tuples_of(self.leads()); })
       .def("way", [](const Inquiry& self, Id value,
                      size_t count) { return tuples_of(self.way(value, count)); })
+      .def("maker", [](const Inquiry& self, Id value) { return tuple_of(self.maker(value)); })
       .def("op", [](const Inquiry& self, Id number) { return tuple_of(self.op(number)); })
       .def("next_cut", &Inquiry::next_cut)
       .def("op_of_node", &Inquiry::op_of_node)

@@ -32,6 +32,7 @@ bool Flow::is_cut(Id from, Role role, Id to) const {
   if (op.kind == OpKind::Store || op.kind == OpKind::Refresh)
     return in.grad && (role == Role::Foreign || !out.grad);
   if (op.context == Context::Function && op.kind != OpKind::Result) return false;
+  if (role == Role::Foreign) return true;
   if (op.kind == OpKind::Detach || op.kind == OpKind::Escape || op.kind == OpKind::Collective)
     return true;
   if (in.grad) return !out.grad || op.grad_off || op.context == Context::DeadCheckpoint;
@@ -42,6 +43,15 @@ bool Flow::is_cut_in_place(Id to) const {
   const Value& out = tape_.values[to];
   const OpKind kind = tape_.ops[out.op].kind;
   return kind == OpKind::Enable || (tape_.values[out.previous].grad && !out.grad);
+}
+
+void Flow::offer(Way& best, Way way) const {
+  if (way.beats(best)) std::swap(best, way);
+  if (!best.cuts || way.cuts != best.cuts || way.doubts != best.doubts || best.rival_cut != kNoId)
+    return;
+  const Id here = tape_.maker(best.first_cut).site, there = tape_.maker(way.first_cut).site;
+  const bool apart = here != there && !sites_.on_one_line(here, there);
+  best.rival_cut = apart ? way.first_cut : way.rival_cut;
 }
 
 /// Hands the fate of `to` back to `from`. `by_use` is false where both are the same tensor.
@@ -59,8 +69,9 @@ void Flow::pass(Id from, Id to, bool cut, bool by_use) {
       ++way.cuts;
       way.first_cut = to;
       way.cut_from = from;
+      way.rival_cut = kNoId;
     }
-    if (way.beats(fate.way)) fate.way = way;
+    offer(fate.way, way);
     const bool is_use = by_use && op.kind != OpKind::Store;
     if (op.kind != OpKind::Swap)
       fate.first_use = std::min(fate.first_use, is_use ? number : later.first_use);

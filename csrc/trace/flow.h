@@ -25,6 +25,7 @@ class Flow {
     Id next = kNoId;       ///< the next value on it
     Id first_cut = kNoId;  ///< the value that its first cut leads to
     Id cut_from = kNoId;   ///< ... and the one that it leads from
+    Id rival_cut = kNoId;  ///< `first_cut` of a way with as few cuts, if that is on another line
 
     bool exists() const { return cuts != UINT32_MAX; }
     bool beats(const Way& other) const;
@@ -61,6 +62,7 @@ class Flow {
  private:
   bool is_cut(Id from, Role role, Id to) const;
   bool is_cut_in_place(Id to) const;
+  void offer(Way& best, Way way) const;
   void pass(Id from, Id to, bool cut, bool by_use);
   void visit(Id op);
   void link(Id op, const Links& links);

@@ -119,6 +119,11 @@ OpInfo Inquiry::op(Id number) const {
   return describe(number);
 }
 
+OpInfo Inquiry::maker(Id value) const {
+  Guard lock(recorder_->mutex);
+  return describe(recorder_->ledger.tape.values.at(value).op);
+}
+
 std::vector<OpInfo> Inquiry::way(Id value, size_t count) const {
   Guard lock(recorder_->mutex);
   const Tape& tape = recorder_->ledger.tape;

@@ -36,6 +36,7 @@ class Inquiry {
   /// The value before the next cut after the one at `value`, skipping those on the same line.
   std::optional<Id> next_cut(Id value) const;
   OpInfo op(Id number) const;
+  OpInfo maker(Id value) const;
   std::optional<Id> op_of_node(uint64_t sequence_nr, uint64_t thread_id) const;
 
   /// Why the trace may lack part of the forward pass, or "".

@@ -107,6 +107,7 @@ Lead lead_for(const Tape& tape, const Sites& sites, Flow& flow, Id value, bool i
     lead.early_use = tape.values[early.next].op;
   lead.uncut = best.cuts == 0;
   lead.cut = maybe(best.cut_from);
+  lead.rival_cut = maybe(best.rival_cut);
   lead.first_use = maybe(first_use);
   lead.end = maybe(end);
   lead.escape = maybe(escape);

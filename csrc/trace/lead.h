@@ -17,6 +17,7 @@ struct Lead {
   bool hidden = false;
   bool uncut = false;  ///< its values reach the outputs with no cut on the way
   Maybe cut;           ///< the *value* before the first cut on its best way
+  Maybe rival_cut;     ///< the *value* after the first cut on an equally good way
   Maybe first_use;
   Maybe made;
   Maybe lost_grad;

@@ -188,6 +188,11 @@ Read Ledger::read(const TensorImpl* tensor) {
   return as(is_own ? Role::Data : Role::Captured, value);
 }
 
+std::optional<Read> Ledger::read_memory(const c10::StorageImpl* storage) {
+  const Memory* memory = storage ? memories_.find(storage) : nullptr;
+  return memory ? std::optional(as(Role::Foreign, memory->content)) : std::nullopt;
+}
+
 void Ledger::append(Op op, c10::ArrayRef<Read> reads, c10::ArrayRef<Output> outputs) {
   const Id number = push(op, reads);
   if (op.kind == OpKind::Escape)
@@ -226,11 +231,8 @@ void Ledger::store(const Output& output, Id value, const Op& writer) {
     return;
   }
   memory->shared = true;
-  if (output.access == Access::Rebinds) {
-    tensors_.find(output.tensor)->content = kNoId;  // it takes on what that memory holds
-    return;
-  } else if (output.access != Access::Reads && writer.kind != OpKind::Detach &&
-             writer.kind != OpKind::Lift) {
+  const bool writes = output.access == Access::Updates || output.access == Access::Overwrites;
+  if (writes && writer.kind != OpKind::Detach && writer.kind != OpKind::Lift) {
     Reads reads{as(Role::Data, value)};
     if (output.access == Access::Overwrites && fills_its_memory(output.tensor)) {
       memory->overwritten = value;

@@ -45,6 +45,8 @@ class Ledger {
   Id current(const TensorImpl* tensor);
   bool knows(const TensorImpl* tensor) { return tensors_.find(tensor); }
   Read read(const TensorImpl* tensor);
+  /// What memory holds now, for an op that is given the storage itself.
+  std::optional<Read> read_memory(const c10::StorageImpl* storage);
   void append(Op op, c10::ArrayRef<Read> reads, c10::ArrayRef<Output> outputs);
 
   /// For a finished computation: the tensor's value, or kNoId if the trace never met it.

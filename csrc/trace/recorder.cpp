@@ -187,6 +187,9 @@ void Recorder::collect(const c10::IValue& value, Access access, int element, Pen
       if (item.isInt()) break;  // sizes or dimensions
       collect(item, access, index++, pending);
     }
+  } else if (value.isStorage()) {
+    if (const auto read = ledger.read_memory(value.toStorage().unsafeGetStorageImpl()))
+      pending.arguments.push_back({{}, nullptr, *read, Access::Reads, element});
   } else if (value.isTensor() && value.toTensor().defined()) {
     const c10::TensorImpl* tensor = value.toTensor().unsafeGetTensorImpl();
     if (tensor->is_wrapped_number()) {

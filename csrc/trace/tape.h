@@ -27,7 +27,7 @@ enum class OpKind : uint8_t {
   Compute,
   Rearrange,   ///< a slice, view, cast, copy or join
   Detach,      ///< detach() and .data
-  Escape,      ///< item(), tolist(), numpy(); its one value stands for the Python object
+  Escape,      ///< item(), numpy(), pickling...; its one value stands for the Python object
   Blank,       ///< empty(): memory that nothing has written
   Lift,        ///< a tensor made from Python data
   Collective,  ///< torch.distributed
@@ -56,7 +56,7 @@ enum class Context : uint8_t { Plain, Function, Checkpoint, DeadCheckpoint };
 enum class Role : uint8_t {
   Data,
   Captured,   ///< read by a Function's forward, but not passed to it
-  Foreign,    ///< written through a tensor that shares the memory but not the history
+  Foreign,    ///< passed on through shared memory, without the history
   Structure,  ///< an edge of the graph along which no value need flow
 };
 

@@ -31,7 +31,8 @@ struct Hook {
 };
 
 Hook<PyGetSetDef> data_hook, requires_grad_hook;
-Hook<PyMethodDef> requires_grad_method_hook, tolist_hook, numpy_hook;
+Hook<PyMethodDef> requires_grad_method_hook, tolist_hook, numpy_hook, storage_hook;
+Hook<PyMethodDef> dlpack_hooks[2];
 
 /// Calls torch's function between two reports. No C++ exception may escape into the interpreter.
 template <class Before, class Call, class After>
@@ -116,18 +117,53 @@ PyObject* call_tolist(PyObject* self, PyObject* unused) {
                         [&] { return tolist_hook.original->ml_meth(self, unused); });
 }
 
+/// Pickling, as by torch.save, takes a tensor's values out through its storage.
+bool is_being_pickled() {
+  StackFrame frame = StackFrame::current();
+  for (int depth = 0; frame && depth < 4; ++depth, frame = frame.caller()) {
+    if (PyUnicode_CompareWithASCIIString(frame.code()->co_name, "__reduce_ex__") == 0) return true;
+  }
+  return false;
+}
+
+PyObject* call_untyped_storage(PyObject* self, PyObject* unused) {
+  const auto call = [&] { return storage_hook.original->ml_meth(self, unused); };
+  if (is_being_pickled()) return observe_escape(self, "pickle", call);
+  return observe([&](Recorder& recorder) { recorder.note_tensor(internals::unpack(self)); }, call,
+                 [](Recorder&, PyObject*) {});
+}
+
+template <int i>
+PyObject* call_to_dlpack(PyObject* module, PyObject* args, PyObject* kwargs) {
+  const auto call = [&] { return call_with_keywords(dlpack_hooks[i], module, args, kwargs); };
+  PyObject* tensor = PyTuple_GET_SIZE(args) ? PyTuple_GET_ITEM(args, 0) : Py_None;
+  return internals::is_tensor(tensor) ? observe_escape(tensor, "to_dlpack", call) : call();
+}
+
+/// The same, as older releases declare it.
+PyObject* call_to_dlpack_with_one(PyObject* module, PyObject* tensor) {
+  const auto call = [&] { return dlpack_hooks[0].original->ml_meth(module, tensor); };
+  return internals::is_tensor(tensor) ? observe_escape(tensor, "to_dlpack", call) : call();
+}
+
 PyGetSetDef* hook_property(Hook<PyGetSetDef>& hook, const char* name) {
   PyObject* property = internals::tensor_descriptor(name);
   if (!Py_IS_TYPE(property, &PyGetSetDescr_Type)) return nullptr;
   return &hook.install(&reinterpret_cast<PyGetSetDescrObject*>(property)->d_getset);
 }
 
+/// Where a method or function that is written in C keeps its definition; else null.
+PyMethodDef** definition_of(PyObject* callable) {
+  if (Py_IS_TYPE(callable, &PyMethodDescr_Type))
+    return &reinterpret_cast<PyMethodDescrObject*>(callable)->d_method;
+  return PyCFunction_Check(callable) ? &reinterpret_cast<PyCFunctionObject*>(callable)->m_ml
+                                     : nullptr;
+}
+
 template <class Function>
-void hook_method(Hook<PyMethodDef>& hook, const char* name, int convention, Function function) {
-  PyObject* method = internals::tensor_descriptor(name);
-  if (!Py_IS_TYPE(method, &PyMethodDescr_Type)) return;
-  PyMethodDef** slot = &reinterpret_cast<PyMethodDescrObject*>(method)->d_method;
-  if ((*slot)->ml_flags != convention) return;
+void hook_call(Hook<PyMethodDef>& hook, PyObject* callable, int convention, Function function) {
+  PyMethodDef** slot = definition_of(callable);
+  if (!slot || (*slot)->ml_flags != convention) return;
   hook.install(slot).ml_meth =
       reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
@@ -141,15 +177,23 @@ void install_tensor_hooks() {
   }
   if (PyGetSetDef* flag = hook_property(requires_grad_hook, "requires_grad"))
     flag->set = set_requires_grad;
-  hook_method(requires_grad_method_hook, "requires_grad_", METH_VARARGS | METH_KEYWORDS,
-              call_requires_grad);
-  hook_method(numpy_hook, "numpy", METH_VARARGS | METH_KEYWORDS, call_numpy);
-  hook_method(tolist_hook, "tolist", METH_NOARGS, call_tolist);
+  constexpr int kKeywords = METH_VARARGS | METH_KEYWORDS;
+  const auto method = internals::tensor_descriptor;
+  hook_call(requires_grad_method_hook, method("requires_grad_"), kKeywords, call_requires_grad);
+  hook_call(numpy_hook, method("numpy"), kKeywords, call_numpy);
+  hook_call(tolist_hook, method("tolist"), METH_NOARGS, call_tolist);
+  hook_call(storage_hook, method("untyped_storage"), METH_NOARGS, call_untyped_storage);
+  const auto exporters = internals::dlpack_exporters();
+  hook_call(dlpack_hooks[0], exporters[0], METH_O, call_to_dlpack_with_one);
+  hook_call(dlpack_hooks[0], exporters[0], kKeywords, call_to_dlpack<0>);
+  hook_call(dlpack_hooks[1], exporters[1], kKeywords, call_to_dlpack<1>);
 }
 
 void remove_tensor_hooks() {
   for (auto* hook : {&data_hook, &requires_grad_hook}) hook->remove();
-  for (auto* hook : {&requires_grad_method_hook, &numpy_hook, &tolist_hook}) hook->remove();
+  for (auto* hook : {&requires_grad_method_hook, &numpy_hook, &tolist_hook, &storage_hook})
+    hook->remove();
+  for (auto& hook : dlpack_hooks) hook.remove();
 }
 
 }  // namespace gradwalk::trace

@@ -1,4 +1,4 @@
-/// Reports what a Tensor does without an operator: .data, requires_grad, tolist() and numpy().
+/// Reports what a Tensor does without an operator: .data, requires_grad, and ways out of torch.
 #pragma once
 
 namespace gradwalk::trace {

@@ -8,13 +8,18 @@ import itertools
 from gradwalk._diagnosis.causes import severed, stand_ins, unknown
 from gradwalk._diagnosis.evidence import Evidence, Op
 from gradwalk._diagnosis.verdict import Verdict, label
-from gradwalk._report.finding import Place
+from gradwalk._report.finding import Cause, Place
 
 
-def first_cut(evidence: Evidence, value: int) -> Verdict:
-    """The first cut on the best way from a value, with a note on the next if there is one."""
+def first_cut(evidence: Evidence, value: int, rival: int | None) -> Verdict:
+    """The first cut on the best way from a value, with notes on one beside it and on the next."""
     way = evidence.way(value)
     verdict = name_cut(evidence, way)
+    if rival is not None:
+        other = name_cut(evidence, evidence.way_through(rival))
+        same_block = other.cause is verdict.cause is Cause.NO_GRAD and other.root == verdict.root
+        if not same_block and other.site.nearest not in (None, verdict.site.nearest):
+            verdict = severed.beside(verdict, other)
     if (later := evidence.next_cut(value)) is not None:
         head, *rest = evidence.way(later)
         # In the same no_grad block, a second cut is one that would stay if the block went.
@@ -47,6 +52,8 @@ def name_cut(evidence: Evidence, way: list[Op]) -> Verdict:
         return severed.sampled(op)
     if op.site.called("deepcopy") or op.site.called("__deepcopy__"):
         return stand_ins.copied(op, "deepcopy()")
+    if op.site.called("copy", "copy.py"):
+        return stand_ins.copied(op, "copy()")
     if loading := next((step for step in way[:2] if step.site.called("load_state_dict")), None):
         return stand_ins.copied(loading, "load_state_dict()")
     if op.kind == "collective":
@@ -60,6 +67,8 @@ def name_cut(evidence: Evidence, way: list[Op]) -> Verdict:
         )  # it turns grad mode off wherever it has found a cut
     if op.grad_off:
         return severed.no_grad(op)
+    if op.name == "set_":
+        return severed.detached(op)
     if op.kind in ("compute", "rearrange"):
         return severed.non_differentiable(op)
     return _by_its_ending(way)

@@ -36,7 +36,7 @@ class Diagnosis:
         self.graph = C.Graph(outputs)
         names = [s.name for s in subjects] if all(s.is_named for s in subjects) else None
         self._facts = self.graph.facts(self._inputs, names)
-        self._cuts: dict[int, Verdict] = {}
+        self._cuts: dict[tuple[int, int | None], Verdict] = {}
         self.notes: list[str] = []
         if recorder is not None and recorder.truncated():
             self.notes.append(f"The trace stopped at max_ops, after {recorder.ops():,} ops.")
@@ -110,11 +110,12 @@ class Diagnosis:
     def _op_of(self, node: C.NodeInfo | None) -> Op | None:
         return self.evidence.op_of(node) if node and self.evidence else None
 
-    def _cut(self, value: int) -> Verdict:
-        assert self.evidence
-        if value not in self._cuts:
-            self._cuts[value] = cuts.first_cut(self.evidence, value)
-        return self._cuts[value]
+    def _cut(self, lead: Lead) -> Verdict:
+        assert self.evidence and lead.cut is not None
+        key = lead.cut, lead.rival_cut
+        if key not in self._cuts:
+            self._cuts[key] = cuts.first_cut(self.evidence, *key)
+        return self._cuts[key]
 
     def _frozen(self, index: int) -> Verdict:
         tensor, lead = self._inputs[index], self._lead(index)
@@ -155,7 +156,7 @@ class Diagnosis:
     def _zeroed(self, index: int, observed: verify.Observed | None) -> Verdict:
         facts, lead = self._facts[index], self._lead(index)
         if facts.opaque and lead and lead.cut is not None:
-            return reached.zeros_for_none(self._cut(lead.cut))
+            return reached.zeros_for_none(self._cut(lead))
         node = facts.zeroer if not facts.live or observed is None else observed.ended_at
         return reached.zero_gradient(
             node.name if node else None, self._op_of(node), always=not facts.live
@@ -165,7 +166,7 @@ class Diagnosis:
         """The graph shows neither what a reentrant checkpoint uses nor what it cuts."""
         facts, lead = self._facts[index], self._lead(index)
         if lead and lead.fed and lead.cut is not None and not self._gap(index):
-            return reached.zeros_for_none(self._cut(lead.cut))
+            return reached.zeros_for_none(self._cut(lead))
         if lead and lead.hidden and lead.uncut and not facts.fed:
             return self._reached(index, None).noting(reached.INSIDE_CHECKPOINT)
         if facts.fed and (lead is None or lead.fed or self._gap(index) or not lead.seen):
@@ -193,7 +194,7 @@ class Diagnosis:
             use = self._op(lead.stale_use)
             verdict = stand_ins.stale_reference(use) if use else stand_ins.swapped_out(swap)
             if lead.cut is not None:
-                cut = self._cut(lead.cut)
+                cut = self._cut(lead)
                 verdict = verdict.noting(
                     f"That one was made from it through {cut.op}{at(cut.site)}."
                 )
@@ -201,7 +202,7 @@ class Diagnosis:
         if lead and (use := self._op(lead.early_use)) and (switch := self._op(lead.enabled)):
             return stand_ins.enabled_late(switch, use)
         if lead and lead.cut is not None:
-            return self._cut(lead.cut)
+            return self._cut(lead)
         if (node := facts.dropper) and (not _routes(node) or (lead and lead.uncut)):
             return severed.dropped(node.name, node.has_derivative, self._op_of(node))
         if subject.value is subject.held and (derived := self._derived(index)):
@@ -254,6 +255,8 @@ class Diagnosis:
             return stand_ins.stale_reference(twin[1], twin[0])
         else:
             verdict = _unused(self.home_of(subject.value), self.evidence)
+            if lead.escape is not None:
+                verdict = idle.only_looked_at(verdict)
         if lead.escape is not None and self.evidence.number_may_return(lead.escape):
             if not self.evidence.sources_readable:
                 return unknown.undetermined("number")

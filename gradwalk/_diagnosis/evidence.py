@@ -25,6 +25,7 @@ class Lead(NamedTuple):
     hidden: bool
     uncut: bool
     cut: int | None
+    rival_cut: int | None
     first_use: int | None
     made: int | None
     lost_grad: int | None
@@ -49,6 +50,16 @@ class Site(NamedTuple):
 
     def called(self, function: str, file: str = "") -> bool:
         return any(code.co_name == function and file in code.co_filename for code in self.plumbing)
+
+    def hides(self, word: str) -> bool:
+        """Whether the line can be read, and got there by a call that does not say so."""
+        return bool(self.nearest and self.nearest.source and word not in self.nearest.source)
+
+    @property
+    def called_by_user(self) -> CodeType | None:
+        """The public function of torch's that the line called, if it is written in Python."""
+        name = self.plumbing[0].co_name if self.plumbing else ""
+        return self.plumbing[0] if name.isidentifier() and name[0] != "_" else None
 
     @property
     def nearest(self) -> Place | None:
@@ -131,6 +142,10 @@ class Evidence:
 
     def way(self, value: int) -> list[Op]:
         return [self._op(Op._make(step)) for step in self._inquiry.way(value, 24)]
+
+    def way_through(self, value: int) -> list[Op]:
+        """The op that made a value, and the way on from there."""
+        return [self._op(Op._make(self._inquiry.maker(value))), *self.way(value)]
 
     def next_cut(self, value: int) -> int | None:
         return self._inquiry.next_cut(value)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from gradwalk._diagnosis import taint
 
 _ESCAPES = {"item", "tolist", "numpy", "float", "int", "bool", "array", "asarray"}
+_ESCAPES |= {"save", "dump", "dumps", "copy", "to_dlpack", "from_dlpack"}
 
 
 class Frame(NamedTuple):

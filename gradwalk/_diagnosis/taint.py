@@ -68,6 +68,7 @@ class Reader:
         self.seeds: dict[ast.AST, Taint] = collections.defaultdict(frozenset)
         self.operands: dict[ast.AST, Taint] = collections.defaultdict(frozenset)
         self._attributes: dict[str, Taint] = collections.defaultdict(frozenset)
+        self._files: dict[str, Taint] = collections.defaultdict(frozenset)
         self._returns: dict[_Scope, Taint] = collections.defaultdict(frozenset)
         self._functions: dict[str, list[_Scope]] = collections.defaultdict(list)
         self._scopes = [_Scope(tree, None) for tree in trees]
@@ -219,11 +220,21 @@ class Reader:
             case ast.Subscript(value, index):
                 taint = _at(_key(index), self._value(value)) | _flat(self._value(index))
             case ast.Call():
-                return self._call(node) | self.seeds[node]
+                return self._call(node) | self.seeds[node] | self._through_file(node)
             case _:
                 taint = _flat(_union(map(self._value, ast.iter_child_nodes(node))))
         self.operands[node] |= taint
         return taint | self.seeds[node]
+
+    def _through_file(self, node: ast.Call) -> Taint:
+        """What `load(file)` gives is what `save` or `dump` was given with the same expression."""
+        name = name_of(node.func)
+        if name in ("save", "dump"):
+            for argument in node.args:  # the libraries disagree on which is the file
+                self._add(
+                    self._files, ast.dump(argument), _flat(self.operands[node] | self.seeds[node])
+                )
+        return self._files[ast.dump(node.args[0])] if name == "load" and node.args else CLEAN
 
     def _call(self, node: ast.Call) -> Taint:
         name = name_of(node.func)

@@ -38,6 +38,7 @@ def label(op: Op) -> str:
         "data": ".data",
         "_local_scalar_dense": "item()",
         "is_nonzero": "bool()",
+        "pickle": "pickling",
         "lift_fresh": "torch.tensor()",
     }
     return names.get(op.name, f"{op.name}()") if op.name else "requires_grad_()"

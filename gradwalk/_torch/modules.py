@@ -39,7 +39,7 @@ def named_parameters(module: nn.Module) -> tuple[list[str], list[Tensor]]:
 
 
 def is_lazy(value: object) -> bool:
-    return isinstance(value, nn.parameter.UninitializedTensorMixin)
+    return isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer)
 
 
 def lacks_values(tensor: Tensor) -> bool:

@@ -7,8 +7,10 @@ the layer's weight. `# <-` marks the line to blame.
 import copy
 import ctypes
 import inspect
+import io
 import linecache
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -536,6 +538,97 @@ def floor_division(layer, x):
 @program("zero-gradient", "randn_like")
 def normal_with_a_learned_mean(layer, x):
     return torch.normal(layer(x), 1.0)  # <-
+
+
+# Values that travel by their memory
+
+
+@program("replaced", ".clone()")
+def weights_deep_copied_outside_a_module(layer, x):
+    weights = {"w": layer.weight.data.clone().requires_grad_()}
+    fast = copy.deepcopy(weights)  # <-
+    return x @ fast["w"], weights["w"]
+
+
+@program("replaced")
+def weight_from_before_the_trace_deep_copied(layer, x):
+    return x @ copy.deepcopy(layer.weight)  # <-
+
+
+@program("replaced")
+def shallow_copy(layer, x):
+    return x @ copy.copy(layer.weight)  # <-
+
+
+@program("detached", "storage")
+def tensor_set_on_anothers_storage(layer, x):
+    w = torch.randn(3, 3, requires_grad=True)
+    alias = torch.empty(0).set_(w.untyped_storage(), 0, (3, 3))  # <-
+    return layer(alias), w
+
+
+@program("left-torch", "inferred")
+def features_saved_and_loaded(layer, x):
+    file = io.BytesIO()
+    torch.save(layer(x), file)  # <-
+    file.seek(0)
+    return other()(torch.load(file))
+
+
+@program("left-torch")
+def features_pickled(layer, x):
+    sent = pickle.dumps({"h": layer(x)})  # <-
+    return other()(pickle.loads(sent)["h"])
+
+
+@program("dead-end")
+def result_saved_and_other_data_loaded(layer, x):
+    log, data = io.BytesIO(), io.BytesIO()
+    torch.save(x, data)
+    h = layer(x)  # <-
+    torch.save(h, log)
+    data.seek(0)
+    return other()(torch.load(data))
+
+
+@program("left-torch", "autograd.Function")
+def through_dlpack(layer, x):
+    array = np.from_dlpack(layer(x).detach())  # <-
+    return other()(torch.from_dlpack(np.tanh(array)))
+
+
+# Ways side by side, and cuts that the line does not spell out
+
+
+@program("no-grad", "Another way is cut too: detached")
+def target_under_no_grad_and_prediction_detached(layer, x):
+    with torch.no_grad():
+        target = layer(x + 1)  # <-
+    return F.mse_loss(layer(x).detach(), target)
+
+
+@program("non-differentiable", "Another way is cut too: detached")
+def mask_beside_a_detach(layer, x):
+    h = layer(x)
+    keep = h.norm(dim=1) > 0  # <-
+    return other()(h.detach())[keep]
+
+
+@program("no-create-graph", "create_graph=True to jacobian()")
+def functional_jacobian(layer, x):
+    return torch.autograd.functional.jacobian(lambda z: layer(z).tanh(), x)  # <-
+
+
+@program("left-torch", "conversion to a Python number")
+def root_taken_with_math(layer, x):
+    scale = math.sqrt(layer(x).square().sum())  # <-
+    return other()(x) * scale
+
+
+@program("no-grad", "as_nested_tensor")
+def rows_joined_with_nested_tensor(layer, x):
+    h = layer(x)
+    return torch.nested.nested_tensor([h, h[:2]], layout=torch.jagged).values()  # <-
 
 
 # torch's own layers, and real libraries

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from gradwalk._diagnosis.evidence import Op
 from gradwalk._diagnosis.verdict import Verdict, at, label
 from gradwalk._report.finding import Cause
@@ -44,6 +46,11 @@ def unused(module_ran: bool | None) -> Verdict:
             "or freeze it."
         )
     return Verdict(Cause.UNUSED, reason, fix)
+
+
+def only_looked_at(never_read: Verdict) -> Verdict:
+    reason = never_read.reason.replace("Never read", "Read only for a Python value")
+    return dataclasses.replace(never_read, reason=reason)
 
 
 def bypassed_by_attention() -> Verdict:

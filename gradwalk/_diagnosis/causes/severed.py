@@ -10,6 +10,7 @@ from gradwalk._diagnosis.verdict import Verdict, at, label, node_label
 from gradwalk._report.finding import Cause
 
 _IF_MEANT = "If the cut is meant, freeze what lies before it."
+_KEEP_GRAPH = f"Compute this with ops that keep the graph. {_IF_MEANT}"
 
 
 def _cut(cause: Cause, op: Op, through: str, fix: str, more: str = "") -> Verdict:
@@ -29,15 +30,14 @@ def detached(op: Op) -> Verdict:
         return _cut(
             Cause.DETACHED, op, ".data", f"Use the tensor itself, without .data. {_IF_MEANT}"
         )
-    if (
-        op.site.plumbing
-        and op.site.plumbing[0].co_name.isidentifier()
-        and op.site.plumbing[0].co_name[0] != "_"
-    ):
-        through = f"{label(op)}, inside torch's {op.site.plumbing[0].co_name}()"
+    if op.name == "set_":
+        return _cut(Cause.DETACHED, op, "its storage, which has no history", _KEEP_GRAPH)
+    if called := op.site.called_by_user:
         return _cut(
-            Cause.DETACHED, op, through, f"Compute this with ops that keep the graph. {_IF_MEANT}"
+            Cause.DETACHED, op, f"{label(op)}, inside torch's {called.co_name}()", _KEEP_GRAPH
         )
+    if op.site.hides("detach"):
+        return _cut(Cause.DETACHED, op, f"{label(op)}, inside a call on this line", _KEEP_GRAPH)
     return _cut(Cause.DETACHED, op, label(op), f"Remove .{label(op)}. {_IF_MEANT}")
 
 
@@ -74,7 +74,8 @@ def no_grad(op: Op) -> Verdict:
             "Write the update out of place, as `w - lr * grad`, and use it through functional_call."
         )
     elif op.switch.library:
-        origin = f"The library runs this under {mode}, from {op.switch.library}."
+        start = "" if op.switch.called("decorate_context") else f", from {op.switch.library}"
+        origin = f"The library runs this under {mode}{start}."
         fix = (
             "Compute it again outside that call, as by running the model on what generate() "
             f"returned. {_IF_MEANT}"
@@ -82,6 +83,9 @@ def no_grad(op: Op) -> Verdict:
     elif op.switch.called("decorate_context"):
         origin = f"The function called{at(op.switch, quote=False)} is decorated with @{mode}."
         fix = f"Remove the decorator. {_IF_MEANT}"
+    elif (called := op.switch.called_by_user) and op.switch.instruction == op.site.instruction:
+        origin = f"torch's {called.co_name}() switches it off."
+        fix = "Use as_nested_tensor()." if called.co_name == "nested_tensor" else _KEEP_GRAPH
     cut = _cut(Cause.NO_GRAD, op, "ops that ran with grad mode off", fix, origin)
     return dataclasses.replace(cut, root=op.switch.nearest)
 
@@ -115,6 +119,8 @@ def non_differentiable(op: Op) -> Verdict:
             "Use the scores and not the indices: give the logits to the loss, weight by softmax, "
             "or draw with F.gumbel_softmax(logits, hard=True)."
         )
+    elif op.name == "_values":
+        through, fix = "_values(), which detaches", "Use .coalesce().values()."
     else:
         through = f"{label(op)}, which has no derivative"
         fix = "Use a smooth op in its place, or write a custom autograd.Function with a backward."
@@ -188,8 +194,14 @@ def raises(node: str, op: Op | None) -> Verdict:
 
 def left_torch(op: Op, entry: Op | None) -> Verdict:
     fix = f"Drop {label(op)} and compute with the tensor. Keep {label(op)} for logging only."
-    if op.name == "numpy":
+    how = label(op)
+    if op.name in ("numpy", "to_dlpack"):
         fix = "Do this computation with torch's ops, or wrap it in a custom autograd.Function."
+    elif op.name == "pickle":
+        fix = "Use the tensor itself, or its .clone(): what is stored and loaded has no history."
+    elif how == "item()" and op.site.hides("item"):
+        how = "a conversion to a Python number"
+        fix = "Compute with torch's functions, not with float(), int() or those of math."
     if entry is not None and entry.site.instruction == op.site.instruction:
         through = f"an argument that {label(entry)} reads as a Python number"
         return _cut(Cause.LEFT_TORCH, op, through, "Write it with ops that take a tensor there.")
@@ -202,11 +214,14 @@ def left_torch(op: Op, entry: Op | None) -> Verdict:
         f"The value seems to return to torch {back}; that link is inferred, since no trace "
         "follows Python's numbers."
     )
-    return _cut(Cause.LEFT_TORCH, op, f"{label(op)}, where the value leaves torch", fix, more)
+    return _cut(Cause.LEFT_TORCH, op, f"{how}, where the value leaves torch", fix, more)
 
 
 def no_create_graph(op: Op) -> Verdict:
     call = "backward()" if op.site.called("backward") else "autograd.grad()"
+    called = op.site.called_by_user
+    if called and called.co_name != "grad" and "create_graph" in called.co_varnames:
+        call = f"{called.co_name}()"
     through = f"a gradient that {call} took without create_graph=True, which makes it a constant"
     cut = _cut(Cause.NO_CREATE_GRAPH, op, through, f"Pass create_graph=True to {call}.")
     return dataclasses.replace(cut, op=call)
@@ -224,6 +239,13 @@ def reentrant_checkpoint(call: Op, leaked: bool) -> Verdict:
     return Verdict(
         Cause.REENTRANT_CHECKPOINT, reason, "Pass use_reentrant=False.", call.site, "checkpoint()"
     )
+
+
+def beside(cut: Verdict, other: Verdict) -> Verdict:
+    """Either of two cuts would let a gradient through, if it were mended."""
+    note = f"Another way is cut too: {other.cause}, by {other.op}{at(other.site)}."
+    reason = cut.reason.replace("feeds the output only through", "feeds the output through")
+    return dataclasses.replace(cut, reason=reason).noting(note)
 
 
 def second_cut(other: Verdict) -> str:

@@ -85,8 +85,8 @@ def copied(op: Op, by: str) -> Verdict:
     return Verdict(
         Cause.REPLACED,
         f"The output uses the copy that {by} made here, and a copy has no link to its original.",
-        "Run the original module with torch.func.functional_call, on weights computed from its "
-        "named_parameters().",
+        "Copy a tensor with .clone(). For a module, run the original with "
+        "torch.func.functional_call, on weights computed from its named_parameters().",
         op.site,
         by,
     )
