@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import threading
@@ -10,7 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from gradwalk._arguments import find_endpoints
 from gradwalk._diagnosis import optimizers
@@ -31,6 +35,8 @@ _MAX_OPS = 2_000_000
 _MAX_PASSES = 1024
 #: ... or once one optimizer has made this many times its steps while another has not.
 _PATIENCE = 10
+#: How many calls of autograd.grad are remembered between a backward pass and a step.
+_MAX_GRAD_CALLS = 4
 
 
 class Watch:
@@ -49,7 +55,8 @@ class Watch:
         self._model, self._given, self._steps = model, given, steps
         self._program: Program | None = None
         self._history = History(ignore, judges_unheld=model is not None)
-        self._hooks = contextlib.ExitStack()
+        self._hooks, self._step_hooks = contextlib.ExitStack(), contextlib.ExitStack()
+        self._grad_calls = collections.deque[tuple[Any, Any]](maxlen=_MAX_GRAD_CALLS)
         self._trace: Trace | None = None
         self._home: tuple[int, int] | None = None  # process and thread
         self._final: Report | None = None
@@ -65,13 +72,17 @@ class Watch:
         self._home = os.getpid(), threading.get_ident()
         self._trace = Trace(_MAX_OPS).__enter__()
         self._hooks.callback(self._close_trace)
-        self._hooks.enter_context(before_backward(self._guarded(self._on_backward)))
-        self._step_hook = register_optimizer_step_post_hook(self._guarded(self._on_step))
+        self._hooks.enter_context(before_backward(self._guarded(self._on_engine)))
+        for register, action in (
+            (register_optimizer_step_pre_hook, self._before_step),
+            (register_optimizer_step_post_hook, self._on_step),
+        ):
+            self._step_hooks.enter_context(register(self._guarded(action)))
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._end()
-        self._step_hook.remove()  # not sooner: torch is iterating over its hooks when a step ends
+        self._step_hooks.close()  # not sooner: torch is iterating over them when a step ends
 
     def _close_trace(self) -> None:
         if self._trace is not None:
@@ -84,6 +95,7 @@ class Watch:
         self._hooks.close()
         self._final = self.report
         self._history.forget_tensors()
+        self._grad_calls.clear()
         self._program = self._model = self._given = None
         self._on_end(self._final)
 
@@ -108,6 +120,16 @@ class Watch:
 
         return hook
 
+    def _on_engine(
+        self, outputs: tuple[Any, ...], inputs: tuple[Any, ...], fills_grad: bool
+    ) -> None:
+        """A call of autograd.grad trains only if no backward pass follows it before the step."""
+        if fills_grad:
+            self._grad_calls.clear()
+            self._on_backward(outputs, inputs)
+        elif any(isinstance(tensor, nn.Parameter) for tensor in inputs):
+            self._grad_calls.append((outputs, inputs))
+
     def _on_backward(self, outputs: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
         history, recorder = self._history, recorder_of(self._trace)
         assert self._trace is not None and recorder is not None
@@ -128,9 +150,15 @@ class Watch:
             self._close_trace()
             self._trace = Trace(_MAX_OPS).__enter__()
 
+    def _before_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        while self._grad_calls:
+            self._on_backward(*self._grad_calls.popleft())
+        self._history.look_at_grads(optimizer)
+
     def _on_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         history = self._history
-        if not history.passes:
+        if not history.passes:  # as when a scheduler is wound forward
+            history.idle_steps += 1
             return
         if not any(optimizer is known for known in history.optimizers):
             held = optimizers.held_ids(*history.optimizers)

@@ -87,6 +87,101 @@ def test_gradients_set_by_hand_count():
     assert w.report.ok and "only" not in str(w.report)
 
 
+def watched(model, optimizer, step):
+    """The report on three steps, and the parameters that they left unchanged."""
+    before = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    with watch(model, optimizer) as w:
+        for _ in range(3):
+            optimizer.zero_grad()
+            step()
+    return w.report, {name for name, p in model.named_parameters() if torch.equal(p, before[name])}
+
+
+def test_a_loop_on_autograd_grad():
+    model, optimizer = setup("a", "b")
+
+    def step():
+        loss = model.b(model.a(X).detach()).sum()
+        grads = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+        for parameter, grad in zip(model.parameters(), grads):
+            parameter.grad = grad
+        optimizer.step()
+
+    report, unchanged = watched(model, optimizer, step)
+    assert failures(report) == dict.fromkeys(unchanged, "detached") and len(unchanged) == 2
+
+
+def test_an_inner_gradient_does_not_count_as_training():
+    model, optimizer = setup("a", "b")
+
+    def step():
+        (inner,) = torch.autograd.grad(model.a(X).square().sum(), model.a.weight)
+        model.b(inner).sum().backward()
+        optimizer.step()
+
+    report, unchanged = watched(model, optimizer, step)
+    assert failures(report) == dict.fromkeys(unchanged, "no-create-graph") and len(unchanged) == 2
+
+
+def test_parameters_that_backward_is_told_to_leave_out():
+    model, optimizer = setup("a", "b")
+
+    def step():
+        model.b(model.a(X)).sum().backward(inputs=list(model.b.parameters()))
+        optimizer.step()
+
+    report, unchanged = watched(model, optimizer, step)
+    assert failures(report) == dict.fromkeys(unchanged, "left-out") and len(unchanged) == 2
+
+
+@pytest.mark.parametrize("too_soon", [False, True])
+def test_gradients_cleared_before_or_by_the_step(too_soon):
+    model, optimizer = setup("a")
+    optimizer.register_step_post_hook(lambda *_: optimizer.zero_grad())
+
+    def step():
+        model.a(X).sum().backward()
+        if too_soon:
+            optimizer.zero_grad()
+        optimizer.step()
+
+    report, unchanged = watched(model, optimizer, step)
+    assert failures(report) == dict.fromkeys(unchanged, "not-in-optimizer")
+    assert len(unchanged) == 2 * too_soon
+
+
+def test_master_weights_raise_no_alarm():
+    model, _ = setup("a")
+    masters = {p: p.detach().double().requires_grad_() for p in model.parameters()}
+    optimizer = torch.optim.SGD(masters.values(), lr=0.1)
+
+    def step():
+        model.a(X).sum().backward()
+        for parameter, master in masters.items():
+            master.grad = parameter.grad.double()
+        optimizer.step()
+        for parameter, master in masters.items():
+            parameter.data.copy_(master)
+
+    report, unchanged = watched(model, optimizer, step)
+    assert report.ok and not unchanged and len(report.findings) == 2 and "master" in str(report)
+
+
+def test_a_replaced_parameter_with_its_old_gradient_is_no_master():
+    model, optimizer = setup("a")
+    with watch(model, optimizer) as w:
+        for _ in range(3):
+            model.a(X).sum().backward()
+            optimizer.step()
+            model.a.bias = nn.Parameter(model.a.bias.detach())
+    assert failures(w.report)["a.bias"] == "not-in-optimizer"
+
+
+def test_steps_without_a_backward_pass_are_counted():
+    model, optimizer = setup("a")
+    assert "3 optimizer steps and no backward" in str(watched(model, optimizer, optimizer.step)[0])
+
+
 def test_a_loop_that_never_steps_is_let_go(monkeypatch):
     monkeypatch.setattr(_watch, "_MAX_PASSES", 20)
     monkeypatch.setattr(_watch, "_MAX_OPS", 50)

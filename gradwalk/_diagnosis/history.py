@@ -1,9 +1,8 @@
-"""What happened to each parameter over several backward passes and optimizer steps."""
+"""The backward passes and optimizer steps of a training loop, and the report on them."""
 
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -11,49 +10,16 @@ from torch.optim import Optimizer
 
 from gradwalk._arguments import Endpoint, requires_grad
 from gradwalk._diagnosis import optimizers
-from gradwalk._diagnosis.causes import reached
+from gradwalk._diagnosis.causes import idle, reached
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.findings import Ignore, parameter_finding
+from gradwalk._diagnosis.record import Record
 from gradwalk._diagnosis.subjects import Subject
 from gradwalk._diagnosis.verdict import REACHED, Verdict
-from gradwalk._diagnosis.verify import has_values
 from gradwalk._native import C
 from gradwalk._report.content import Content
 from gradwalk._report.finding import Cause
 from gradwalk._report.names import counted
-
-#: How little each cause tells; a cut, which tells most, counts as 0.
-_VAGUENESS = {Cause.DEAD_END: 1, Cause.UNUSED: 2, Cause.UNDETERMINED: 3}
-
-
-@dataclasses.dataclass
-class Record:
-    subject: Subject
-    is_stray: bool = False
-    latest: Verdict | None = None  # in the last backward pass
-    miss: Verdict | None = None  # the most telling failure, up to its optimizer's first step
-    reached: bool = False  # since that optimizer's last step
-    ever_reached: bool = False
-    steps: int = 0
-    steps_reached: int = 0
-    counted_at: int = 0  # the pass after which its last step was counted
-
-    def add(self, verdict: Verdict) -> None:
-        self.latest = verdict
-        if verdict.status == "reachable" and verdict.cause is None:
-            self.reached = self.ever_reached = True
-            return
-        old, new = (
-            _VAGUENESS.get(v.cause, 0) if v and v.cause else 9 for v in (self.miss, verdict)
-        )
-        # On a tie, the pass just before its own step is the one that was meant to train it.
-        if new < old or (new == old and not self.steps):
-            self.miss = verdict
-
-
-def _has_grad(subject: Subject, held: Tensor) -> bool:
-    """As when set by hand, or by another rank. A flat parameter's is not the subject's own."""
-    return held.numel() == subject.values and held.grad is not None and has_values(held.grad)
 
 
 class History:
@@ -64,15 +30,15 @@ class History:
         self._unregistered: optimizers.Judged = []
         self.optimizers: list[Optimizer] = []
         self.passes = 0
+        self.idle_steps = 0  # before the first pass
         self.fault = ""
 
     def enrol(self, parameters: Sequence[Subject], strays: Sequence[Subject]) -> None:
         """Names stay, but what stands for them may change from pass to pass, as under FSDP."""
         for subjects, are_strays in ((parameters, False), (strays, True)):
             for subject in subjects:
-                self._records.setdefault(
-                    subject.name, Record(subject, are_strays)
-                ).subject = subject
+                fresh = Record(subject, are_strays, self.passes)
+                self._records.setdefault(subject.name, fresh).subject = subject
 
     def add_pass(
         self,
@@ -84,7 +50,12 @@ class History:
         """`only` is backward's `inputs=`."""
         self.passes += 1
         chosen = set(map(id, only))
-        records = [r for r in self._records.values() if not chosen or id(r.subject.value) in chosen]
+        records = []
+        for record in self._records.values():
+            if chosen and id(record.subject.value) not in chosen:
+                record.left_out = True
+            else:
+                records.append(record)
         diagnosis = Diagnosis(
             outputs, [record.subject for record in records], recorder, whole=True, models=models
         )
@@ -105,19 +76,25 @@ class History:
         own = [leaf for leaf in leaves if id(leaf) in names]
         self._unregistered = optimizers.unregistered_leaves(own, names, [])
 
+    def look_at_grads(self, optimizer: Optimizer) -> None:
+        """Before a step and after it: a closure fills .grad in between, and a hook may clear it."""
+        # Only torch's own optimizers are known to take their gradients from .grad.
+        is_torchs = type(optimizer).__module__.startswith("torch.optim")
+        filled = {
+            id(tensor)
+            for _, tensor in optimizers.held_by([optimizer])
+            if not is_torchs or tensor.grad is not None
+        }
+        for record in self._records.values():
+            record.had_grad |= id(record.subject.held) in filled
+
     def add_step(self, optimizer: Optimizer) -> None:
+        self.look_at_grads(optimizer)
         self._steps[id(optimizer)] += 1
         held = {id(tensor): tensor for _, tensor in optimizers.held_by([optimizer])}
         for record in self._records.values():
-            tensor = held.get(id(record.subject.held))
-            if tensor is None or record.counted_at == self.passes:
-                continue  # a wrapper's step, or no new pass
-            record.counted_at = self.passes
-            record.steps += 1
-            record.steps_reached += record.reached or (
-                not record.ever_reached and _has_grad(record.subject, tensor)
-            )
-            record.reached = False
+            if (tensor := held.get(id(record.subject.held))) is not None:
+                record.add_step(tensor, self.passes)
 
     def steps(self) -> tuple[int, int]:
         """The fewest and the most steps taken by the optimizers that the records wait for."""
@@ -133,13 +110,17 @@ class History:
         return min(counts), max(counts)
 
     def content(self) -> Content:
-        held, steps = optimizers.held_ids(*self.optimizers), self.steps()[1]
-        unheld = any(
-            id(r.subject.held) not in held and requires_grad(r.subject.value)
-            for r in self._records.values()
+        held, steps, records = (
+            optimizers.held_ids(*self.optimizers),
+            self.steps()[1],
+            self._records.values(),
         )
+        unheld = any(
+            id(r.subject.held) not in held and requires_grad(r.subject.value) for r in records
+        )
+        has_masters = unheld and any(r.is_master for r in records)
         judged = [
-            (r.subject, v) for r in self._records.values() if (v := self._verdict(r, held, unheld))
+            (r.subject, v) for r in records if (v := self._verdict(r, held, unheld, has_masters))
         ]
         trainable = any(verdict.cause is not Cause.FROZEN for _, verdict in judged)
         findings = tuple(
@@ -147,32 +128,39 @@ class History:
             for s, v in (*judged, *self._unregistered)
         )
         watched = f"Watched {counted(steps, 'optimizer step')}."
-        if not steps:
+        if self.idle_steps and not self.passes:
+            watched = f"Watched {counted(self.idle_steps, 'optimizer step')} and no backward pass."
+        elif not steps:
             passes = "pass" if self.passes == 1 else "passes"
             watched = f"Watched {self.passes:,} backward {passes} and no optimizer step."
         notes = [self.fault, watched, *(self._ignore.unmatched(findings) if self.passes else ())]
         return Content(findings, "parameter", notes=tuple(filter(None, notes)))
 
-    def _verdict(self, record: Record, held: set[int], model_has_unheld: bool) -> Verdict | None:
+    def _verdict(
+        self, record: Record, held: set[int], has_unheld: bool, has_masters: bool
+    ) -> Verdict | None:
         """None leaves the parameter out of the report."""
-        subject, is_held = record.subject, id(record.subject.held) in held
+        is_held, any_step = id(record.subject.held) in held, self._steps.total() > 0
+        is_trainable = requires_grad(record.subject.value)
+        if has_masters and record.is_master:
+            return None
         if record.steps_reached or record.reached:
-            if not is_held and self._steps.total():
-                return reached.not_in_optimizer(registered=True)
-            if record.miss and 0 < record.steps_reached < record.steps:
-                return REACHED.noting(
-                    reached.only_sometimes(record.steps_reached, record.steps, record.miss)
-                )
-            return REACHED
-        if record.miss is None or (
-            is_held and not record.steps and self._steps.total() and requires_grad(subject.value)
-        ):
+            if is_held or not any_step:
+                return record.when_reached()
+            return (
+                REACHED.noting(reached.MASTERS)
+                if has_masters
+                else reached.not_in_optimizer(registered=True)
+            )
+        if record.miss is None:
+            return idle.left_out() if record.left_out and record.steps and is_trainable else None
+        if is_held and is_trainable and any_step and not record.steps:
             return None  # its optimizer's turn never came
         if record.is_stray:
-            return optimizers.as_orphan(record.miss, model_has_unheld)
+            return optimizers.as_orphan(record.miss, has_unheld)
         if (
-            not is_held
-            and held
+            held
+            and not is_held
             and not self._judges_unheld
             and record.miss.cause is not Cause.FROZEN
         ):

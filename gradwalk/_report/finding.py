@@ -31,6 +31,7 @@ class Cause(str, enum.Enum):
     ZERO_GRADIENT = "zero-gradient"
     NON_LEAF = "non-leaf"
     NOT_IN_OPTIMIZER = "not-in-optimizer"
+    LEFT_OUT = "left-out"
     UNDETERMINED = "undetermined"
 
     def __str__(self) -> str:

@@ -119,13 +119,13 @@ def tracing() -> Iterator[None]:
 
 
 def before_backward(
-    notify: Callable[[tuple[Any, ...], tuple[Any, ...]], None],
+    notify: Callable[[tuple[Any, ...], tuple[Any, ...], bool], None],
 ) -> contextlib.AbstractContextManager[None]:
-    """Call `notify(outputs, inputs)` before each `.backward()` that is not part of another."""
+    """Call `notify(outputs, inputs, fills_grad)` before each pass that is not part of another."""
 
     def run(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1:
-            notify(outputs, args[3] if len(args) > 3 else ())
+        if torch._C._current_graph_task_id() == -1:
+            notify(outputs, args[3] if len(args) > 3 else (), bool(kwargs.get("accumulate_grad")))
         return original(outputs, *args, **kwargs)
 
     return wrapped(torch.autograd, "_engine_run_backward", run)

@@ -1,4 +1,4 @@
-"""None of its values reaches the output."""
+"""It has no part in the output, or in the backward pass."""
 
 from __future__ import annotations
 
@@ -58,6 +58,14 @@ def bypassed_by_attention() -> Verdict:
         Cause.UNUSED,
         "Never read: nn.MultiheadAttention takes the weight out of out_proj, and never calls it.",
         "Put the adapter on the attention module itself, not on its out_proj.",
+    )
+
+
+def left_out() -> Verdict:
+    return Verdict(
+        Cause.LEFT_OUT,
+        "Its optimizer stepped, but no backward pass had it among its `inputs`.",
+        "Add it to `inputs`, or leave that argument out. If it is not meant to train, freeze it.",
     )
 
 

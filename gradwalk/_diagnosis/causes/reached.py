@@ -83,6 +83,16 @@ def not_in_optimizer(registered: bool) -> Verdict:
     return Verdict(Cause.NOT_IN_OPTIMIZER, reason, fix, status="reachable")
 
 
+def cleared_before_step() -> Verdict:
+    return Verdict(
+        Cause.NOT_IN_OPTIMIZER,
+        "The graph leads to it, but its .grad was None at every step, so the optimizer skipped it.",
+        "Call zero_grad() before backward(), not between that and step(). If that is so already, "
+        "audit() with verify=True finds a Function or hook that drops the gradient.",
+        status="reachable",
+    )
+
+
 def crosses(node: str) -> str:
     if "Compiled" in node:
         return (
@@ -106,6 +116,10 @@ def only_sometimes(reached: int, steps: int, miss: Verdict) -> str:
 WAITS_FOR_FACTOR = (
     "The gradient is zero for now, since another factor is zero. That factor gets a gradient, so "
     "this ends with the first step, as in LoRA."
+)
+MASTERS = (
+    "No optimizer holds it, but one steps other tensors whose .grad is set by hand. They were "
+    "taken for its master copies."
 )
 INSIDE_CHECKPOINT = (
     "The gradient arrives through a reentrant checkpoint, so .backward() delivers it and "
