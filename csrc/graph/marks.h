@@ -1,41 +1,15 @@
 /// Two bits for each node that a walk cares about, found from the node's address alone.
 #pragma once
 
-#include <sys/mman.h>
-
+#include <algorithm>
+#include <array>
 #include <cstdint>
-#include <memory>
 #include <vector>
 
 #include "../torch_internals.h"
+#include "page_allocator.h"
 
 namespace gradwalk {
-
-/// Takes large blocks straight from the system. Asking glibc for one makes it first sort all the
-/// small chunks that the forward pass has freed, which can take longer than the walk.
-template <class T>
-struct PageAllocator {
-  using value_type = T;
-  static constexpr size_t kLarge = 1000;
-
-  PageAllocator() = default;
-  template <class U>
-  PageAllocator(const PageAllocator<U>&) {}
-  bool operator==(const PageAllocator&) const { return true; }
-  bool operator!=(const PageAllocator&) const { return false; }
-
-  T* allocate(size_t count) {
-    if (count * sizeof(T) < kLarge) return std::allocator<T>().allocate(count);
-    void* pages = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pages == MAP_FAILED) throw std::bad_alloc();
-    return static_cast<T*>(pages);
-  }
-  void deallocate(T* block, size_t count) {
-    if (count * sizeof(T) < kLarge) return std::allocator<T>().deallocate(block, count);
-    munmap(block, count * sizeof(T));
-  }
-};
 
 /// Note [Neighbours in the graph are neighbours in memory]
 /// Nodes made one after another mostly lie side by side. So this is a hash table of 16 kB stretches
@@ -50,6 +24,10 @@ class Marks {
     uint64_t wanted;
   };
 
+  Marks() { std::fill_n(slots_, kSmall, Stretch{}); }
+  Marks(const Marks&) = delete;
+  Marks& operator=(const Marks&) = delete;
+
   static uint64_t bit(const Node* node) { return uint64_t{1} << (place(node) % 64); }
 
   /// Valid until the next call.
@@ -57,7 +35,7 @@ class Marks {
     const uintptr_t number = place(node) / 64 + 1;  // 0 is a free slot
     Stretch* stretch = &find(number);
     if (!stretch->number) {
-      if (++size_ * 4 > slots_.size() * 3) {
+      if (++size_ * 4 > capacity_ * 3) {
         grow();
         stretch = &find(number);
       }
@@ -67,8 +45,9 @@ class Marks {
   }
 
  private:
-  using Table = std::vector<Stretch, PageAllocator<Stretch>>;
-
+  /// The first two sizes of the table lie inside this object. The first is quick to clear, and the
+  /// second holds a model of 10,000 nodes, whose whole walk is too short to pay for new pages.
+  static constexpr size_t kSmall = 32, kMedium = 1024;
   static constexpr size_t kSpacing = 256;
   static_assert(sizeof(Node) >= kSpacing, "two nodes must never share a bit");
 
@@ -76,22 +55,32 @@ class Marks {
 
   Stretch& find(uintptr_t number) {
     size_t at = (number * 0x9E3779B97F4A7C15ull) >> shift_;
-    while (slots_[at].number != number && slots_[at].number) at = (at + 1) & (slots_.size() - 1);
+    while (slots_[at].number != number && slots_[at].number) at = (at + 1) & (capacity_ - 1);
     return slots_[at];
   }
 
   void grow() {
-    const int doublings = slots_.size() < 512 ? 4 : 1;
-    Table old(slots_.size() << doublings);
-    old.swap(slots_);
-    shift_ -= doublings;
+    const c10::ArrayRef<Stretch> old(slots_, capacity_);
+    decltype(large_) former;
+    if (capacity_ == kSmall) {
+      slots_ = inside_.data() + kSmall;
+      std::fill_n(slots_, capacity_ = kMedium, Stretch{});
+    } else {
+      former.swap(large_);
+      large_.resize(capacity_ *= 2);
+      slots_ = large_.data();
+    }
+    shift_ = 64 - __builtin_ctzll(capacity_);
     for (const Stretch& stretch : old) {
       if (stretch.number) find(stretch.number) = stretch;
     }
   }
 
-  Table slots_ = Table(32);
-  int shift_ = 64 - 5;
+  std::array<Stretch, kSmall + kMedium> inside_;
+  std::vector<Stretch, PageAllocator<Stretch>> large_;
+  Stretch* slots_ = inside_.data();
+  size_t capacity_ = kSmall;
+  int shift_ = 64 - __builtin_ctzll(kSmall);
   size_t size_ = 0;
 };
 

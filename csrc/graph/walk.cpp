@@ -9,6 +9,7 @@
 #include "../gil.h"
 #include "marks.h"
 #include "node_type.h"
+#include "strides.h"
 
 namespace gradwalk {
 namespace {
@@ -39,33 +40,6 @@ class Horizon {
   uint64_t rank_ = UINT64_MAX;
   uint64_t sequence_ = UINT64_MAX;
   uint64_t thread_ = 0;
-};
-
-/// A narrow graph has few loads to overlap. But a loop made it, so nodes of one type tend to recur
-/// at even distances in memory. Where they do, this asks for the node that is some turns ahead.
-class Strides {
- public:
-  void guess_ahead(const Node& node, const NodeType& type) {
-    Track& track = tracks_[(reinterpret_cast<uintptr_t>(&type) * 0x9E3779B97F4A7C15ull) >> 57];
-    const auto here = reinterpret_cast<uintptr_t>(&node);
-    const uintptr_t leap = here - std::exchange(track.past[track.next], here);
-    track.next = track.next + 1 == kLookBack ? 0 : track.next + 1;
-    if (std::exchange(track.leap, leap) != leap) return;
-    internals::prefetch(reinterpret_cast<const Node*>(here + leap));
-    const auto edges = reinterpret_cast<uintptr_t>(node.next_edges().data());
-    __builtin_prefetch(reinterpret_cast<const void*>(edges + leap));
-  }
-
- private:
-  /// A whole number of turns if a type occurs 1, 2, 3, 4, 6 or 12 times in each.
-  static constexpr size_t kLookBack = 12;
-
-  struct Track {
-    uintptr_t leap;
-    size_t next;
-    uintptr_t past[kLookBack];
-  };
-  std::array<Track, 128> tracks_{};
 };
 
 /// Note [The walk waits for memory]
@@ -101,9 +75,11 @@ class Walk {
       const size_t size = take(batch);
       for (size_t i = 0; i < size; ++i) expand(*batch[i]);
       done += size;
-      if (done > kLongWalk && !released) {
-        released.emplace();
-        strides_.emplace();
+      if (done <= kLongWalk) continue;
+      if (!released) released.emplace();
+      if (size <= kNarrow) {
+        if (!strides_) strides_.emplace();
+        for (size_t i = 0; i < size; ++i) strides_->guess_ahead(*batch[i], type_of(*batch[i]));
       }
     }
     for (size_t i = 0; i < targets_.size(); ++i) {
@@ -116,8 +92,10 @@ class Walk {
 
  private:
   static constexpr size_t kBatch = 24;
-  /// Below this many edges, handing over the GIL costs more than the walk.
+  /// Below this many nodes, handing over the GIL costs more than the walk.
   static constexpr size_t kLongWalk = 4096;
+  /// Guessing ahead pays only in batches with so few loads of their own.
+  static constexpr size_t kNarrow = 2;
 
   struct Span {
     const Edge* begin;
@@ -163,7 +141,6 @@ class Walk {
   void expand(const Node& node) {
     const NodeType& type = type_of(node);
     if (type.kind != Kind::Plain) note(node, type);
-    if (strides_) strides_->guess_ahead(node, type);
     const edge_list& edges = node.next_edges();
     if (edges.empty() || horizon_.hides(node)) return;
     __builtin_prefetch(edges.data());

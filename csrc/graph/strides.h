@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "node_type.h"
+
+namespace gradwalk {
+
+/// A narrow graph has few loads to overlap. But a loop made it, so nodes of one type tend to recur
+/// at even distances in memory. Where they do, this asks for the node that is some turns ahead.
+class Strides {
+ public:
+  void guess_ahead(const Node& node, const NodeType& type) {
+    Track& track = tracks_[(reinterpret_cast<uintptr_t>(&type) * 0x9E3779B97F4A7C15ull) >> 57];
+    const auto here = reinterpret_cast<uintptr_t>(&node);
+    const uintptr_t leap = here - std::exchange(track.past[track.next], here);
+    track.next = track.next + 1 == kLookBack ? 0 : track.next + 1;
+    if (std::exchange(track.leap, leap) != leap) return;
+    internals::prefetch(reinterpret_cast<const Node*>(here + leap));
+    const auto edges = reinterpret_cast<uintptr_t>(node.next_edges().data());
+    __builtin_prefetch(reinterpret_cast<const void*>(edges + leap));
+  }
+
+ private:
+  /// A whole number of turns if a type occurs 1, 2, 3, 4, 6 or 12 times in each.
+  static constexpr size_t kLookBack = 12;
+
+  struct Track {
+    uintptr_t leap;
+    size_t next;
+    uintptr_t past[kLookBack];
+  };
+  std::array<Track, 128> tracks_{};
+};
+
+}  // namespace gradwalk
