@@ -2,7 +2,7 @@
 # Build and test on every supported torch, or on the TORCH:PYTHON pairs given. Each gets a
 # throwaway environment, without transformers and Lightning, whose tests then skip.
 set -uo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/.." || exit
 
 pairs=("$@")
 ((${#pairs[@]})) || pairs=(2.6:3.10 2.9:3.12 2.11:3.13 2.13:3.11 2.14:3.12 2.16:3.13)

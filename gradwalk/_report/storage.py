@@ -52,6 +52,8 @@ def load(text: str | bytes) -> Content:
     try:
         document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         version = document["schema_version"]
+        if not isinstance(version, int):
+            raise ValueError(f"its schema_version, {version!r}, is not an integer")
         if version == SCHEMA_VERSION:
             return Content(
                 tuple(map(_load_finding, document["findings"])),

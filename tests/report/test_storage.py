@@ -40,6 +40,7 @@ def test_what_a_release_wrote_opens_whole(path):
         ("report.json", ValueError, "not a gradwalk report"),
         ("[]", ValueError, "not a gradwalk report"),
         ('{"schema_version": 1}', ValueError, "lacks 'findings'"),
+        ('{"schema_version": "1"}', ValueError, "not an integer"),
         ('{"schema_version": 99}', ValueError, "Upgrade gradwalk"),
         ({}, TypeError, "text is of type dict"),
     ],
