@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from gradwalk._arguments import find_endpoints
-from gradwalk._diagnosis import optimizers
+from gradwalk._diagnosis import optimizers, outcome
 from gradwalk._diagnosis.findings import Ignore
 from gradwalk._diagnosis.history import History
 from gradwalk._diagnosis.subjects import check_model, parameters_of
@@ -54,7 +54,7 @@ class Watch:
     ) -> None:
         self._model, self._given, self._steps = model, given, steps
         self._program: Program | None = None
-        self._history = History(ignore, judges_unheld=model is not None)
+        self._history, self._ignore = History(), ignore
         self._hooks, self._step_hooks = contextlib.ExitStack(), contextlib.ExitStack()
         self._grad_calls = collections.deque[tuple[Any, Any]](maxlen=_MAX_GRAD_CALLS)
         self._trace: Trace | None = None
@@ -64,7 +64,10 @@ class Watch:
     @property
     def report(self) -> Report:
         """The findings so far; after the last watched step, the final ones."""
-        return self._final if self._final is not None else Report(self._history.content())
+        if self._final is not None:
+            return self._final
+        is_given = self._model is not None
+        return Report(outcome.of_all_steps(self._history, self._ignore, judges_unheld=is_given))
 
     def __enter__(self) -> Self:
         if self._home:
@@ -167,6 +170,10 @@ class Watch:
             history.optimizers.append(optimizer)
             self._program = None  # it may train another model
         history.add_step(optimizer)
+        # Else all that had a gradient would seem to feed the next loss, through the new weights.
+        if self._trace and (recorder := recorder_of(self._trace)):
+            for _, tensor in optimizers.held_by([optimizer]):
+                recorder.forget(tensor)
         fewest, most = history.steps()
         if fewest >= self._steps or most >= self._steps * _PATIENCE:
             self._end()

@@ -26,9 +26,8 @@ def test_never_reached_and_sometimes_reached_are_told_apart():
             optimizer.step()
         assert torch.autograd._engine_run_backward is backward
     assert failures(w.report) == {"cut.weight": "detached", "cut.bias": "detached"}
-    assert (
-        w.report.groups[0].file == __file__ and "only 1 of 3 steps" in w.report["rare.bias"].message
-    )
+    assert w.report.groups[0].file == __file__
+    assert "only 1 of 3 steps; in the others: unused" in w.report["rare.bias"].message
 
 
 def test_accumulation_and_closures_raise_no_alarm():
@@ -65,6 +64,48 @@ def test_a_gan_whose_critic_steps_more_often(broken, given):
     ] * broken
     assert "only" not in "".join(f.message for f in w.report.findings if f.ok)
     assert not broken or "fake.data" in str(w.report)
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize("freezes", [False, True])
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_gan_that_freezes_the_maker_or_clears_what_the_critics_turn_left(
+    broken, freezes, to_none
+):
+    model, _ = setup("maker", "critic")
+    for_maker, for_critic = (torch.optim.SGD(part.parameters(), 0.1) for part in model.values())
+    before = model.maker.weight.clone()
+    with watch(model, [for_maker, for_critic]) as w:
+        for step in range(15):
+            model.maker.requires_grad_(not freezes)
+            model.critic(model.maker(X)).sum().backward()
+            for_critic.step()
+            if step % 5 == 4:
+                model.maker.requires_grad_().zero_grad(to_none)
+                fake = model.maker(X)
+                model.critic(fake.detach() if broken else fake).sum().backward()
+                for_maker.step()
+    assert torch.equal(model.maker.weight, before) == broken
+    assert w.report["maker.weight"].cause == ("detached" if broken else None)
+
+
+def test_an_optimizer_that_never_steps_is_named():
+    model, _ = setup("a", "b")
+    given = [torch.optim.SGD(part.parameters()) for part in model.values()]
+    with watch(model, given) as w:
+        model.b(model.a(X)).sum().backward()
+        given[1].step()
+    assert "optimizer of a.weight, a.bias took no step" in str(w.report)
+
+
+def test_an_optimizer_made_anew_for_each_round_ends_the_watch():
+    model, _ = setup("a")
+    with watch(model) as w:
+        for _ in range(3):
+            model.a(X).sum().backward()
+            torch.optim.SGD(model.parameters()).step()
+        assert not _trace._open
+    assert w.report.ok and "3 optimizer steps" in str(w.report)
 
 
 def test_a_parameter_that_no_optimizer_holds():
@@ -134,15 +175,16 @@ def test_parameters_that_backward_is_told_to_leave_out():
     assert failures(report) == dict.fromkeys(unchanged, "left-out") and len(unchanged) == 2
 
 
+@pytest.mark.parametrize("to_none", [False, True])
 @pytest.mark.parametrize("too_soon", [False, True])
-def test_gradients_cleared_before_or_by_the_step(too_soon):
+def test_gradients_cleared_before_or_by_the_step(too_soon, to_none):
     model, optimizer = setup("a")
     optimizer.register_step_post_hook(lambda *_: optimizer.zero_grad())
 
     def step():
         model.a(X).sum().backward()
         if too_soon:
-            optimizer.zero_grad()
+            optimizer.zero_grad(to_none)
         optimizer.step()
 
     report, unchanged = watched(model, optimizer, step)

@@ -97,6 +97,12 @@ void bind_trace(py::module_& module) {
   py::class_<Recorder, Shared>(module, "Recorder", py::module_local())
       .def(py::init(&open_trace))
       .def("close", &detach)
+      .def("forget",
+           [](Recorder& self, py::handle tensor) {
+             const TensorImpl* impl = internals::unpack(tensor).unsafeGetTensorImpl();
+             std::lock_guard<std::mutex> lock(self.mutex);
+             self.ledger.forget(impl);
+           })
       .def("ops", &Recorder::ops)
       .def("truncated", &Recorder::truncated)
       .def("site",

@@ -39,6 +39,13 @@ bool Flow::is_cut(Id from, Role role, Id to) const {
   return !in.discrete && (out.discrete || (op.grad_off && !tape_.ops[in.op].grad_off));
 }
 
+/// A constant is written into a trainable tensor, as by an optimizer: the way of an earlier step.
+bool Flow::is_update(Id from, Id to) const {
+  const Op& op = tape_.maker(to);
+  return !tape_.values[from].grad && tape_.values[to].grad &&
+         (op.grad_off || op.kind == OpKind::Refresh);
+}
+
 bool Flow::is_cut_in_place(Id to) const {
   const Value& out = tape_.values[to];
   const OpKind kind = tape_.ops[out.op].kind;
@@ -65,6 +72,7 @@ void Flow::pass(Id from, Id to, bool cut, bool by_use) {
     Way way = later.way;
     way.next = to;
     way.doubts += op.kind == OpKind::Call;  // a Function need not use every argument
+    way.doubts += by_use && is_update(from, to);
     if (cut) {
       ++way.cuts;
       way.first_cut = to;

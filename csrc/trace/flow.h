@@ -61,6 +61,7 @@ class Flow {
 
  private:
   bool is_cut(Id from, Role role, Id to) const;
+  bool is_update(Id from, Id to) const;
   bool is_cut_in_place(Id to) const;
   void offer(Way& best, Way way) const;
   void pass(Id from, Id to, bool cut, bool by_use);

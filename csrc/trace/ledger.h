@@ -68,6 +68,8 @@ class Ledger {
   /// Lets go of a tensor, and returns its value for `adopt`.
   Id release(const TensorImpl* tensor);
   void adopt(const TensorImpl* tensor, Id value);
+  /// When it is next met, it will seem to be from before the trace.
+  void forget(const TensorImpl* tensor);
   void close();
 
   uint64_t thread_id() const { return thread_id_; }

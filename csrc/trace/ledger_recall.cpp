@@ -76,6 +76,11 @@ void Ledger::adopt(const TensorImpl* tensor, Id value) {
                           true};
 }
 
+void Ledger::forget(const TensorImpl* tensor) {
+  tensors_.erase(tensor);
+  memories_.erase(storage_of(tensor));
+}
+
 /// Note [Pins outlive the block]
 /// torch.utils.swap_tensors, which Module.to() may use, refuses a tensor that has a weak reference.
 /// So a closed trace lets go of leaves, and knows them by their address together with their memory.

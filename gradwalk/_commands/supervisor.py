@@ -11,6 +11,7 @@ from typing import Any
 from gradwalk import _ranks
 from gradwalk._commands import crash
 from gradwalk._commands.output import first_line, show, write_files
+from gradwalk._diagnosis import outcome
 from gradwalk._diagnosis.findings import Ignore
 from gradwalk._report import storage
 from gradwalk._report.content import Content
@@ -45,7 +46,7 @@ class Supervisor(Watch):
     def _explain(self, error: BaseException) -> None:
         recorder = recorder_of(self._trace) if self._trace else None
         with paused():
-            content = crash.diagnose(error, recorder, self._history.last_pass())
+            content = crash.diagnose(error, recorder, outcome.of_last_pass(self._history))
         store = self._store or default_store()
         if content is not None and (store is None or store.add("gradwalk/crashes", 1) == 1):
             print(file=sys.stderr)
@@ -90,7 +91,7 @@ class Supervisor(Watch):
     def _publish(self, report: Report, in_full: bool = False) -> None:
         content = report._content
         self.has_findings |= not report.ok
-        remarks = [note for note in content.notes if not note.startswith("Watched")]
+        remarks = [note for note in content.notes if not note.startswith(outcome.WATCHED)]
         has_notes = any(
             finding._detail.notes for finding in content.findings if finding.status == "reachable"
         )

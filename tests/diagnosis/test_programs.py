@@ -614,6 +614,14 @@ def mask_beside_a_detach(layer, x):
     return other()(h.detach())[keep]
 
 
+@program("detached")
+def detached_after_a_step_that_it_took_part_in(layer, x):
+    critic = other()
+    critic(layer(x)).sum().backward()
+    torch.optim.SGD(critic.parameters()).step()
+    return critic(layer(x).detach())  # <-
+
+
 @program("no-create-graph", "create_graph=True to jacobian()")
 def functional_jacobian(layer, x):
     return torch.autograd.functional.jacobian(lambda z: layer(z).tanh(), x)  # <-

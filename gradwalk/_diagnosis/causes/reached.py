@@ -86,9 +86,9 @@ def not_in_optimizer(registered: bool) -> Verdict:
 def cleared_before_step() -> Verdict:
     return Verdict(
         Cause.NOT_IN_OPTIMIZER,
-        "The graph leads to it, but its .grad was None at every step, so the optimizer skipped it.",
+        "The graph leads to it, but at every step its .grad was None or zeros.",
         "Call zero_grad() before backward(), not between that and step(). If that is so already, "
-        "audit() with verify=True finds a Function or hook that drops the gradient.",
+        "audit() with verify=True finds where the gradient is lost.",
         status="reachable",
     )
 
