@@ -90,13 +90,14 @@ def test_running_the_forward_leaves_no_sign():
 
 
 class Stateful(nn.Module):
-    """A cache that grows with its length beside it, and two states that carry a graph."""
+    """A cache with its length beside it, a start from the first batch, and carried graphs."""
 
     def __init__(self):
         super().__init__()
         self.layer, self.length = nn.Linear(3, 3), 1
         self.carrier = nn.Module()
-        self.carrier.last = torch.zeros(3)
+        self.carrier.last, self.extras, self.has_started = (torch.zeros(3),), [], False
+        self.carrier.register_buffer("start", torch.zeros(3))
         self.register_buffer("cache", torch.ones(1, 3))
         self.register_buffer("average", torch.zeros(3))
 
@@ -105,8 +106,12 @@ class Stateful(nn.Module):
             self.length = len(x)
             self.register_buffer("cache", torch.ones(len(x), 3).cumsum(0))
         h = (self.layer(x) + self.cache[torch.arange(len(x))]).sum(0)
-        self.carrier.last = self.carrier.last + h
-        return (self.average.mul_(0.9).add_(h) + self.carrier.last).sum()
+        if not self.has_started:
+            self.carrier.start.data.copy_(h)
+            self.has_started = True
+        self.carrier.last = (self.carrier.last[0] + h,)
+        self.extras.append(h * self.carrier.start)
+        return (self.average.mul_(0.9).add_(h) + self.carrier.last[0] + sum(self.extras)).sum()
 
 
 def test_the_next_step_is_that_of_a_model_that_was_never_audited():
@@ -116,6 +121,20 @@ def test_the_next_step_is_that_of_a_model_that_was_never_audited():
     losses = [each(x) for each in (model, untouched)]
     sum(losses).backward()
     assert torch.equal(*losses) and torch.equal(model.layer.bias.grad, untouched.layer.bias.grad)
+
+
+def test_a_model_that_sets_itself_up_stays_so():
+    model, calls = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), []
+
+    def forward():
+        if not hasattr(model, "is_hooked"):
+            model[0].register_forward_hook(lambda *_: calls.append(1))
+            model.double().is_hooked = True
+        return model(torch.rand(4, 3).double())
+
+    audit(model, forward)
+    forward()
+    assert len(calls) == 2
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -100,6 +100,11 @@ def _has_history(view: Any) -> bool:
         return False
 
 
+def is_fsdp1_wrapper(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+
+
 def reshard(model: nn.Module) -> None:
     """FSDP keeps the root's parameters whole until a backward pass, which an audit never runs."""
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from gradwalk._torch.distributed import ddp_bypassed, reshard
-from gradwalk._torch.modules import is_lazy, lacks_values, registered
+from gradwalk._torch.distributed import ddp_bypassed, is_fsdp1_wrapper, reshard
+from gradwalk._torch.modules import is_lazy, lacks_values
 
 T = TypeVar("T")
 
@@ -53,8 +53,14 @@ def random_state_kept(devices: set[torch.device]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Undo what the block does to buffers, and to the attributes that go with them."""
-    states = [_ModuleState(module) for module in model.modules()]
+    """Undo what the block does to buffers, and to the attributes that go with them.
+
+    A cache is a buffer with its length beside it, and one must not go back without the other. So
+    the names of all modules are bound as before or, if the model has set itself up, of none.
+    """
+    modules = [module for module in model.modules() if not is_fsdp1_wrapper(module)]
+    bindings, set_up = list(map(_Bindings, modules)), list(map(_set_up, modules))
+    lazy = [module for module in modules if any(map(is_lazy, module._buffers.values()))]
     contents = [
         _Content(buffer)
         for buffer in model.buffers()
@@ -63,53 +69,65 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for state in states:
-            state.restore()
+        if set_up == list(map(_set_up, modules)):
+            for each in bindings:
+                each.restore()
         for content in contents:
             content.restore()
+        for module in lazy:
+            if not any(map(is_lazy, module._buffers.values())):
+                getattr(module, "reset_running_stats", lambda: None)()
 
 
-class _ModuleState:
-    """What a module's names are bound to."""
+def _set_up(module: nn.Module) -> object:
+    """What a forward pass changes only for good, as when it builds a layer or puts in a hook."""
+    parameters = {
+        name: (is_lazy(parameter), parameter.dtype, parameter.device)
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    }
+    hooks = len(module._forward_hooks), len(module._forward_pre_hooks)
+    return parameters, list(module._modules.keys()), hooks, type(module)
+
+
+class _Bindings:
+    """What a module's names stand for."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._attributes = module, dict(vars(module))
         self._buffers = dict(module._buffers.items())
-        self._versions = _versions(self._buffers)
-        self._members = [name for name, _ in registered(module)]
-        self._is_lazy = any(map(is_lazy, self._buffers.values()))
+        self._transient = set(module._non_persistent_buffers_set)
+        self._containers = [
+            (value, value.copy())
+            for name, value in self._attributes.items()
+            if type(value) in (list, dict) and name not in ("_parameters", "_modules", "_buffers")
+        ]
 
     def restore(self) -> None:
-        module, attributes = self._module, vars(self._module)
-        if self._is_lazy or {name for name, _ in registered(module)} - {*self._members}:
-            # It has built itself, which cannot be undone.
-            if self._is_lazy and not any(map(is_lazy, module.buffers())):
-                getattr(module, "reset_running_stats", lambda: None)()
-            return
-        # A cache is a buffer with its length beside it: one must not go back without the other.
-        # Elsewhere an attribute may stand for work that stays done, such as a hook put in.
-        buffers = dict(module._buffers.items())
-        if _versions(buffers) != self._versions:
-            for name in attributes.keys() - self._attributes.keys():
-                del attributes[name]
-            attributes.update(self._attributes)
-            for name in buffers.keys() - self._buffers.keys():
-                del module._buffers[name]
-            for name, buffer in self._buffers.items():
-                module._buffers[name] = buffer
-        for name, before in self._attributes.items():
-            # A state that is carried from batch to batch would bring this graph into the next.
-            if isinstance(now := attributes.get(name), Tensor) and now.requires_grad:
-                attributes[name] = before
+        module = self._module
+        _refill(vars(module), self._attributes)
+        _refill(module._buffers, self._buffers)
+        module._non_persistent_buffers_set.intersection_update(self._transient)
+        module._non_persistent_buffers_set.update(self._transient)
+        # Others may share a container, so it is left alone unless it would keep the graph.
+        for container, before in self._containers:
+            if not _with_grad(container) <= _with_grad(before):
+                if isinstance(container, list):
+                    container[:] = before
+                else:
+                    _refill(container, before)
 
 
-def _versions(buffers: Mapping[str, Tensor | None]) -> dict[str, tuple[int, int]]:
-    def version(buffer: Tensor | None) -> int:
-        if buffer is None or is_lazy(buffer) or buffer.is_inference():
-            return 0
-        return buffer._version
+def _refill(table: Any, before: dict[Any, Any]) -> None:
+    for name in set(table.keys()) - before.keys():
+        del table[name]
+    for name, value in before.items():
+        table[name] = value
 
-    return {name: (id(buffer), version(buffer)) for name, buffer in buffers.items()}
+
+def _with_grad(container: list[Any] | dict[Any, Any]) -> set[int]:
+    members = container.values() if isinstance(container, dict) else container
+    return {id(member) for member in members if isinstance(member, Tensor) and member.requires_grad}
 
 
 class _Content:
