@@ -244,6 +244,14 @@ def test_a_fault_of_gradwalks_does_not_stop_the_program(monkeypatch):
     assert model.a.bias.grad is not None and "ZeroDivisionError" in str(w.report)
 
 
+def test_watches_that_end_out_of_order_leave_no_hook():
+    backward = torch.autograd._engine_run_backward
+    watches = [watch(setup("a")[0]).__enter__() for _ in range(2)]
+    for each in watches:
+        each.__exit__()
+    assert torch.autograd._engine_run_backward is backward
+
+
 def test_bad_arguments():
     model, optimizer = setup("a")
     with pytest.raises(ValueError, match="steps is 0"):

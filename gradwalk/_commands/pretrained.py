@@ -110,7 +110,9 @@ def task_of(config: Any) -> str:
             return task
     if getattr(config, "is_decoder", False) and "causal-lm" in autos:
         return "causal-lm"
-    if not autos:
+    # Of a model such as Whisper, the causal head would be the decoder alone.
+    is_half = getattr(config, "is_encoder_decoder", False) and list(autos) == ["causal-lm"]
+    if not autos or is_half:
         raise CannotRun(
             f"a {config.model_type} model is none of {', '.join(_AUTO_CLASSES)}. "
             "Call gradwalk.audit() in Python, with a batch of your own."

@@ -25,6 +25,8 @@ def advice(model: nn.Module, parameters: list[Subject], findings: Sequence[Findi
         f.status for s, f in zip(parameters, findings, strict=False) if id(s.held) in waited_for
     ]
     setting = f"It is {'on' if ddp.find_unused_parameters else 'off'}."
+    if ddp.static_graph:
+        setting += " With static_graph, DDP does without it while every batch uses the same ones."
     if missed := statuses.count("unreachable"):
         return [
             "DDP: this batch needs find_unused_parameters=True, for "

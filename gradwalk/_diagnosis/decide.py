@@ -16,6 +16,7 @@ from gradwalk._diagnosis.subjects import Subject, described
 from gradwalk._diagnosis.verdict import REACHED, Verdict, at, label, node_label
 from gradwalk._engine import EngineUnavailable
 from gradwalk._native import C
+from gradwalk._report.finding import Cause
 from gradwalk._torch.modules import is_lazy
 
 
@@ -140,7 +141,7 @@ class Diagnosis:
             return severed.raises(facts.raiser.name, self._op_of(facts.raiser))
         notes = [reached.STALE_ACCUMULATOR] if facts.stale else []
         if facts.opaque and observed is None and not self.graph.has_checkpoint():
-            notes.append(reached.crosses(facts.opaque.name))
+            notes += reached.crosses(facts.opaque.name)
         is_zero = observed.gradient == "zeros" if observed else facts.fed and not facts.live
         if is_zero and observed and observed.passing:
             notes.append(reached.WAITS_FOR_FACTOR)
@@ -255,13 +256,16 @@ class Diagnosis:
             return stand_ins.stale_reference(twin[1], twin[0])
         else:
             verdict = _unused(self.home_of(subject.value), self.evidence)
-            if lead.escape is not None:
-                verdict = idle.only_looked_at(verdict)
-        if lead.escape is not None and self.evidence.number_may_return(lead.escape):
-            if not self.evidence.sources_readable:
-                return unknown.undetermined("number")
-            return verdict.noting(idle.may_return(self.evidence.op(lead.escape)))
-        return verdict
+        escape = self._op(lead.escape)
+        if escape is None or (escape.name == "pickle" and verdict.cause is Cause.UNUSED):
+            return verdict  # a checkpoint holds every parameter
+        if verdict.cause is Cause.UNUSED:
+            verdict = idle.only_looked_at(verdict)
+        if not self.evidence.number_may_return(escape.number):
+            return verdict
+        if not self.evidence.sources_readable:
+            return unknown.undetermined("number")
+        return verdict.noting(idle.may_return(escape))
 
 
 def _unused(home: Home | None, evidence: Evidence) -> Verdict:

@@ -15,6 +15,8 @@ from torch.nn.utils import _named_member_accessor
 from gradwalk._native import C
 from gradwalk._torch.modules import named_parameters
 
+_retired: dict[object, object] = {}
+
 
 @contextlib.contextmanager
 def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
@@ -30,8 +32,10 @@ def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[No
         yield
     finally:
         active = False
-        if getattr(owner, name) is wrapper:  # else another wrapper has since been put around it
-            setattr(owner, name, original)
+        _retired[wrapper] = original
+        # Another wrapper may have been put around it since; the last to end takes them all off.
+        while (outermost := getattr(owner, name)) in _retired:
+            setattr(owner, name, _retired.pop(outermost))
 
 
 def _never_compile(*codes: CodeType) -> None:

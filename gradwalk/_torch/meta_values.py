@@ -33,9 +33,11 @@ class _Twin(NamedTuple):
 
 
 class _Literals(TorchFunctionMode):
-    """torch.tensor(data, device="meta") drops the data before any op can see it."""
+    """Where no op is asked: torch.tensor(data, device="meta"), and f"{index}" for a meta tensor."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__format__ and args[0].is_meta and args[0].dim() == 0:
+            return format(args[0].item(), *args[1:])
         result = func(*args, **(kwargs or {}))
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and result.is_meta:
             data = args[-1] if args else kwargs["data"]

@@ -1,4 +1,4 @@
-"""Modules and tensors."""
+"""What a module holds, and under which names."""
 
 from __future__ import annotations
 

@@ -42,8 +42,8 @@ def unused(module_ran: bool | None) -> Verdict:
             "Never read in the traced forward pass, since the module that owns it was not called."
         )
         fix = (
-            "Call the module, or give the input that makes it run. If it is not needed, remove "
-            "or freeze it."
+            "Call the module, on the traced thread, or give the input that makes it run. If it is "
+            "not needed, remove or freeze it."
         )
     return Verdict(Cause.UNUSED, reason, fix)
 

@@ -93,18 +93,20 @@ def cleared_before_step() -> Verdict:
     )
 
 
-def crosses(node: str) -> str:
+def crosses(node: str) -> list[str]:
+    if node == "RegisterPostBackwardFunctionBackward":  # FSDP's own, which drops nothing
+        return []
+    if node == "DifferentiableGraphBackward":
+        return ["Every path crosses a TorchScript region. verify=True looks for zeros behind it."]
     if "Compiled" in node:
-        return (
+        return [
             f"Every path crosses a compiled region ({node}), which can hide a cut. To look inside, "
             "give audit() a function that runs the model."
-        )
-    if node == "DifferentiableGraphBackward":
-        return "Every path crosses a TorchScript region. verify=True looks for zeros behind it."
-    return (
+        ]
+    return [
         f"Every path crosses a custom Function ({node}), whose backward may return None or zeros. "
         "verify=True asks the engine."
-    )
+    ]
 
 
 def only_sometimes(reached: int, steps: int, miss: Verdict) -> str:
