@@ -10,7 +10,8 @@ import gradwalk
 from benchmarks import graphs, measure
 
 WORKLOADS = {
-    "GPT-2, 12 layers of width 128, 4 x 64 tokens": ("gpt2", 12),
+    "GPT-2, 12 layers of width 128, 4 x 64 tokens": ("gpt2", 4, 64),
+    "the same, 1 x 32 tokens": ("gpt2", 1, 32),
     "LSTMCell, 2,000 steps": ("lstm_cell", 2000),
     "20,000 one-element ops": ("chain", 20_000),
 }
@@ -26,9 +27,9 @@ def _inside(
     return measure.timed(block)
 
 
-def overhead(name: str, size: int) -> dict[str, float]:
+def overhead(name: str, *size: int) -> dict[str, float]:
     """Median ratios to the plain forward pass just before. Opening and closing are included."""
-    forward = getattr(graphs, name)(size).forward
+    forward = getattr(graphs, name)(*size).forward
     before = statistics.median(measure.timed(forward) for _ in range(15))
     _inside(gradwalk.trace, forward)
     pairs = [(measure.timed(forward), _inside(gradwalk.trace, forward)) for _ in range(31)]
