@@ -36,9 +36,11 @@ def link(
     reader = taint.Reader([file.tree for file in files.values()])
     for number, frame in escapes.items():
         nodes, is_exact = files[frame.code.co_filename].nodes_at(frame)
+        if not is_exact:  # a call that is known to leave torch, or else any, as math.sqrt(x) may
+            calls = [node for node in nodes if isinstance(node, ast.Call)]
+            nodes = [*([c for c in calls if taint.name_of(c.func) in _ESCAPES] or calls)]
         for node in nodes:
-            if is_exact or (isinstance(node, ast.Call) and taint.name_of(node.func) in _ESCAPES):
-                reader.seeds[node] |= {(number, ())}
+            reader.seeds[node] |= {(number, ())}
     try:
         reader.run()
     except RecursionError:  # generated code, nested beyond reason
