@@ -20,11 +20,13 @@ from gradwalk._native import C
 from gradwalk._report.content import Content
 from gradwalk._report.finding import Cause
 from gradwalk._report.report import Report
-from gradwalk._torch.state import buffers_kept, run_undisturbed
+from gradwalk._torch.compiler import uncompiled
+from gradwalk._torch.state import buffers_kept, undisturbed
 from gradwalk._trace import Trace, call_traced, paused, recorder_of
 from gradwalk._trace import trace as new_trace
 
 
+@uncompiled
 def audit(
     model: nn.Module,
     outputs: object,
@@ -58,13 +60,11 @@ def audit(
     if callable(outputs) and trace is not None:
         raise ValueError("trace is given, but audit traces a function itself. Leave trace out.")
 
-    def run_and_audit(function: Callable[[], object]) -> Content:
-        result, own = _traced(function)
-        return _audited(model, result, given, terms, patterns, own, verify, whole=True)
-
     def on_this_rank() -> Content:
         if callable(outputs):
-            return run_undisturbed(model, lambda: run_and_audit(outputs))
+            with undisturbed(model):
+                result, own = _traced(outputs)
+                return _audited(model, result, given, terms, patterns, own, verify, whole=True)
         with buffers_kept(model) if verify else contextlib.nullcontext():
             return _audited(model, outputs, given, terms, patterns, recorder, verify)
 

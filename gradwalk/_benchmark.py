@@ -13,6 +13,7 @@ from torch import Tensor
 from gradwalk._arguments import Endpoint, flatten_outputs, parse_inputs, requires_grad
 from gradwalk._engine import Engine, EngineUnavailable
 from gradwalk._native import C
+from gradwalk._torch.compiler import uncompiled
 
 #: A chain of 30,000 nodes with Python objects is still freed on an 8 MB stack; 100,000 is not.
 _DEEPEST_FOR_PYTHON = 10_000
@@ -36,6 +37,7 @@ class Timings:
         return "\n".join(rows)
 
 
+@uncompiled
 def benchmark(outputs: object, inputs: object) -> Timings:
     """Time `reachable(outputs, inputs)` beside `autograd.grad` and a walk written in Python.
 

@@ -13,9 +13,11 @@ from gradwalk._diagnosis.subjects import Subject, described, subjects_of
 from gradwalk._native import C
 from gradwalk._report.content import Content
 from gradwalk._report.report import Report
+from gradwalk._torch.compiler import uncompiled
 from gradwalk._trace import Trace, paused, recorder_of
 
 
+@uncompiled
 def explain(
     outputs: object, inputs: object, *, trace: Trace | None = None, verify: bool = False
 ) -> Report:

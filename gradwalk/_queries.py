@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradwalk._arguments import ENDPOINT, Endpoint, flatten_outputs, parse_inputs
 from gradwalk._native import C
+from gradwalk._torch.compiler import uncompiled
 from gradwalk._torch.distributed import any_in_fsdp
 
 
@@ -82,6 +83,7 @@ def reachable(
 ) -> NamedAnswers: ...
 @overload
 def reachable(outputs: object, inputs: Iterable[Endpoint]) -> Answers: ...
+@uncompiled
 def reachable(outputs: object, inputs: object) -> bool | Answers | NamedAnswers:
     """Tell whether a gradient from `outputs` will arrive at `inputs`, with no backward pass.
 
@@ -115,9 +117,10 @@ def _warn_if_hidden(hidden_by: str, inputs: list[Endpoint], answers: list[bool])
         hidden_by = "fsdp"
     if reason := _HIDDEN_BY.get(hidden_by):
         message = f".backward() may deliver a gradient that the graph does not show: {reason}"
-        warnings.warn(message, HiddenGraphWarning, stacklevel=3)
+        warnings.warn(message, HiddenGraphWarning, stacklevel=4)
 
 
+@uncompiled
 def leaves(outputs: object) -> list[Tensor]:
     """List the leaf tensors that `outputs` reach, nearest first, each once.
 
@@ -130,6 +133,7 @@ def leaves(outputs: object) -> list[Tensor]:
     return C.Graph(flatten_outputs(outputs)).leaves()
 
 
+@uncompiled
 def path(outputs: object, input: Endpoint) -> tuple[Step, ...] | None:
     """Find a shortest chain of nodes from `outputs` to `input`, or None if there is none.
 
@@ -149,6 +153,7 @@ def path(outputs: object, input: Endpoint) -> tuple[Step, ...] | None:
     return tuple(map(Step._make, C.Graph(roots).path([input]))) if answers[0] else None
 
 
+@uncompiled
 def stats(outputs: object) -> Stats:
     """Measure the graph behind `outputs`. Accumulators count as nodes.
 

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from gradwalk._native import C
 from gradwalk._torch import frames, hooks
+from gradwalk._torch.compiler import uncompiled
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class Trace:
         """Whether recording stopped early, at `max_ops`."""
         return self._recorder is not None and self._recorder.truncated()
 
+    @uncompiled
     def __enter__(self) -> Trace:
         if self._recorder is not None:
             raise RuntimeError("A trace records once. Call gradwalk.trace() again for another.")
@@ -55,6 +57,7 @@ class Trace:
             raise
         return self
 
+    @uncompiled
     def __exit__(self, *exception: object) -> None:
         with _lock:
             if self._recorder is not None:

@@ -23,6 +23,7 @@ from gradwalk._diagnosis.history import History
 from gradwalk._diagnosis.subjects import check_model, parameters_of
 from gradwalk._program import Program, live_optimizers
 from gradwalk._report.report import Report
+from gradwalk._torch.compiler import uncompiled
 from gradwalk._torch.hooks import before_backward
 from gradwalk._trace import Trace, paused, recorder_of
 
@@ -108,6 +109,7 @@ class Watch:
     def _guarded(self, action: Callable[..., None]) -> Callable[..., None]:
         """A fault here must not take the program down."""
 
+        @uncompiled
         def hook(*args: Any) -> None:
             if self._final is not None or (os.getpid(), threading.get_ident()) != self._home:
                 return

@@ -10,6 +10,7 @@ from gradwalk._diagnosis.subjects import Subject, subjects_of
 from gradwalk._explain import explained
 from gradwalk._report.names import Folder, counted
 from gradwalk._report.report import Report
+from gradwalk._torch.compiler import uncompiled
 from gradwalk._trace import Trace, paused, recorder_of
 
 __all__ = ["assert_reachable", "assert_unreachable"]
@@ -17,6 +18,7 @@ __all__ = ["assert_reachable", "assert_unreachable"]
 __unittest = True  # unittest leaves this module's frames out of tracebacks
 
 
+@uncompiled
 def assert_reachable(outputs: object, inputs: object, *, trace: Trace | None = None) -> None:
     """Fail unless a gradient from `outputs` arrives at every input.
 
@@ -41,6 +43,7 @@ def assert_reachable(outputs: object, inputs: object, *, trace: Trace | None = N
         raise AssertionError(str(report))
 
 
+@uncompiled
 def assert_unreachable(outputs: object, inputs: object, *, trace: Trace | None = None) -> None:
     """Fail if a gradient may arrive at any input, and show the path that leaks.
 

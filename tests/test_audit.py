@@ -167,9 +167,17 @@ def test_an_audit_from_inside_compiled_code():
 
     @torch.compile(backend="eager")
     def check(x):
-        return audit(model, lambda: model.b(model.a(x).detach()))
+        y = model.b(model.a(x).detach())
+        reports = audit(model, lambda: model.b(model.a(x).detach())), gradwalk.explain(y, model)
+        return *reports, gradwalk.reachable(y, model)
 
-    assert failures(check(X)) == {"a.weight": "detached", "a.bias": "detached"}
+    audited, explained, answers = check(X)
+    assert failures(audited) == {"a.weight": "detached", "a.bias": "detached"}
+    assert (
+        set(failures(explained))
+        == {n for n, hit in answers.items() if not hit}
+        == set(failures(audited))
+    )
 
 
 def test_a_parameter_converted_after_wrapping_is_named():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from types import CodeType
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import _named_member_accessor
 
 from gradwalk._native import C
+from gradwalk._torch.compiler import never_compile
 from gradwalk._torch.modules import named_parameters
 
 _retired: dict[object, object] = {}
@@ -26,7 +26,7 @@ def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[No
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs) if active else original(*args, **kwargs)
 
-    _never_compile(wrapper.__code__, around.__code__)
+    never_compile(wrapper.__code__, around.__code__)
     setattr(owner, name, functools.update_wrapper(wrapper, original))
     try:
         yield
@@ -36,16 +36,6 @@ def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[No
         # Another wrapper may have been put around it since; the last to end takes them all off.
         while (outermost := getattr(owner, name)) in _retired:
             setattr(owner, name, _retired.pop(outermost))
-
-
-def _never_compile(*codes: CodeType) -> None:
-    frames: Any = torch._C._dynamo.eval_frame
-    for code in codes:
-        if hasattr(frames, "skip_code"):
-            frames.skip_code(code)
-        else:
-            skip = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 def _enter_block(original: Any, block: Any) -> Any:
@@ -107,7 +97,7 @@ def _swap_tensors(original: Any, t1: Tensor, t2: Tensor) -> None:
 def tracing() -> Iterator[None]:
     """Report switches of grad mode and swaps of parameters to the traces of the thread."""
     registry = nn.modules.module
-    _never_compile(_register_parameter.__code__, _register_module.__code__, _note_swap.__code__)
+    never_compile(_register_parameter.__code__, _register_module.__code__, _note_swap.__code__)
     with contextlib.ExitStack() as stack:
         for block in (torch.no_grad, torch.set_grad_enabled, torch.inference_mode):
             stack.enter_context(wrapped(block, "__enter__", _enter_block))

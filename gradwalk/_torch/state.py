@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradwalk._torch.compiler import forced_eager
 from gradwalk._torch.distributed import ddp_bypassed, is_fsdp1_wrapper, reshard
 from gradwalk._torch.modules import is_lazy, lacks_values
 
-T = TypeVar("T")
 
-
-def run_undisturbed(model: nn.Module, function: Callable[[], T]) -> T:
+@contextlib.contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
     """Run the model's code as it was written, and leave no sign of it."""
     devices = {parameter.device for parameter in model.parameters()}
     if torch.cuda.is_initialized():
@@ -28,17 +28,9 @@ def run_undisturbed(model: nn.Module, function: Callable[[], T]) -> T:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
         for manager in (random_state_kept(devices), buffers_kept(model), ddp_bypassed()):
             stack.enter_context(manager)
+        stack.enter_context(forced_eager())
         stack.callback(reshard, model)
-        if "torch._dynamo" not in sys.modules:
-            return function()
-        # The stance cannot be set inside a compiled region, where the caller may be.
-        result: T = torch.compiler.disable(_eagerly)(function)
-        return result
-
-
-def _eagerly(function: Callable[[], T]) -> T:
-    with torch.compiler.set_stance("force_eager"):
-        return function()
+        yield
 
 
 @contextlib.contextmanager

@@ -1,0 +1,51 @@
+"""Keep torch.compile out of gradwalk's code, without the seconds that importing it takes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, TypeVar, cast
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+__unittest = True  # unittest leaves this module's frames out of tracebacks
+
+_FRAMES: Any = torch._C._dynamo.eval_frame
+
+
+def never_compile(*codes: CodeType) -> None:
+    for code in codes:
+        if hasattr(_FRAMES, "skip_code"):
+            _FRAMES.skip_code(code)
+        else:
+            skip = _FRAMES._FrameAction.SKIP
+            _FRAMES.set_code_exec_strategy(code, _FRAMES._FrameExecStrategy(skip, skip))
+
+
+def uncompiled(function: F) -> F:
+    """As torch.compiler.disable: a compiled caller breaks its graph here, and this runs as is."""
+    set_compiler = _FRAMES.set_eval_frame
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        compiler = set_compiler(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_compiler(compiler)
+
+    vars(wrapper)["_torchdynamo_disable"] = True
+    never_compile(wrapper.__code__)
+    return cast(F, functools.update_wrapper(wrapper, function))
+
+
+def forced_eager() -> contextlib.AbstractContextManager[None]:
+    """Run compiled functions and modules as they were written. Needs an `uncompiled` caller."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return cast(contextlib.AbstractContextManager[None], torch.compiler.set_stance("force_eager"))
