@@ -147,8 +147,12 @@ def test_lazy_layers_and_nested_buffers():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)])
-def test_torchscript(convert):
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("traces", [False, True])
+def test_torchscript(traces):
+    def convert(module):
+        return torch.jit.trace(module, X) if traces else torch.jit.script(module)
+
     model = convert(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval())
     outer = nn.ModuleDict({"cut": model, "head": convert(nn.Linear(3, 3))})
 
