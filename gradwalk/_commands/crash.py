@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwalk._arguments import Endpoint, find_endpoints
+from gradwalk._arguments import Endpoint, find_endpoints, requires_grad
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.findings import Ignore, parameter_finding
 from gradwalk._diagnosis.subjects import Subject, parameters_of
@@ -114,7 +114,7 @@ def _audited(
     if not subjects:
         return None
     diagnosis = Diagnosis(outputs, subjects, recorder, whole=True)
-    trainable = any(isinstance(s.value, Tensor) and s.value.requires_grad for s in subjects)
+    trainable = any(requires_grad(s.value) for s in subjects)
     pairs = zip(subjects, diagnosis.verdicts(), strict=True)
     findings = tuple(parameter_finding(s, verdict, Ignore(()), trainable) for s, verdict in pairs)
     return Content(findings, "parameter", notes=tuple(diagnosis.notes))

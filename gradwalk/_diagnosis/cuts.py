@@ -62,9 +62,8 @@ def name_cut(evidence: Evidence, way: list[Op]) -> Verdict:
         "_aot_autograd" in code.co_filename or "_dynamo" in code.co_filename
         for code in op.site.plumbing
     ):
-        return unknown.undetermined(
-            "compiled"
-        )  # it turns grad mode off wherever it has found a cut
+        # The compiler turns grad mode off wherever it has found a cut.
+        return unknown.undetermined("compiled")
     if op.grad_off:
         return severed.no_grad(op)
     if op.name == "set_":

@@ -59,13 +59,12 @@ class History:
         for record, verdict in zip(records, diagnosis.verdicts(), strict=True):
             record.add(verdict)
         if self.passes == 1:
-            self._find_unregistered(diagnosis.graph.leaves(), models)
+            self._find_unregistered(diagnosis, models)
 
-    def _find_unregistered(self, leaves: list[Tensor], models: Sequence[nn.Module]) -> None:
-        subjects = [record.subject for record in self.records]
-        known = {id(tensor) for subject in subjects for tensor in (subject.value, subject.held)}
-        known |= optimizers.held_ids(*self.optimizers)
-        leaves = [leaf for leaf in leaves if id(leaf) not in known]
+    def _find_unregistered(self, diagnosis: Diagnosis, models: Sequence[nn.Module]) -> None:
+        held = optimizers.held_ids(*self.optimizers)
+        leaves = optimizers.other_leaves(diagnosis, (record.subject for record in self.records))
+        leaves = [leaf for leaf in leaves if id(leaf) not in held]
         names: dict[int, str] = {}
         for model in models if leaves else ():
             names |= optimizers.attribute_names(model)
@@ -73,25 +72,26 @@ class History:
         own = [leaf for leaf in leaves if id(leaf) in names]
         self.unregistered = optimizers.unregistered_leaves(own, names, [])
 
+    def _held_by(self, optimizer: Optimizer) -> list[tuple[Record, Tensor]]:
+        held = {id(tensor): tensor for _, tensor in optimizers.held_by([optimizer])}
+        return [(r, held[id(r.subject.held)]) for r in self.records if id(r.subject.held) in held]
+
     def look_at_grads(self, optimizer: Optimizer) -> None:
         """Before a step and after it: a closure fills .grad in between, and a hook may clear it."""
-        held = {id(tensor): tensor for _, tensor in optimizers.held_by([optimizer])}
-        records = [record for record in self.records if id(record.subject.held) in held]
+        pairs = self._held_by(optimizer)
         # Only torch's own optimizers are known to take their gradients from .grad.
         is_torchs = type(optimizer).__module__.startswith("torch.optim")
-        for record in records:
-            record.look_at_grad(held[id(record.subject.held)] if is_torchs else None)
-        any_values = any(record.had_values for record in records)
-        for record in records:
+        for record, tensor in pairs:
+            record.look_at_grad(tensor if is_torchs else None)
+        any_values = any(record.had_values for record, _ in pairs)
+        for record, _ in pairs:
             record.others_had_values |= any_values
 
     def add_step(self, optimizer: Optimizer) -> None:
         self.look_at_grads(optimizer)
         self._steps[id(optimizer)] += 1
-        held = {id(tensor): tensor for _, tensor in optimizers.held_by([optimizer])}
-        for record in self.records:
-            if (tensor := held.get(id(record.subject.held))) is not None:
-                record.add_step(tensor, self.passes)
+        for record, tensor in self._held_by(optimizer):
+            record.add_step(tensor, self.passes)
 
     def stepped(self) -> set[int]:
         """The ids of the tensors whose optimizer has taken a step."""

@@ -55,6 +55,12 @@ def strays(parameters: Sequence[Subject], optimizers: Iterable[Optimizer]) -> li
     return list(found.values())
 
 
+def other_leaves(diagnosis: Diagnosis, subjects: Iterable[Subject]) -> list[Tensor]:
+    """The leaves that the outputs reach, and that stand for none of the subjects."""
+    known = {id(tensor) for subject in subjects for tensor in (subject.value, subject.held)}
+    return [leaf for leaf in diagnosis.graph.leaves() if id(leaf) not in known]
+
+
 def attribute_names(model: nn.Module) -> dict[int, str]:
     """By id, the tensors that the model keeps without having registered them."""
     names = {}
@@ -80,21 +86,20 @@ def judge(
     revised = [
         (subject, unapplied(subject, verdict, held)) for subject, verdict in judged[:parameters]
     ]
-    known = {id(tensor) for subject, _ in judged for tensor in (subject.value, subject.held)}
-    leaves = [leaf for leaf in diagnosis.graph.leaves() if id(leaf) not in known]
+    leaves = other_leaves(diagnosis, diagnosis.subjects)
     names = attribute_names(model) if leaves or len(judged) > parameters else {}
 
     for subject, verdict in judged[parameters:]:
         is_attribute = id(subject.value) in names
         subject.name = names.get(id(subject.value), subject.name)
-        if verdict.status == "reachable" and verdict.cause is None:
+        if verdict.is_sound:
             continue  # another model's, or the loss's own
         revised.append((subject, verdict if is_attribute else as_orphan(verdict, bool(unheld))))
     return revised + unregistered_leaves(leaves, names, notes)
 
 
 def unapplied(subject: Subject, verdict: Verdict, held: set[int]) -> Verdict:
-    if verdict.status == "reachable" and verdict.cause is None and id(subject.held) not in held:
+    if verdict.is_sound and id(subject.held) not in held:
         return reached.not_in_optimizer(registered=True)
     return verdict
 

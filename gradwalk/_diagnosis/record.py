@@ -43,7 +43,7 @@ class Record:
 
     def add(self, verdict: Verdict) -> None:
         self.latest = verdict
-        if verdict.status == "reachable" and verdict.cause is None:
+        if verdict.is_sound:
             self.reached = self.ever_reached = True
             return
         old, new = (

@@ -49,9 +49,7 @@ def by_term(
         # A checkpoint hides some parameters from the graph.
         if found and (not indices or graph.has_checkpoint()):
             verdicts = Diagnosis(found, trainable, recorder, whole).verdicts()
-            indices = [
-                i for i, v in enumerate(verdicts) if v.status == "reachable" and v.cause is None
-            ]
+            indices = [i for i, v in enumerate(verdicts) if v.is_sound]
         trained[name] = tuple(trainable[i].name for i in indices)
         if not indices:
             verdict = _commonest(verdicts) or frozen.constant_term(is_number=not found)

@@ -23,6 +23,11 @@ class Verdict:
     way: tuple[str, ...] = ()
     verified: bool = False
 
+    @property
+    def is_sound(self) -> bool:
+        """A gradient arrives, and no cause speaks against it."""
+        return self.status == "reachable" and self.cause is None
+
     def noting(self, *notes: str) -> Verdict:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 

@@ -13,7 +13,7 @@ from torch.nn.utils import _named_member_accessor
 
 from gradwalk._native import C
 from gradwalk._torch.compiler import never_compile
-from gradwalk._torch.modules import named_parameters
+from gradwalk._torch.modules import child, named_parameters
 
 _retired: dict[object, object] = {}
 
@@ -79,7 +79,7 @@ def _register_parameter(module: nn.Module, name: str, new: Tensor | None) -> Non
 
 
 def _register_module(module: nn.Module, name: str, new: nn.Module | None) -> None:
-    old = module._modules.get(name)
+    old = child(module, name)
     if old is None or new is None or old is new:
         return
     fresh = dict(zip(*named_parameters(new), strict=True))
