@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 import gradwalk
-from gradwalk._commands import pretrained
 from gradwalk._commands.audit import audit_plan
-from gradwalk._commands.output import first_line
+from gradwalk._models import pretrained
+from gradwalk._report.errors import first_line
 
 
 class Outcome(NamedTuple):

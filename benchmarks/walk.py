@@ -11,8 +11,8 @@ from torch import Tensor
 
 import gradwalk
 from benchmarks import graphs, measure
-from gradwalk import _build, _recipe
 from gradwalk._benchmark import python_walk
+from gradwalk._extension import build, recipe
 
 GRAPHS = {"Llama, 126 layers": "llama", "unrolled LSTMCell": "lstm_cell", "chain": "chain"}
 BASELINES = ("Python walk", "DDP's method", "autograd.grad")
@@ -24,8 +24,8 @@ NEVER_FREED: list[object] = []
 @functools.cache
 def native() -> Any:
     folder = Path(__file__).parent / "native"
-    key = "baselines-" + _recipe.key(folder)
-    return _build.load("baselines", key, [folder / "baselines.cpp"], _recipe.FLAGS)
+    key = "baselines-" + recipe.key(folder)
+    return build.load("baselines", key, [folder / "baselines.cpp"], recipe.FLAGS)
 
 
 def stranger() -> tuple[Tensor, Tensor]:

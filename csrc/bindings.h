@@ -5,6 +5,7 @@
 namespace gradwalk {
 
 void bind_graph(pybind11::module_& module);
-void bind_trace(pybind11::module_& module);
+void bind_recording(pybind11::module_& module);
+void bind_queries(pybind11::module_& module);
 
 }  // namespace gradwalk

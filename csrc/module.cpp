@@ -2,5 +2,6 @@
 
 PYBIND11_MODULE(_C, module) {
   gradwalk::bind_graph(module);
-  gradwalk::bind_trace(module);
+  gradwalk::bind_recording(module);
+  gradwalk::bind_queries(module);
 }

@@ -11,6 +11,9 @@
 
 #include <mutex>
 
+#include "gil.h"
+#include "names.h"
+
 namespace gradwalk::internals {
 namespace {
 
@@ -47,6 +50,11 @@ THPFunction* context(const Node& node) {
 
 bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
+}
+
+bool is_parameter(py::handle object) {
+  return ParameterClass &&
+         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(ParameterClass));
 }
 
 const at::Tensor& unpack(py::handle tensor) {
@@ -134,6 +142,13 @@ int64_t grad_transform_level(const at::Tensor& tensor) {
   return std::max<int64_t>(level(wrap(tensor)).cast<int64_t>(), 0);
 }
 
+bool is_distributed_or_fake(const at::Tensor& tensor) {
+  if (!tensor.unsafeGetTensorImpl()->is_python_dispatch()) return false;
+  WithGil gil;
+  const std::string home = py::str(py::type::handle_of(wrap(tensor)).attr("__module__"));
+  return starts_with(home, "torch.distributed") || starts_with(home, "torch._subclasses");
+}
+
 uint64_t serial_number(const c10::StorageImpl* storage) {
   static std::mutex mutex;  // traces on several threads may share a model
   static const auto unlock = [] { mutex.unlock(); };
@@ -211,9 +226,8 @@ int running_backward() {
   return autograd::get_current_graph_task_id();
 }
 
-uint64_t forward_thread_of_running_node() {
-  const auto node = autograd::get_current_node();
-  return node ? node->thread_id() : 0;
+bool is_compiled_kernel_call(const at::RecordFunction& record) {
+  return std::strstr(record.name(), "Call CompiledFxGraph");
 }
 
 }  // namespace gradwalk::internals

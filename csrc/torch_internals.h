@@ -43,6 +43,7 @@ inline void prefetch(const Node* node) {
 // Python objects. These need the GIL.
 
 bool is_tensor(py::handle object);
+bool is_parameter(py::handle object);
 const at::Tensor& unpack(py::handle tensor);
 py::object wrap(const at::Tensor& tensor);
 /// What stands for an attribute in the C base class of Tensor, which holds it for good.
@@ -68,6 +69,9 @@ bool is_transform_wrapper(const c10::TensorImpl* tensor);
 bool is_opaque_wrapper(const at::Tensor& tensor);
 /// The level of the running torch.func.grad that owns this tensor's graph, or 0. Needs the GIL.
 int64_t grad_transform_level(const at::Tensor& tensor);
+
+/// Whether an op on it might communicate, or gives no values: a DTensor or a FakeTensor.
+bool is_distributed_or_fake(const at::Tensor& tensor);
 
 // Storages.
 
@@ -100,8 +104,11 @@ PyTypeObject* function_named(const char* name);
 
 /// The id of the backward pass that this thread is working on, or -1.
 int running_backward();
-/// The thread that made the node which this thread is evaluating, or 0.
-uint64_t forward_thread_of_running_node();
+
+// The compiler.
+
+/// Whether the record announces code that Inductor generated.
+bool is_compiled_kernel_call(const at::RecordFunction& record);
 
 }  // namespace internals
 }  // namespace gradwalk

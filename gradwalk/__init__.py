@@ -10,6 +10,7 @@ __all__ = [
     "Finding",
     "Group",
     "HiddenGraphWarning",
+    "Place",
     "Report",
     "Step",
     "Trace",
@@ -31,10 +32,10 @@ if TYPE_CHECKING:
     from gradwalk._benchmark import benchmark
     from gradwalk._explain import explain
     from gradwalk._queries import HiddenGraphWarning, Step, leaves, path, reachable, stats
-    from gradwalk._report.finding import Cause, Finding, Group
+    from gradwalk._report.finding import Cause, Finding, Group, Place
     from gradwalk._report.report import Report
     from gradwalk._trace import Trace, trace
-    from gradwalk._watch import watch
+    from gradwalk._watch.watcher import watch
 else:
     # Loaded on first use, so that `gradwalk run` does not import torch before the program has set
     # the environment variables that torch reads.
@@ -43,10 +44,10 @@ else:
         "_benchmark": ("benchmark",),
         "_explain": ("explain",),
         "_queries": ("HiddenGraphWarning", "Step", "leaves", "path", "reachable", "stats"),
-        "_report.finding": ("Cause", "Finding", "Group"),
+        "_report.finding": ("Cause", "Finding", "Group", "Place"),
         "_report.report": ("Report",),
         "_trace": ("Trace", "trace"),
-        "_watch": ("watch",),
+        "_watch.watcher": ("watch",),
     }
 
     def __getattr__(name: str) -> object:

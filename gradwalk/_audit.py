@@ -9,17 +9,20 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwalk import _ranks
-from gradwalk._arguments import flatten_outputs
-from gradwalk._diagnosis import ddp, optimizers
+from gradwalk._diagnosis import ddp
+from gradwalk._diagnosis import optimizers as optimizer_checks
 from gradwalk._diagnosis import terms as loss_terms
 from gradwalk._diagnosis.decide import Diagnosis
-from gradwalk._diagnosis.findings import Ignore, parameter_finding
-from gradwalk._diagnosis.subjects import check_model, parameters_of
-from gradwalk._native import C
+from gradwalk._diagnosis.findings import Draft, Ignore
+from gradwalk._evidence import optimizers
+from gradwalk._evidence.arguments import flatten_outputs
+from gradwalk._evidence.case import Evidence
+from gradwalk._evidence.subjects import check_model, parameters_of
+from gradwalk._extension.load import C
+from gradwalk._report import merging, storage
 from gradwalk._report.content import Content
-from gradwalk._report.finding import Cause
 from gradwalk._report.report import Report
+from gradwalk._torch import distributed
 from gradwalk._torch.compiler import uncompiled
 from gradwalk._torch.state import buffers_kept, undisturbed
 from gradwalk._trace import Trace, call_traced, paused, recorder_of
@@ -46,7 +49,7 @@ def audit(
     [('unused', 2)]
 
     `outputs` is the loss or, better, a function of no arguments that computes it. The function
-    runs traced and uncompiled, and the model's buffers and the random state are then restored.
+    runs once, traced, and the model's buffers and the random state are then restored.
 
     `optimizer` (one or several) adds the check that every gradient is applied. `terms=True` takes
     a mapping of named losses, and tells which trains what. Parameters that match an `ignore`
@@ -54,7 +57,7 @@ def audit(
     """
     check_model(model)
     given, patterns, recorder = optimizers.listed(optimizer), Ignore(ignore), recorder_of(trace)
-    _ranks.check_group(process_group)
+    distributed.check_group(process_group)
     if isinstance(outputs, nn.Module):
         raise TypeError("outputs is a module. Pass a function that calls it: lambda: model(batch).")
     if callable(outputs) and trace is not None:
@@ -71,7 +74,8 @@ def audit(
     with paused():
         if process_group is None:
             return Report(on_this_rank())
-        return Report(_ranks.gathered(on_this_rank, process_group))
+        texts = distributed.from_all_ranks(lambda: storage.dump(on_this_rank()), process_group)
+        return Report(merging.of_ranks({rank: storage.load(text) for rank, text in texts.items()}))
 
 
 def _traced(function: Callable[[], object]) -> tuple[object, C.Recorder | None]:
@@ -89,32 +93,26 @@ def _audited(
     verify: bool = False,
     whole: bool = False,
 ) -> Content:
-    notes = []
+    draft = Draft(ignore=ignore)
     if terms:
         loss_terms.check(outputs)
     elif isinstance(outputs, Mapping) and outputs.get("loss") is not None:
         outputs = outputs["loss"]
-        notes.append("Only the `loss` entry of the outputs was used.")
+        draft.notes.append("Only the `loss` entry of the outputs was used.")
     elif isinstance(outputs, Mapping) and "loss" in outputs:
-        notes.append("The `loss` entry of the outputs is None, so the others were used.")
+        draft.notes.append("The `loss` entry of the outputs is None, so the others were used.")
     roots = flatten_outputs(outputs)
     parameters = parameters_of(model)
     subjects = parameters + optimizers.strays(parameters, given or ())
-    diagnosis = Diagnosis(roots, subjects, recorder, whole, [model])
-    judged = list(zip(subjects, diagnosis.verdicts(verify), strict=True))
-    if given is not None:
-        judged = optimizers.judge(model, judged, len(parameters), given, diagnosis, notes)
-
-    trainable = any(verdict.cause is not Cause.FROZEN for _, verdict in judged[: len(parameters)])
-    findings = tuple(parameter_finding(s, verdict, ignore, trainable) for s, verdict in judged)
-    if not trainable:
-        notes.append("No parameter of the model is trainable.")
-    notes += [
-        *diagnosis.notes,
-        *ignore.unmatched(findings),
-        *ddp.advice(model, parameters, findings),
-    ]
-    trained, failed = (
-        loss_terms.by_term(outputs, parameters, recorder, whole) if terms else ({}, ())
-    )
-    return Content(findings, "parameter", trained, failed, tuple(notes))
+    evidence = Evidence(roots, subjects, recorder, whole, [model])
+    diagnosis = Diagnosis(evidence)
+    verdicts = diagnosis.verdicts(verify)
+    if given is None:
+        for subject, verdict in zip(subjects, verdicts, strict=True):
+            draft.add(subject, verdict)
+    else:
+        optimizer_checks.judge(draft, model, given, evidence, verdicts, len(parameters))
+    draft.notes += [*diagnosis.notes, *ddp.advice(model, parameters, verdicts)]
+    if terms:
+        loss_terms.judge(draft, outputs, parameters, recorder, whole)
+    return draft.finish()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwalk._arguments import Endpoint, flatten_outputs, parse_inputs, requires_grad
-from gradwalk._engine import Engine, EngineUnavailable
-from gradwalk._native import C
+from gradwalk._evidence.arguments import Endpoint, flatten_outputs, parse_inputs, requires_grad
+from gradwalk._evidence.engine import Engine, EngineUnavailable
+from gradwalk._extension.load import C
 from gradwalk._torch.compiler import uncompiled
 
 #: A chain of 30,000 nodes with Python objects is still freed on an 8 MB stack; 100,000 is not.
@@ -52,14 +52,14 @@ def benchmark(outputs: object, inputs: object) -> Timings:
     values, names = parse_inputs(inputs)
     seconds = {"gradwalk": _best(lambda: C.reach(roots, values, names))}
     skipped = {}
-    graph = C.Graph(roots)
+    graph = C.GraphQuery(roots)
     trainable = [value for value in values if requires_grad(value)]
 
     try:
         if not trainable:
             raise EngineUnavailable("no input requires grad")
         engine = Engine(graph, roots)
-        with engine.rehearsal():
+        with engine.probing():
             seconds["autograd.grad"] = _best(lambda: _finish(engine.grad(trainable)))
     except EngineUnavailable as why:
         skipped["autograd.grad"] = str(why)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from gradwalk._arguments import Endpoint, flatten_outputs
 from gradwalk._diagnosis.decide import Diagnosis
-from gradwalk._diagnosis.findings import finding
-from gradwalk._diagnosis.subjects import Subject, described, subjects_of
-from gradwalk._native import C
+from gradwalk._diagnosis.findings import Draft
+from gradwalk._evidence.arguments import Endpoint, flatten_outputs
+from gradwalk._evidence.case import Case, Evidence
+from gradwalk._evidence.subjects import Subject, described, subjects_of
+from gradwalk._extension.load import C
 from gradwalk._report.content import Content
 from gradwalk._report.report import Report
 from gradwalk._torch.compiler import uncompiled
@@ -47,14 +48,15 @@ def explained(
     are_parameters: bool = False,
     whole: bool = False,
 ) -> Content:
-    diagnosis = Diagnosis(outputs, subjects, recorder, whole)
-    findings = []
-    for subject, verdict in zip(subjects, diagnosis.verdicts(verify), strict=True):
+    evidence = Evidence(outputs, subjects, recorder, whole)
+    diagnosis = Diagnosis(evidence)
+    draft = Draft("parameter" if are_parameters else "input", is_audit=False)
+    for index, verdict in enumerate(diagnosis.verdicts(verify)):
+        subject = subjects[index]
         label = subject.name
         if not subject.is_named:
-            home = diagnosis.home_of(subject.value) if verdict.cause else None
+            home = Case(evidence, index).home if verdict.cause else None
             label += f" ({home.name if home else described(subject.value)})"
-        findings.append(finding(subject, verdict, label))
-    return Content(
-        tuple(findings), "parameter" if are_parameters else "input", notes=tuple(diagnosis.notes)
-    )
+        draft.add(subject, verdict, label)
+    draft.notes += diagnosis.notes
+    return draft.finish()

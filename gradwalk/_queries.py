@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn, overload
 
 from torch import Tensor, nn
 
-from gradwalk._arguments import ENDPOINT, Endpoint, flatten_outputs, parse_inputs
-from gradwalk._native import C
+from gradwalk._evidence.arguments import ENDPOINT, Endpoint, flatten_outputs, parse_inputs
+from gradwalk._extension.load import C
 from gradwalk._torch.compiler import uncompiled
 from gradwalk._torch.distributed import any_in_fsdp
 
@@ -68,11 +68,12 @@ class NamedAnswers(dict[Any, bool]):
 
 
 _HIDDEN_BY = {
-    "checkpoint": "the graph holds a reentrant checkpoint, which has no edge to the parameters "
+    "CHECKPOINT": "the graph holds a reentrant checkpoint, which has no edge to the parameters "
     "inside it. Pass use_reentrant=False, or ask gradwalk.explain() under gradwalk.trace().",
-    "accumulator": "a leaf got a new dtype or device after the forward pass. Convert it before.",
-    "fsdp": "FSDP computes with other tensors than model.parameters(). Ask gradwalk.audit().",
+    "STALE_ACCUMULATOR": "a leaf got a new dtype or device after the forward pass. Convert it "
+    "before.",
 }
+_HIDDEN_BY_FSDP = "FSDP computes with other tensors than model.parameters(). Ask gradwalk.audit()."
 
 
 @overload
@@ -111,11 +112,11 @@ def reachable(outputs: object, inputs: object) -> bool | Answers | NamedAnswers:
     return answers[0] if isinstance(inputs, ENDPOINT) else Answers(answers)
 
 
-def _warn_if_hidden(hidden_by: str, inputs: list[Endpoint], answers: list[bool]) -> None:
+def _warn_if_hidden(hidden_by: C.HiddenBy, inputs: list[Endpoint], answers: list[bool]) -> None:
     missed = (x for x, hit in zip(inputs, answers, strict=True) if not hit)
-    if any_in_fsdp(missed):
-        hidden_by = "fsdp"
-    if reason := _HIDDEN_BY.get(hidden_by):
+    is_in_fsdp = any_in_fsdp(missed)
+    if is_in_fsdp or hidden_by != C.HiddenBy.NOTHING:
+        reason = _HIDDEN_BY_FSDP if is_in_fsdp else _HIDDEN_BY[hidden_by.name]
         message = f".backward() may deliver a gradient that the graph does not show: {reason}"
         warnings.warn(message, HiddenGraphWarning, stacklevel=4)
 
@@ -130,7 +131,7 @@ def leaves(outputs: object) -> list[Tensor]:
 
     Leaves inside a reentrant checkpoint are not in the graph, and so not in the list.
     """
-    return C.Graph(flatten_outputs(outputs)).leaves()
+    return C.GraphQuery(flatten_outputs(outputs)).leaves()
 
 
 @uncompiled
@@ -150,7 +151,7 @@ def path(outputs: object, input: Endpoint) -> tuple[Step, ...] | None:
     answers, hidden_by = C.reach(roots, [input], None)
     if hidden_by is not None:
         _warn_if_hidden(hidden_by, [input], answers)
-    return tuple(map(Step._make, C.Graph(roots).path([input]))) if answers[0] else None
+    return tuple(map(Step._make, C.GraphQuery(roots).path([input]))) if answers[0] else None
 
 
 @uncompiled
@@ -161,6 +162,6 @@ def stats(outputs: object) -> Stats:
     >>> gradwalk.stats(x * x)
     Stats(nodes=2, edges=2, depth=1, ops={'AccumulateGrad': 1, 'MulBackward0': 1})
     """
-    graph = C.Graph(flatten_outputs(outputs))
+    graph = C.GraphQuery(flatten_outputs(outputs))
     by_count = sorted(graph.ops().items(), key=lambda item: -item[1])
     return Stats(*graph.size(), dict(by_count))

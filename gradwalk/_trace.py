@@ -7,17 +7,21 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from gradwalk._native import C
-from gradwalk._torch import frames, hooks
+from gradwalk._extension.load import C
+from gradwalk._torch import frames, handoffs, patches
 from gradwalk._torch.compiler import uncompiled
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 T = TypeVar("T")
 
 _open: list[Trace] = []  # on all threads, oldest first
-_hooks = contextlib.ExitStack()
+_patches = contextlib.ExitStack()
 _lock = threading.RLock()
 
 
@@ -31,27 +35,27 @@ class Trace:
 
     @property
     def ops(self) -> int:
-        """How many ops were recorded."""
-        return self._recorder.ops() if self._recorder else 0
+        """How many ops were recorded on the thread that opened it."""
+        return self._recorder.ops_of_first_thread() if self._recorder else 0
 
     @property
     def truncated(self) -> bool:
         """Whether recording stopped early, at `max_ops`."""
-        return self._recorder is not None and self._recorder.truncated()
+        return self._recorder is not None and self._recorder.is_truncated()
 
     @uncompiled
-    def __enter__(self) -> Trace:
+    def __enter__(self) -> Self:
         if self._recorder is not None:
             raise RuntimeError("A trace records once. Call gradwalk.trace() again for another.")
-        owners = {call_traced.__code__: "boundary", **frames.frame_owners()}
         _guard_process()
         try:
             with _lock:
                 self._thread = threading.get_ident()
                 _open.append(self)
                 if len(_open) == 1:
-                    _hooks.enter_context(hooks.tracing())
-                self._recorder = C.Recorder(owners, self._max_ops)
+                    _patches.enter_context(patches.tracing())
+                    _patches.enter_context(handoffs.followed())
+                self._recorder = self._new_recorder()
         except BaseException:
             self.__exit__()
             raise
@@ -61,14 +65,39 @@ class Trace:
     def __exit__(self, *exception: object) -> None:
         with _lock:
             if self._recorder is not None:
-                self._recorder.close()
+                self._recorder.close(None)
             if self in _open:
                 _open.remove(self)
             if not _open:
-                _hooks.close()
+                _patches.close()
 
     def __repr__(self) -> str:
         return f"<gradwalk trace of {self.ops:,} ops{', truncated' if self.truncated else ''}>"
+
+    def _new_recorder(self, on_full: Callable[[], None] | None = None) -> C.Recorder:
+        recorder = C.Recorder(frames.owners(call_traced.__code__), self._max_ops, on_full)
+        patches.swaps_allowed.__enter__()
+        weakref.finalize(recorder, patches.swaps_allowed.__exit__)
+        return recorder
+
+
+class RollingTrace(Trace):
+    """For a loop of any length: when it is full, it starts again empty, on the same threads."""
+
+    @property
+    def recorder(self) -> C.Recorder:
+        assert self._recorder is not None
+        return self._recorder
+
+    @uncompiled
+    def restart(self) -> None:
+        with _lock:
+            if self in _open:
+                old, self._recorder = self.recorder, self._new_recorder()
+                old.close(self._recorder)
+
+    def _new_recorder(self, on_full: Callable[[], None] | None = None) -> C.Recorder:
+        return super()._new_recorder(self.restart)
 
 
 def trace(max_ops: int = 20_000_000) -> Trace:
@@ -80,8 +109,8 @@ def trace(max_ops: int = 20_000_000) -> Trace:
     >>> print(gradwalk.explain(y, x, trace=t).findings[0].cause)
     detached
 
-    It records the calling thread only, changes no result and keeps no tensor alive. Past `max_ops`
-    it stops recording, and reports say so.
+    It records the calling thread, and those that it hands work to. It changes no result and keeps
+    no tensor alive. Past `max_ops`, counted over all threads, it stops recording, and reports say so.
     """
     if isinstance(max_ops, bool) or not isinstance(max_ops, int):
         raise TypeError(
@@ -132,7 +161,7 @@ def _guard_process() -> None:
         _lock = threading.RLock()
         C.abandon_traces()
         _open.clear()
-        _hooks.close()
+        _patches.close()
 
     C.abandon_traces  # noqa: B018 - loads the extension now, not in a child
     os.register_at_fork(after_in_child=abandon)

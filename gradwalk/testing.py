@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from torch import nn
 
-from gradwalk._arguments import flatten_outputs, requires_grad
 from gradwalk._diagnosis.decide import Diagnosis
-from gradwalk._diagnosis.subjects import Subject, subjects_of
+from gradwalk._evidence.arguments import flatten_outputs, requires_grad
+from gradwalk._evidence.case import Evidence
+from gradwalk._evidence.subjects import Subject, subjects_of
 from gradwalk._explain import explained
 from gradwalk._report.names import Folder, counted
 from gradwalk._report.report import Report
@@ -55,8 +56,8 @@ def assert_unreachable(outputs: object, inputs: object, *, trace: Trace | None =
     __tracebackhide__ = True
     recorder, roots, subjects = recorder_of(trace), flatten_outputs(outputs), subjects_of(inputs)
     with paused():
-        diagnosis = Diagnosis(roots, subjects, recorder)
-        pairs = zip(subjects, diagnosis.verdicts(), strict=True)
+        evidence = Evidence(roots, subjects, recorder)
+        pairs = zip(subjects, Diagnosis(evidence).verdicts(), strict=True)
         leaks = [
             (subject, verdict) for subject, verdict in pairs if verdict.status != "unreachable"
         ]
@@ -69,7 +70,7 @@ def assert_unreachable(outputs: object, inputs: object, *, trace: Trace | None =
         f"A gradient {verb} reach {len(leaks):,} of {counted(len(subjects), 'tensor')} that "
         f"should get none: {names}"
     ]
-    if steps := _steps(diagnosis, first):
+    if steps := _steps(evidence, first):
         lines += [f"The shortest path from the output to {first.name}:", *steps]
         lines.append("Cut it with .detach(), or compute that part under torch.no_grad().")
     else:
@@ -77,11 +78,11 @@ def assert_unreachable(outputs: object, inputs: object, *, trace: Trace | None =
     raise AssertionError("\n".join(lines))
 
 
-def _steps(diagnosis: Diagnosis, subject: Subject) -> list[str]:
-    nodes = diagnosis.graph.nodes_on_path([subject.value])
+def _steps(evidence: Evidence, subject: Subject) -> list[str]:
+    nodes = evidence.graph.nodes_on_path([subject.value])
     lines = []
     for node in nodes if len(nodes) <= 16 else [*nodes[:8], None, *nodes[-7:]]:
-        op = diagnosis.evidence.op_of(node) if node and diagnosis.evidence else None
+        op = evidence.trace.op_of(node) if node and evidence.trace else None
         place = op.site.place if op else None
         name = node.name if node else f"... {len(nodes) - 15:,} more"
         lines.append(f"  {name:<28}{place}   {place.source}" if place else f"  {name}")

@@ -1,5 +1,6 @@
 """The oracle, and ways to run a program on its own."""
 
+import linecache
 import os
 import subprocess
 import sys
@@ -59,3 +60,8 @@ def assert_agrees_with_backward(report, model, loss):
     filled = {name: p.grad is not None for name, p in model.named_parameters()}
     assert {name: report[name].status == "reachable" for name in filled} == filled
     assert all(finding.status != "unknown" for finding in report.findings)
+
+
+def blamed_lines(report):
+    """The source of each group's line, for those that have one."""
+    return [linecache.getline(g.file, g.line).strip() for g in report.groups if g.line]

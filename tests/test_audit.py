@@ -4,13 +4,15 @@ import random
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.utils import parametrizations
 
 import gradwalk
 from gradwalk import audit
-from tests.support import assert_agrees_with_backward, failures, leaf
+from tests.support import LOOPBACK, assert_agrees_with_backward, failures, leaf
 
 
 def layers(*names):
@@ -192,14 +194,14 @@ def test_a_parameter_converted_after_wrapping_is_named():
     assert failures(report) == {"scale": "not-in-optimizer"}
 
 
-def test_work_on_another_thread_is_not_taken_for_unused():
+def test_work_on_another_thread_gets_its_true_cause():
     model = layers("a", "b")
 
     def forward():
         with concurrent.futures.ThreadPoolExecutor() as pool:
             return pool.submit(lambda: model.b(model.a(X).detach())).result().sum()
 
-    assert set(failures(audit(model, forward)).values()) == {"undetermined"}
+    assert set(failures(audit(model, forward)).values()) == {"detached"}
 
 
 def test_optimizers():
@@ -299,3 +301,17 @@ def test_a_compiled_model_is_looked_into():
 def test_bad_arguments(arguments, error, text):
     with pytest.raises(error, match=text):
         audit(**{"model": layers("a"), "outputs": leaf(), **arguments})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fsdp1_on_one_rank_does_not_shard_and_still_trains(tmp_path, monkeypatch):
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = FullyShardedDataParallel(nn.Linear(3, 1), device_id=torch.device("cpu"))
+        assert audit(model, lambda: model(X).sum()).ok
+        model(X).sum().backward()
+        assert all(p.grad.any() for p in model.parameters())
+    finally:
+        dist.destroy_process_group()

@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 
-from gradwalk import _build, _recipe
+from gradwalk._extension import build, recipe
 from tests.support import ROOT, python, run_code
 
 SOURCE = """
@@ -19,8 +19,8 @@ PyMODINIT_FUNC PyInit_tiny() { return PyModule_Create(&definition); }
 """
 LOAD = """
 import sys
-from gradwalk import _build
-print(_build.load("tiny", "key", sys.argv[1:], []).__file__)
+from gradwalk._extension import build
+print(build.load("tiny", "key", sys.argv[1:], []).__file__)
 """
 
 
@@ -77,7 +77,7 @@ def test_without_a_home_or_an_activated_environment(source, tmp_path):
     tools = tmp_path / "bin"
     tools.mkdir()
     for tool in ("c++", "as", "ld", "which"):  # no ninja
-        (tools / tool).symlink_to(_build.shutil.which(tool))
+        (tools / tool).symlink_to(build.shutil.which(tool))
     pytest.importorskip("ninja")
     env = {"GRADWALK_CACHE_DIR": "", "XDG_CACHE_HOME": "", "HOME": str(source)}
     result = python("-c", LOAD, source, env={**env, "TMPDIR": str(tmp_path), "PATH": str(tools)})
@@ -87,19 +87,19 @@ def test_without_a_home_or_an_activated_environment(source, tmp_path):
 def test_a_damaged_binary_is_rebuilt(source, tmp_path):
     (tmp_path / "my cache/key").mkdir(parents=True)
     (tmp_path / "my cache/key/tiny.so").write_text("not a binary")
-    assert _build.load("tiny", "key", [source], []).__name__ == "tiny"
+    assert build.load("tiny", "key", [source], []).__name__ == "tiny"
 
 
 def test_a_failed_build_gives_the_error_and_the_log(source):
     source.write_text("#error no good")
-    with pytest.raises(_build.BuildError, match=r"no good.*build\.log"):
-        _build.load("tiny", "key", [source], [])
+    with pytest.raises(build.BuildError, match=r"no good.*build\.log"):
+        build.load("tiny", "key", [source], [])
 
 
 def test_an_unusable_cache_folder_is_named(source, monkeypatch):
     monkeypatch.setenv("GRADWALK_CACHE_DIR", str(source / "cache"))
-    with pytest.raises(_build.BuildError, match=r"tiny\.cpp/cache.*Set GRADWALK_CACHE_DIR"):
-        _build.load("tiny", "key", [source], [])
+    with pytest.raises(build.BuildError, match=r"tiny\.cpp/cache.*Set GRADWALK_CACHE_DIR"):
+        build.load("tiny", "key", [source], [])
 
 
 def test_without_a_compiler_the_error_says_what_to_install(source):
@@ -109,12 +109,12 @@ def test_without_a_compiler_the_error_says_what_to_install(source):
 
 
 def test_the_key_follows_torch_and_the_sources(source, monkeypatch):
-    keys = [_recipe.key(source.parent)]
+    keys = [recipe.key(source.parent)]
     source.write_text(SOURCE + "\n")
-    keys.append(_recipe.key(source.parent))
+    keys.append(recipe.key(source.parent))
     monkeypatch.setattr(torch, "__version__", "9.0.0")
-    keys.append(_recipe.key(source.parent))
+    keys.append(recipe.key(source.parent))
     other_abi = not torch.compiled_with_cxx11_abi()
     monkeypatch.setattr(torch, "compiled_with_cxx11_abi", lambda: other_abi)
-    keys.append(_recipe.key(source.parent))
+    keys.append(recipe.key(source.parent))
     assert len(set(keys)) == 4

@@ -75,7 +75,7 @@ def test_a_cut_in_a_compiled_region_is_not_put_down_to_grad_mode():
     x = leaf()
     with gradwalk.trace():
         y = torch.compile(lambda a: a.exp().detach() * 2, backend="aot_eager")(x)
-        assert only(y, x).cause == "undetermined" and "force_eager" in only(y, x).fix
+        assert only(y, x).cause == "detached" and "a.exp().detach()" in only(y, x).message
 
 
 def test_tracing_causes_no_recompilation_and_no_wrong_cause():

@@ -8,16 +8,16 @@ import sysconfig
 
 import pytest
 
-from gradwalk._native import extension
+from gradwalk._extension.load import extension
 from tests.support import ROOT
 
 pytestmark = pytest.mark.install
 
 QUERY = """
-import torch, gradwalk, gradwalk._native
+import torch, gradwalk, gradwalk._extension.load
 x = torch.ones(1, requires_grad=True)
 assert gradwalk.reachable(x.exp(), x)
-print(gradwalk.__file__, gradwalk._native.extension().__file__, sep="\\n")
+print(gradwalk.__file__, gradwalk._extension.load.extension().__file__, sep="\\n")
 """
 
 

@@ -1,38 +1,58 @@
-"""Imports run one way."""
+"""The layout that docs/architecture.md describes: each part uses only those below it."""
 
 import ast
 import graphlib
+import re
 
-from tests.support import ROOT
+from tests.support import ROOT, run_code
+
+PACKAGE, CSRC = ROOT / "gradwalk", ROOT / "csrc"
 
 #: A module may import from its own layer and from those after it.
 LAYERS = [
     ["__main__", "_commands"],
-    ["testing", "_audit", "_benchmark", "_explain", "_queries", "_watch"],
-    ["_program", "_ranks", "_trace"],
+    ["_watch"],
+    ["testing", "_audit", "_benchmark", "_explain", "_queries", "_trace"],
     ["_diagnosis"],
-    ["_arguments", "_engine"],
-    ["_torch"],
-    ["_build", "_native", "_recipe"],
+    ["_evidence"],
+    ["_models"],
     ["_report"],
+    ["_torch"],
+    ["_extension"],
 ]
 LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts}
 
+#: What each folder of the C++ may include, besides itself and the files at the top.
+MAY_INCLUDE = {
+    "graph": set(),
+    "tape": set(),
+    "record": {"graph", "tape"},
+    "query": {"graph", "tape", "record"},
+}
+
+
+def modules():
+    files = PACKAGE.rglob("*.py")
+    return {".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in files}
+
+
+def imported_names(file):
+    names = set()
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+        elif isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+    return names
+
 
 def imports():
-    package = ROOT / "gradwalk"
-    files = {
-        ".".join(p.relative_to(package).with_suffix("").parts): p for p in package.rglob("*.py")
+    files = modules()
+    names = {module: imported_names(file) for module, file in files.items() if module != "__init__"}
+    return {
+        module: {other for other in files if f"gradwalk.{other}" in own}
+        for module, own in names.items()
     }
-    found = {}
-    for module, file in files.items():
-        names = set()
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-        found[module] = {other for other in files if f"gradwalk.{other}" in names}
-    del found["__init__"]
-    return found
 
 
 def test_no_module_imports_from_a_layer_above_it():
@@ -45,4 +65,42 @@ def test_no_module_imports_from_a_layer_above_it():
 
 def test_there_is_no_cycle():
     order = list(graphlib.TopologicalSorter(imports()).static_order())
-    assert order.index("_native") < order.index("_queries")
+    assert order.index("_extension.load") < order.index("_queries")
+
+
+def test_reports_and_the_start_of_a_run_need_no_torch():
+    names = [name for name in modules() if name.startswith("_report.") and "__" not in name]
+    imported = ", ".join(f"gradwalk.{name}" for name in (*names, "_commands.launch"))
+    assert run_code(f"import sys, {imported}; print('torch' in sys.modules)").stdout == "False\n"
+
+
+def test_torch_is_patched_in_one_place():
+    patchers = {module for module, others in imports().items() if "_torch.wrapping" in others}
+    # The other two patch only the standard library.
+    assert patchers == {"_torch.patches", "_torch.handoffs", "_commands.process"}
+    for module in patchers - {"_torch.patches"}:
+        names = imported_names(modules()[module])
+        assert not [name for name in names if name.partition(".")[0] == "torch"]
+
+
+def test_only_the_families_of_causes_make_verdicts():
+    makers = {
+        module
+        for module, file in modules().items()
+        if re.search(r"\bVerdict\(", file.read_text(encoding="utf-8"))
+    }
+    outside = {module for module in makers if not module.startswith("_diagnosis.causes.")}
+    assert outside == {"_diagnosis.verdict", "_diagnosis.cut"}
+
+
+def test_the_cpp_folders_include_only_those_below_them():
+    assert {p.name for p in CSRC.iterdir() if p.is_dir()} == {*MAY_INCLUDE, "units"}
+    for folder, allowed in MAY_INCLUDE.items():
+        text = "".join(file.read_text(encoding="utf-8") for file in (CSRC / folder).iterdir())
+        assert set(re.findall(r'#include "\.\./(\w+)/', text)) <= allowed, folder
+
+
+def test_every_source_is_in_one_unit():
+    text = "".join(unit.read_text(encoding="utf-8") for unit in (CSRC / "units").iterdir())
+    sources = [p.relative_to(CSRC).as_posix() for p in CSRC.rglob("*.cpp") if p.parent.name != "units"]
+    assert sorted(re.findall(r'#include "\.\./(.*)"', text)) == sorted(sources)

@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils import swap_tensors
 
 import gradwalk
 from gradwalk import explain, trace
@@ -217,3 +218,18 @@ def test_misuse():
         pass
     with pytest.raises(RuntimeError, match="records once"):
         used.__enter__()
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("make", [lambda: torch.ones(2), lambda: torch.ones(4)[:2]])
+def test_swap_tensors_works_under_any_name_and_on_views(make, is_open):
+    a, b, original = make(), torch.zeros(2), torch._C._swap_tensor_impl
+    with trace() as recorded:
+        a + b
+        if is_open:
+            swap_tensors(a, b)
+    if not is_open:
+        swap_tensors(a, b)
+    assert b.all() and not a.any() and recorded.ops
+    del recorded
+    assert torch._C._swap_tensor_impl is original

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import gradwalk
-from gradwalk import _trace, _watch, watch
+from gradwalk import _trace, watch
+from gradwalk._watch import watcher
 from tests.support import failures, leaf
 
 X = torch.ones(2, 3)
@@ -225,8 +226,8 @@ def test_steps_without_a_backward_pass_are_counted():
 
 
 def test_a_loop_that_never_steps_is_let_go(monkeypatch):
-    monkeypatch.setattr(_watch, "_MAX_PASSES", 20)
-    monkeypatch.setattr(_watch, "_MAX_OPS", 50)
+    monkeypatch.setattr(watcher, "_MAX_PASSES", 20)
+    monkeypatch.setattr(watcher, "_MAX_OPS", 50)
     model, _ = setup("a", "spare")
     with watch(model) as w:
         for _ in range(25):
@@ -237,7 +238,7 @@ def test_a_loop_that_never_steps_is_let_go(monkeypatch):
 
 
 def test_a_fault_of_gradwalks_does_not_stop_the_program(monkeypatch):
-    monkeypatch.setattr(_watch.History, "add_pass", lambda *_: 1 / 0)
+    monkeypatch.setattr(watcher.LoopHistory, "enrol", lambda *_: 1 / 0)
     model, optimizer = setup("a")
     with watch(model, optimizer) as w:
         model.a(X).sum().backward()

@@ -1,15 +1,25 @@
-/// The graph's half of gradwalk._C. gradwalk/_C.pyi documents it.
+/// The graph's part of gradwalk._C. gradwalk/_C.pyi documents it.
 #include "../bindings.h"
 
 #include <pybind11/stl.h>
 
 #include "../gil.h"
 #include "arguments.h"
-#include "facts.h"
-#include "rehearsal.h"
+#include "backward_probe.h"
+#include "delivery_probe.h"
+#include "graph_query.h"
 
 namespace gradwalk {
 namespace {
+
+/// What may make `.backward()` deliver a gradient that the walk did not find.
+enum class HiddenBy : uint8_t { Nothing, Checkpoint, StaleAccumulator };
+
+/// Where a gradient ended in a probed pass.
+struct Ending {
+  std::optional<NodeInfo> node;
+  bool awaits_factor;
+};
 
 py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle names) {
   check_same_transform(outputs, inputs, names);
@@ -20,7 +30,7 @@ py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle name
   if (result.needs_routing) {
     const Graph graph(roots);
     WithoutGil released;
-    const auto arrivals = survey(graph);
+    const auto arrivals = route_gradients(graph);
     for (size_t i = 0; i < targets.size(); ++i) {
       if (result.reached[i]) result.reached[i] = arrivals[graph.port_of(targets[i].edge)].fed != 0;
     }
@@ -34,19 +44,20 @@ py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle name
     missed |= !result.reached[i] && targets[i].wants_gradient();
   }
   if (!missed) return py::make_tuple(answers, py::none());
-  checkpoint |= std::any_of(result.functions.begin(), result.functions.end(), is_reentrant);
-  return py::make_tuple(answers, checkpoint                 ? "checkpoint"
-                                 : result.stale_accumulator ? "accumulator"
-                                                            : "nothing");
+  for (PyTypeObject* function : result.functions)
+    checkpoint |= role_of(function) == FunctionRole::Reentrant;
+  return py::make_tuple(answers, checkpoint                 ? HiddenBy::Checkpoint
+                                 : result.stale_accumulator ? HiddenBy::StaleAccumulator
+                                                            : HiddenBy::Nothing);
 }
 
-py::list blame(const Rehearsal& rehearsal, const py::list& inputs) {
-  const auto blames = rehearsal.blame();
-  py::list found;
+std::vector<Ending> endings(const BackwardProbe& probe, const py::list& inputs) {
+  const auto blames = probe.blame();
+  std::vector<Ending> found;
   for (const Target& target : targets_of(inputs, py::none())) {
-    const uint32_t port = rehearsal.graph().port_of(target.edge);
-    const auto one = port == kNone ? Rehearsal::Blame{} : blames[port];
-    found.append(py::make_tuple(describe(rehearsal.graph(), one.vertex), one.passing));
+    const uint32_t port = probe.graph().port_of(target.edge);
+    const auto one = port == kNone ? BackwardProbe::Blame{} : blames[port];
+    found.push_back({describe(probe.graph(), one.vertex), one.awaits_factor});
   }
   return found;
 }
@@ -57,7 +68,27 @@ py::list blame(const Rehearsal& rehearsal, const py::list& inputs) {
 // From torch 2.13, a node keeps its Python object once it has had one, and freeing a long chain of
 // such nodes overflows the stack. Nothing here ever hands a node to Python.
 void bind_graph(py::module_& module) {
+  py::enum_<HiddenBy>(module, "HiddenBy", py::module_local())
+      .value("NOTHING", HiddenBy::Nothing)
+      .value("CHECKPOINT", HiddenBy::Checkpoint)
+      .value("STALE_ACCUMULATOR", HiddenBy::StaleAccumulator);
+  py::enum_<Rearrangement>(module, "Rearrangement", py::module_local())
+      .value("NONE", Rearrangement::None)
+      .value("PART", Rearrangement::Part)
+      .value("JOIN", Rearrangement::Join)
+      .value("WHOLE", Rearrangement::Whole);
+  py::enum_<FunctionRole>(module, "FunctionRole", py::module_local())
+      .value("CUSTOM", FunctionRole::Custom)
+      .value("REENTRANT", FunctionRole::Reentrant)
+      .value("COMPILED", FunctionRole::Compiled)
+      .value("DDP_SINK", FunctionRole::DdpSink)
+      .value("BACKWARD_HOOK", FunctionRole::BackwardHook)
+      .value("FSDP_HOOK", FunctionRole::FsdpHook)
+      .value("REPLICATE", FunctionRole::Replicate)
+      .value("TRANSFER", FunctionRole::Transfer);
+
   module.def("reach", &reach);
+  module.def("rearrangement_of", [](const std::string& op) { return rearrangement_of(op); });
   module.def("zeros_for", [](const py::list& output) {
     const Edge edge = roots_of(output).at(0);
     if (!edge.is_valid()) throw py::value_error("this output does not require grad");
@@ -66,53 +97,56 @@ void bind_graph(py::module_& module) {
 
   py::class_<NodeInfo>(module, "NodeInfo", py::module_local())
       .def_readonly("name", &NodeInfo::name)
-      .def_readonly("sequence_nr", &NodeInfo::sequence_nr)
-      .def_readonly("thread_id", &NodeInfo::thread_id)
-      .def_readonly("has_derivative", &NodeInfo::has_derivative);
+      .def_readonly("has_derivative", &NodeInfo::has_derivative)
+      .def_readonly("routes_by_element", &NodeInfo::routes_by_element)
+      .def_readonly("rearrangement", &NodeInfo::rearrangement)
+      .def_readonly("role", &NodeInfo::role);
 
-  py::class_<Facts>(module, "Facts", py::module_local())
-      .def_readonly("wants_gradient", &Facts::wants_gradient)
-      .def_readonly("fed", &Facts::fed)
-      .def_readonly("live", &Facts::live)
-      .def_readonly("open", &Facts::open)
-      .def_readonly("stale", &Facts::stale)
-      .def_readonly("used_elsewhere", &Facts::used_elsewhere)
-      .def_readonly("maker", &Facts::maker)
-      .def_readonly("dropper", &Facts::dropper)
-      .def_readonly("zeroer", &Facts::zeroer)
-      .def_readonly("opaque", &Facts::opaque)
-      .def_readonly("raiser", &Facts::raiser)
-      .def_readonly("source", &Facts::source);
+  py::class_<UsedSource>(module, "UsedSource", py::module_local())
+      .def_readonly("leaf", &UsedSource::leaf)
+      .def_readonly("shape", &UsedSource::shape)
+      .def_readonly("node", &UsedSource::node);
 
-  py::class_<Surveyed>(module, "Graph", py::module_local())
+  py::class_<GraphFacts>(module, "GraphFacts", py::module_local())
+      .def_readonly("wants_gradient", &GraphFacts::wants_gradient)
+      .def_readonly("fed", &GraphFacts::fed)
+      .def_readonly("live", &GraphFacts::live)
+      .def_readonly("open", &GraphFacts::open)
+      .def_readonly("stale", &GraphFacts::stale)
+      .def_readonly("used_elsewhere", &GraphFacts::used_elsewhere)
+      .def_readonly("maker", &GraphFacts::maker)
+      .def_readonly("dropper", &GraphFacts::dropper)
+      .def_readonly("zeroer", &GraphFacts::zeroer)
+      .def_readonly("opaque", &GraphFacts::opaque)
+      .def_readonly("raiser", &GraphFacts::raiser)
+      .def_readonly("source", &GraphFacts::source);
+
+  py::class_<GraphQuery>(module, "GraphQuery", py::module_local())
       .def(py::init<const py::list&>())
       .def("size",
-           [](const Surveyed& self) {
+           [](const GraphQuery& self) {
              WithoutGil released;
              return std::make_tuple(self.graph->size(), self.graph->edges(), self.graph->depth());
            })
-      .def("ops", [](const Surveyed& self) { return self.graph->count_ops(); })
-      .def("has_checkpoint", [](const Surveyed& self) { return self.graph->has_checkpoint(); })
+      .def("ops", [](const GraphQuery& self) { return self.graph->count_ops(); })
+      .def("has_checkpoint", [](const GraphQuery& self) { return self.graph->has_checkpoint(); })
       .def("leaves",
-           [](const Surveyed& self) {
+           [](const GraphQuery& self) {
              py::list leaves;
              for (const at::Tensor& leaf : self.leaves) leaves.append(internals::wrap(leaf));
              return leaves;
            })
       .def("ddp_sinks",
-           [](const Surveyed& self) {
+           [](const GraphQuery& self) {
              py::list sinks;
              for (uint32_t v = 0; v < self.graph->size(); ++v) {
-               const Graph::Vertex& vertex = (*self.graph)[v];
-               if (vertex.type->kind == Kind::Python &&
-                   is_ddp_sink(internals::python_class(*vertex.node))) {
-                 sinks.append(internals::python_context(*vertex.node));
-               }
+               if (self.graph->role(v) == FunctionRole::DdpSink)
+                 sinks.append(internals::python_context(*(*self.graph)[v].node));
              }
              return sinks;
            })
       .def("path",
-           [](const Surveyed& self, const py::list& input) {
+           [](const GraphQuery& self, const py::list& input) {
              py::list steps;
              for (const auto& step : self.path(input)) {
                steps.append(
@@ -121,20 +155,38 @@ void bind_graph(py::module_& module) {
              return steps;
            })
       .def("nodes_on_path",
-           [](const Surveyed& self, const py::list& input) {
+           [](const GraphQuery& self, const py::list& input) {
              py::list nodes;
              for (const auto& step : self.path(input))
                nodes.append(describe(*self.graph, step.vertex));
              return nodes;
            })
-      .def("facts", &Surveyed::facts)
-      .def("trained_by", &Surveyed::trained_by);
+      .def("facts", &GraphQuery::facts)
+      .def("trained_by", &GraphQuery::trained_by);
 
-  py::class_<Rehearsal>(module, "Rehearsal", py::module_local())
+  py::class_<BackwardProbe>(module, "BackwardProbe", py::module_local())
       .def(py::init(
-          [](const Surveyed& self, bool watch) { return new Rehearsal(self.graph, watch); }))
-      .def("finish", &Rehearsal::finish)
-      .def("blame", &blame);
+          [](const GraphQuery& self, bool watch) { return new BackwardProbe(self.graph, watch); }))
+      .def("finish", &BackwardProbe::finish)
+      .def("endings", &endings);
+  py::class_<Ending>(module, "Ending", py::module_local())
+      .def_readonly("node", &Ending::node)
+      .def_readonly("awaits_factor", &Ending::awaits_factor);
+
+  py::class_<DeliveryProbe>(module, "DeliveryProbe", py::module_local())
+      .def(py::init([](const GraphQuery& query, bool makes_flags) {
+        return new DeliveryProbe(query.graph, makes_flags);
+      }))
+      .def("finish",
+           [](DeliveryProbe& self) {
+             py::list flags;
+             for (const at::Tensor& flag : self.finish()) flags.append(internals::wrap(flag));
+             return flags;
+           })
+      .def("correct",
+           [](const DeliveryProbe& self, GraphQuery& query, const std::vector<bool>& flags) {
+             query.correct(self.deliveries(flags));
+           });
 }
 
 }  // namespace gradwalk

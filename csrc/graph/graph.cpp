@@ -18,7 +18,7 @@ Graph::Graph(edge_list roots) : roots_(std::move(roots)) {
     }
   }
   for (PyTypeObject* function : functions) {
-    if (is_reentrant(function)) checkpoints_.insert(function);
+    has_checkpoint_ |= (roles_[function] = role_of(function)) == FunctionRole::Reentrant;
   }
 }
 
@@ -69,9 +69,16 @@ uint32_t Graph::port_of(const Edge& edge) const {
   return vertex == kNone ? kNone : vertices_[vertex].first_port + edge.input_nr;
 }
 
-bool Graph::is_checkpoint(uint32_t vertex) const {
-  return vertices_[vertex].type->kind == Kind::Python &&
-         checkpoints_.count(internals::python_class(*vertices_[vertex].node));
+std::optional<FunctionRole> Graph::role(uint32_t vertex) const {
+  if (vertices_[vertex].type->kind != Kind::Python) return std::nullopt;
+  return roles_.at(internals::python_class(*vertices_[vertex].node));
+}
+
+bool Graph::is_opaque(uint32_t vertex) const {
+  const auto function = role(vertex);
+  if (!function) return vertices_[vertex].type->kind == Kind::Custom;
+  return function != FunctionRole::DdpSink && function != FunctionRole::Replicate &&
+         function != FunctionRole::Transfer;
 }
 
 uint32_t Graph::depth() const {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "function_role.h"
 #include "node_type.h"
 
 namespace gradwalk {
@@ -54,8 +55,11 @@ class Graph {
   uint32_t vertex_of(const Node* node) const;
   /// kNone for an edge that leads outside this graph.
   uint32_t port_of(const Edge& edge) const;
-  bool is_checkpoint(uint32_t vertex) const;
-  bool has_checkpoint() const { return !checkpoints_.empty(); }
+  /// Nothing for a vertex that is no Python Function.
+  std::optional<FunctionRole> role(uint32_t vertex) const;
+  /// Whether its edges do not tell what it passes on: a custom Function or a compiled region.
+  bool is_opaque(uint32_t vertex) const;
+  bool has_checkpoint() const { return has_checkpoint_; }
 
   uint32_t depth() const;
   std::map<std::string, size_t> count_ops() const;
@@ -71,7 +75,8 @@ class Graph {
   std::vector<Arc> arcs_;         // the roots first
   std::vector<uint32_t> order_;
   ska::flat_hash_map<const Node*, uint32_t> numbers_;
-  ska::flat_hash_set<PyTypeObject*> checkpoints_;
+  ska::flat_hash_map<PyTypeObject*, FunctionRole> roles_;
+  bool has_checkpoint_ = false;
 };
 
 }  // namespace gradwalk

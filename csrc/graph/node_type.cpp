@@ -2,9 +2,8 @@
 
 #include <c10/util/Type.h>
 
-#include <cstring>
-
 #include "../names.h"
+#include "function_role.h"
 
 namespace gradwalk {
 namespace {
@@ -43,17 +42,6 @@ Kind kind_of(std::string_view name) {
   return Kind::Plain;
 }
 
-bool rearranges(std::string_view op) {
-  return one_of(
-      op,
-      {"Alias",     "AsStrided",    "Cat",        "Clone",       "Diagonal",     "Expand",
-       "Flip",      "Gather",       "Index",      "IndexSelect", "MaskedSelect", "Permute",
-       "Repeat",    "ReshapeAlias", "Select",     "Slice",       "Split",        "SplitWithSizes",
-       "Squeeze",   "Stack",        "T",          "ToCopy",      "Transpose",    "Unbind",
-       "Unfold",    "UnsafeSplit",  "UnsafeView", "Unsqueeze",   "View",         "ViewAsComplex",
-       "ViewAsReal"});
-}
-
 uint8_t factors_of(std::string_view op) {
   if (one_of(op, {"Addmm", "Addmv", "Addbmm", "Baddbmm", "Addcmul", "Addr"})) return 0b110;
   const bool product =
@@ -61,16 +49,6 @@ uint8_t factors_of(std::string_view op) {
                   "NativeLayerNorm", "NativeGroupNorm", "NativeBatchNorm", "NativeBatchNormLegit",
                   "CudnnBatchNorm", "MiopenBatchNorm", "FusedRmsNorm"});
   return product ? 0b11 : 0;
-}
-
-/// The names that a Function's `backward` mentions, looking through decorators.
-py::tuple names_in_backward(py::handle function) {
-  py::object backward =
-      py::getattr(py::getattr(function, "_forward_cls", function), "backward", py::none());
-  for (int depth = 0; depth < 16 && py::hasattr(backward, "__wrapped__"); ++depth) {
-    backward = backward.attr("__wrapped__");
-  }
-  return py::getattr(py::getattr(backward, "__code__", py::none()), "co_names", py::tuple());
 }
 
 }  // namespace
@@ -90,7 +68,8 @@ const NodeType& detail::register_type(const std::type_info& id) {
   const size_t scope = name.rfind("::", name.find('<'));
   if (scope != name.npos) name.erase(0, scope + 2);
   const auto op = op_of(name);
-  auto* link = new Link{{&id, name, kind_of(name), rearranges(op), factors_of(op)}, head.load()};
+  auto* link =
+      new Link{{&id, name, kind_of(name), rearrangement_of(op), factors_of(op)}, head.load()};
   while (!head.compare_exchange_weak(link->next, link)) {
   }
   return link->type;
@@ -141,19 +120,6 @@ bool zeroes(const Node& node, const NodeType& type, uint32_t slot) {
     default:
       return false;
   }
-}
-
-bool is_ddp_sink(const PyTypeObject* function) {
-  return std::strcmp(function->tp_name, "_DDPSinkBackward") == 0;
-}
-
-bool is_reentrant(PyTypeObject* function) {
-  const py::tuple names = names_in_backward(reinterpret_cast<PyObject*>(function));
-  if (names.contains("backward") && (names.contains("autograd") || names.contains("enable_grad"))) {
-    return true;
-  }
-  // A checkpoint may leave the work to a helper. One that calls autograd.grad hides nothing.
-  return std::strstr(function->tp_name, "Checkpoint") && !names.contains("grad");
 }
 
 }  // namespace gradwalk

@@ -6,6 +6,7 @@
 #include <string>
 #include <typeinfo>
 
+#include "../rearranging.h"
 #include "../torch_internals.h"
 
 namespace gradwalk {
@@ -37,7 +38,7 @@ struct NodeType {
   const std::type_info* id;
   std::string name;
   Kind kind;
-  bool rearranges;  ///< a slice, view, cast or join
+  Rearrangement rearrangement;
   uint8_t factors;  ///< a bit for each edge that leads to a factor of a product
 
   bool may_drop() const { return kind >= Kind::Foreach && kind <= Kind::NoDerivative; }
@@ -70,13 +71,5 @@ uint32_t feeding_input(const Node& node, const NodeType& type, uint32_t slot);
 
 /// Whether edge `slot` gets zeros whatever the values are.
 bool zeroes(const Node& node, const NodeType& type, uint32_t slot);
-
-/// DDP's sink: a Python Function whose output i is its tensor argument i.
-bool is_ddp_sink(const PyTypeObject* function);
-
-/// Whether a Function's backward runs a backward pass of its own, as a reentrant checkpoint does,
-/// and so fills the .grad of tensors that it has no edge to. Takes the Function's class or that of
-/// its node. Needs the GIL.
-bool is_reentrant(PyTypeObject* function);
 
 }  // namespace gradwalk

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "../gil.h"
+#include "function_role.h"
 #include "marks.h"
 #include "node_type.h"
 #include "strides.h"

@@ -1,12 +1,15 @@
 // Parsing torch's headers is most of a build, so the sources are compiled as one unit for each core
 // of a small machine.
 #include "../graph/arguments.cpp"
+#include "../graph/backward_probe.cpp"
 #include "../graph/bindings.cpp"
-#include "../graph/facts.cpp"
+#include "../graph/delivery_probe.cpp"
+#include "../graph/function_role.cpp"
 #include "../graph/graph.cpp"
+#include "../graph/graph_query.cpp"
 #include "../graph/node_type.cpp"
-#include "../graph/rehearsal.cpp"
-#include "../graph/survey.cpp"
+#include "../graph/routing.cpp"
 #include "../graph/walk.cpp"
 #include "../module.cpp"
+#include "../query/bindings.cpp"
 #include "../torch_internals.cpp"

@@ -15,11 +15,12 @@ import torch
 from torch import nn
 
 from gradwalk._audit import audit
-from gradwalk._commands import output, pretrained
-from gradwalk._commands.batch import made_up_batch
-from gradwalk._commands.output import CannotRun, first_line
-from gradwalk._commands.pretrained import Plan
-from gradwalk._native import extension
+from gradwalk._commands import output
+from gradwalk._extension.load import extension
+from gradwalk._models import pretrained
+from gradwalk._models.batch import made_up_batch
+from gradwalk._models.pretrained import Plan
+from gradwalk._report.errors import CannotRun, first_line
 from gradwalk._report.report import Report
 from gradwalk._torch.meta_values import MetaValues
 
@@ -54,8 +55,10 @@ def audit_command(options: argparse.Namespace) -> int:
             options.trust_remote_code,
         )
         report = audit_plan(plan, options.ignore, say)
-    output.write_files(report, options)
-    output.show(report, sys.stdout)
+    errors = output.write_files(report._content, options.json, options.html)
+    output.show(report._content, sys.stdout)
+    if errors:
+        raise CannotRun(" ".join(errors))
     return 0 if report.ok else 1
 
 

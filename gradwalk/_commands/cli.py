@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 import gradwalk
-from gradwalk._build import BuildError
-from gradwalk._commands.output import CannotRun, first_line
+from gradwalk._extension.build import BuildError
+from gradwalk._report.errors import CannotRun, first_line
 
 TASKS = ("causal-lm", "masked-lm", "seq2seq-lm", "image-classification")
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             return audit_command(options)
         else:
-            from gradwalk._native import extension
+            from gradwalk._extension.load import extension
 
             print(f"gradwalk: ready, using {extension().__file__}")
             return 0
@@ -72,12 +72,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument(
         "--steps",
-        type=_positive,
+        type=_steps,
         default=3,
         metavar="N",
-        help="optimizer steps to watch (default: 3)",
+        help="steps of each optimizer to watch, or 'all' (default: 3)",
     )
-    run.add_argument("--strict", action="store_true", help="exit with 1 if there are findings")
+    run.add_argument(
+        "--strict",
+        action="store_true",
+        help="exit with 1 if there are findings, or else with 2 if the report is not complete",
+    )
+    run.add_argument(
+        "--fail-on-warnings", action="store_true", help="exit with 1 if there are warnings"
+    )
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     run.add_argument(
         "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"
@@ -111,7 +118,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _positive(text: str) -> int:
+def _steps(text: str) -> int | None:
+    if text == "all":
+        return None
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither 'all' nor a whole number of at least 1"
+        )
     return int(text)

@@ -4,56 +4,69 @@ from __future__ import annotations
 
 import argparse
 import builtins
-import contextlib
 import importlib.machinery
 import os
 import runpy
 import sys
+import threading
 import types
 import zipfile
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gradwalk._commands.output import CannotRun, first_line
-
-if TYPE_CHECKING:
-    from gradwalk._commands.supervisor import Supervisor
+from gradwalk._commands import children, shadowing
+from gradwalk._commands.process import Process
+from gradwalk._commands.run_folder import Options, RunFolder
+from gradwalk._report.errors import CannotRun
+from gradwalk._torch.imports import after_import
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Launch:
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, given: argparse.Namespace) -> None:
         # argparse hands what follows a `--` to the positional argument.
-        words = [*(options.module or ()), *options.script]
+        words = [*(given.module or ()), *given.script]
         self._argv = words[1:] if words[:1] == ["--"] else words
-        self._options, self._is_module = options, options.module is not None
-        self._supervisor: Supervisor | None = None
-        self._imported_torch = False
+        self._is_module = given.module is not None
         if not self._argv:
             raise CannotRun("name a program: gradwalk run train.py, or gradwalk run -m package.")
         if not self._is_module and not os.path.exists(self._argv[0]):
             raise CannotRun(f"there is no file {self._argv[0]!r}. To run a module, use -m.")
-        for name in ("json", "html"):  # the program may change folder
-            if path := getattr(options, name):
-                setattr(options, name, os.path.abspath(path))
+        # The paths are made absolute, since the program may change folder.
+        json, html = (path and os.path.abspath(path) for path in (given.json, given.html))
+        folder = RunFolder.create(
+            Options(given.steps, given.ignore, json, html, given.strict, given.fail_on_warnings)
+        )
+        self._process = Process(folder, is_root=True)
+        children.lead(str(folder.path))
 
     def run(self) -> int:
-        _after_importing("torch", self._join)
+        # Importing torch first would ignore the variables that the program sets for it.
+        after_import("torch", self._process.on_torch)
         try:
             self._execute()
         except SystemExit as stop:
-            if self._finish() and stop.code in (None, 0):
-                return 1
+            failed = stop.code not in (None, 0)
+            if code := self._end(stop if failed else None):
+                return code
             raise
         except BaseException as error:
             traceback = _without_our_frames(error.__traceback__)
             sys.excepthook(type(error), error.with_traceback(traceback), traceback)
-            self._finish(error)
+            self._end(error)
             # Python sets the exit status, and need not print again.
             sys.excepthook = lambda *_: None
             raise
-        return int(self._finish())
+        return self._end(None)
+
+    def _end(self, error: BaseException | None) -> int:
+        try:
+            # Python would now wait for the program's threads, and the loop may run on one.
+            threading._shutdown()  # type: ignore[attr-defined]
+        except KeyboardInterrupt as interrupt:
+            self._process.end(interrupt, failed=True)
+            raise
+        return self._process.end(error, failed=error is not None)
 
     def _execute(self) -> None:
         target = self._argv[0]
@@ -74,41 +87,11 @@ class Launch:
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
-    def _join(self) -> None:
-        self._imported_torch = True
-        with _contained():
-            from gradwalk._commands.supervisor import Supervisor
-
-            self._supervisor = Supervisor(self._options).__enter__()
-
-    def _finish(self, error: BaseException | None = None) -> bool:
-        """Whether the exit code should say that there were findings."""
-        if self._supervisor is None:
-            if error is None and not self._imported_torch:
-                print(
-                    "gradwalk: nothing was audited, since the program never imported torch",
-                    file=sys.stderr,
-                )
-            return False
-        with _contained():
-            self._supervisor.finish(error)
-        return bool(self._options.strict and self._supervisor.has_findings)
-
-
-@contextlib.contextmanager
-def _contained() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        print(
-            f"gradwalk: not watching, after a fault of its own: {first_line(error)}",
-            file=sys.stderr,
-        )
-
 
 def _search_first(folder: str) -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = folder
+        shadowing.make_way()
 
 
 def _without_our_frames(traceback: types.TracebackType | None) -> types.TracebackType | None:
@@ -120,33 +103,3 @@ def _without_our_frames(traceback: types.TracebackType | None) -> types.Tracebac
         if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
             entry.tb_next, traceback = traceback, entry
     return traceback
-
-
-def _after_importing(name: str, action: Callable[[], None]) -> None:
-    """Importing torch first would ignore the variables that the program sets for it."""
-    if name in sys.modules:
-        return action()
-
-    class Finder:
-        def find_spec(self, wanted: str, path: Any = None, target: Any = None) -> Any:
-            if wanted != name:
-                return None
-            specs = (
-                finder.find_spec(name, path, target)
-                for finder in sys.meta_path
-                if finder is not self
-            )
-            spec: Any = next(filter(None, specs), None)
-            if spec is not None and spec.loader is not None:
-                execute = spec.loader.exec_module
-
-                def exec_module(module: types.ModuleType) -> None:
-                    execute(module)
-                    if module.__name__ == name and self in sys.meta_path:
-                        sys.meta_path.remove(self)
-                        action()
-
-                spec.loader.exec_module = exec_module
-            return spec
-
-    sys.meta_path.insert(0, Finder())

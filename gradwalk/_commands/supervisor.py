@@ -1,106 +1,205 @@
-"""`gradwalk run`, inside the program: watch it, and say once what was found."""
+"""The watch that `gradwalk run` keeps in each process that trains."""
 
 from __future__ import annotations
 
-import argparse
+import contextlib
+import dataclasses
+import functools
 import os
-import sys
+import threading
 import time
-from typing import Any
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from gradwalk import _ranks
-from gradwalk._commands import crash
-from gradwalk._commands.output import first_line, show, write_files
-from gradwalk._diagnosis import outcome
+from torch.optim import Optimizer
+
+from gradwalk._commands import outcome
+from gradwalk._commands.output import ErrorStream
+from gradwalk._commands.run_folder import RunFolder, State, Status
+from gradwalk._commands.store_exchange import StoreExchange
 from gradwalk._diagnosis.findings import Ignore
-from gradwalk._report import storage
 from gradwalk._report.content import Content
-from gradwalk._report.report import Report
-from gradwalk._torch.distributed import default_store
-from gradwalk._trace import paused, recorder_of
-from gradwalk._watch import Watch
+from gradwalk._torch import distributed, patches
+from gradwalk._torch.patches import BackwardCall
+from gradwalk._trace import paused
+from gradwalk._watch import crash, summary
+from gradwalk._watch.passes import Pass
+from gradwalk._watch.watcher import DEFAULT_STEPS, Watch
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+#: That all is well is said at the end, or once the program has trained on for this long.
+_SECONDS_BEFORE_ALL_CLEAR = 30
+#: Rank 0 waits for the others only when the program is over.
 _SECONDS_FOR_OTHER_RANKS = 20
+#: A program may catch the same error in a loop.
+_MAX_DIAGNOSED_ERRORS = 16
 
 
 class Supervisor(Watch):
-    def __init__(self, options: argparse.Namespace) -> None:
-        super().__init__(None, None, options.steps, Ignore(options.ignore))
-        self._options, self._process = options, os.getpid()
-        self._store: Any = None
-        self._is_silent = False
-        self.has_findings = False
+    def __init__(self, folder: RunFolder, stream: ErrorStream) -> None:
+        super().__init__(None, None, folder.options.steps, Ignore(folder.options.ignore))
+        self._folder, self._stream = folder, stream
+        self._status = Status(uuid.uuid4().hex, os.getpid(), time.time())
+        self._has_begun = False  # to train, so that a report is expected of it
+        self._exchange: StoreExchange | None = None
+        self._sent: Status | None = None
+        self._crash: Content | None = None
+        self._errors = 0
+        self._threads: set[int] = set()  # that have run backward
+        self._next_report = DEFAULT_STEPS  # with every step watched
+        self._rested_at = self._next_look = 0.0
 
-    def finish(self, error: BaseException | None) -> None:
-        """The program has ended, by `error` if there is one."""
-        if os.getpid() != self._process:
-            return
-        self._is_silent = error is not None and not self._history.passes
-        try:
-            if error is not None and crash.is_about_gradients(error):
-                self._is_silent = True
-                self._explain(error)
-        finally:
-            self.__exit__()
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._listening.enter_context(patches.around_backward(self._listen_for_error))
+        return self
 
-    def _explain(self, error: BaseException) -> None:
-        recorder = recorder_of(self._trace) if self._trace else None
-        with paused():
-            content = crash.diagnose(error, recorder, outcome.of_last_pass(self._history))
-        store = self._store or default_store()
-        if content is not None and (store is None or store.add("gradwalk/crashes", 1) == 1):
-            print(file=sys.stderr)
-            self._publish(Report(content), in_full=True)
+    def notice(self, optimizer: Optimizer) -> None:
+        """For the optimizer whose making has started this watch."""
+        self._guarded(self._on_new_group)(optimizer)
 
-    def _on_backward(self, outputs: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
-        # The program may destroy its group before it ends.
-        self._store = self._store or default_store()
-        super()._on_backward(outputs, inputs)
+    def has_trained_on(self, thread: int | None) -> bool:
+        return thread in self._threads
 
-    def _on_end(self, report: Report) -> None:
-        try:
-            if not self._is_silent and (content := self._from_all_ranks(report._content)):
-                self._publish(Report(content))
-        except Exception as error:
-            print(f"gradwalk: could not report: {first_line(error)}", file=sys.stderr)
+    @property
+    def has_begun(self) -> bool:
+        """Whether the program got as far as an optimizer or a backward pass."""
+        return self._has_begun or bool(self._program.known_optimizers())
 
-    def _from_all_ranks(self, content: Content) -> Content | None:
-        """The merged report on rank 0, else None. Through the store: a collective could hang."""
-        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        if self._store is None or size == 1:
-            return None if rank else content
-        keys = {each: f"gradwalk/report/{each}" for each in range(size)}
-        self._store.set(keys[rank], storage.dump(content))
-        if rank:
-            return None
-        deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
-        while not self._store.check(list(keys.values())) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        arrived = {
-            r: storage.load(self._store.get(key))
-            for r, key in keys.items()
-            if self._store.check([key])
-        }
-        content = _ranks.merged(arrived)
-        return (
-            content
-            if len(arrived) == size
-            else content.noting(f"Only {len(arrived)} of {size} ranks reported.")
-        )
-
-    def _publish(self, report: Report, in_full: bool = False) -> None:
-        content = report._content
-        self.has_findings |= not report.ok
-        remarks = [note for note in content.notes if not note.startswith(outcome.WATCHED)]
-        has_notes = any(
-            finding._detail.notes for finding in content.findings if finding.status == "reachable"
-        )
-        if in_full or not report.ok or remarks or has_notes:
-            show(report, sys.stderr, "gradwalk: ")
-        else:
-            print(
-                f"gradwalk: {content.headline}. {' '.join(content.notes)}",
-                file=sys.stderr,
-                flush=True,
+    def _begin(self) -> None:
+        if world := distributed.world():
+            attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+            self._status.rank, self._status.size, self._status.attempt = (
+                world.rank,
+                world.size,
+                attempt,
             )
-        write_files(report, self._options)
+            # Kept, since the program may destroy its group before it ends.
+            self._exchange = (
+                StoreExchange(world.store, attempt, self._folder) if world.size > 1 else None
+            )
+        self._has_begun, self._status.state = True, State.WATCHING
+        self._folder.put_status(self._status)
+
+    def _begin_pass(self, call: BackwardCall) -> Pass | None:
+        if not self._has_begun or self._status.state is State.RESTING:
+            self._begin()
+        return super()._begin_pass(call)
+
+    def _listen_for_error(self, call: BackwardCall) -> Callable[[BaseException | None], None]:
+        self._threads.add(threading.get_ident())
+        return functools.partial(self._after_engine, call)
+
+    def _after_engine(self, call: BackwardCall, error: BaseException | None) -> None:
+        if error is None:
+            self._crash = None
+        elif self._errors < _MAX_DIAGNOSED_ERRORS:
+            self._errors += 1
+            self._guarded(self._diagnose)(call, error)
+
+    def _diagnose(self, call: BackwardCall, error: BaseException) -> None:
+        if not self._has_begun:
+            self._begin()
+        self._crash = crash.of_engine_error(error, call, self._program, self._recorder)
+
+    def _rest_if_done(self) -> None:
+        super()._rest_if_done()
+        if self._history.steps is None and self._history.most_steps >= self._next_report:
+            self._next_report *= 2
+            self._on_news()
+
+    def _on_news(self) -> None:
+        self._publish(State.ONGOING if self._is_awake else State.RESTING)
+        self._rested_at = time.monotonic()
+        self._show_if_all_are_heard(even_all_clear=False)
+
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        super()._after_step(optimizer, args, kwargs)
+        if self._rested_at and (now := time.monotonic()) > self._next_look:
+            self._next_look = now + 2
+            is_time = now > self._rested_at + _SECONDS_BEFORE_ALL_CLEAR
+            if self._receive() or is_time:
+                self._show_if_all_are_heard(even_all_clear=is_time)
+            if is_time and not (self._exchange and self._status.rank == 0):
+                self._rested_at = 0.0
+            elif is_time:  # other ranks may still send news, but there is no hurry
+                self._rested_at, self._next_look = now + 600, now + _SECONDS_BEFORE_ALL_CLEAR
+
+    def _show_if_all_are_heard(self, even_all_clear: bool) -> None:
+        statuses = self._folder.statuses()
+        if any(map(outcome.unheard_ranks, outcome.jobs(statuses))) and not self._history.fault:
+            return
+        has_news = any(status.has_news for status in statuses)
+        if has_news or even_all_clear or len(statuses) == 1:
+            content = outcome.combined(self._folder, statuses, has_died=False)
+            # An optimizer whose turn has not come is no news yet.
+            if has_news or (even_all_clear and content.ok):
+                outcome.announce(self._folder, content, self._stream)
+            outcome.write_files(self._folder, content, self._stream)
+
+    def _publish(self, state: State) -> None:
+        content, status = self.report._content, self._status
+        status.state, status.content = state, self._folder.put_content(content)
+        status.has_news = bool(content.groups or content.warnings or self._history.fault)
+        if self._exchange and status.rank and 0 in self._remote_ranks():
+            self._send(self._exchange)
+        self._folder.put_status(status)
+
+    def _remote_ranks(self) -> list[int]:
+        local = {s.rank for s in self._folder.statuses() if s.pid and s.size == self._status.size}
+        return [rank for rank in range(self._status.size) if rank not in local]
+
+    def _send(self, exchange: StoreExchange) -> None:
+        status, sent = self._status, self._sent
+        # Rank 0 may be gone by now, with its store, so say nothing twice.
+        if sent and (sent.state, sent.content, sent.has_died) == (
+            State.RESTING,
+            status.content,
+            status.has_died,
+        ):
+            return
+        status.is_passed_on = False
+        with contextlib.suppress(RuntimeError):
+            exchange.send(status)
+            self._sent, status.is_passed_on = dataclasses.replace(status), True
+
+    def _receive(self) -> bool:
+        if self._exchange is None or self._status.rank:
+            return False
+        try:
+            return self._exchange.receive(self._remote_ranks())
+        except RuntimeError:  # the store has gone; the report will say which ranks are missing
+            self._exchange = None
+            return False
+
+    def finish(self, error: BaseException | None, has_died: bool) -> None:
+        """The process is about to end, by `error` if there is one."""
+        with self._lock, paused():
+            try:
+                if error is not None and self._crash is None:
+                    last_pass = summary.of_last_pass(self._history, self._program)
+                    self._crash = crash.of_ddp_error(error, last_pass if self._is_awake else None)
+            finally:
+                self._end()  # but go on listening: a step may be running on another thread
+        if not (self._has_begun or self._crash or self._history.fault):
+            return
+        status = self._status
+        status.has_died = has_died
+        status.crash = self._folder.put_content(self._crash) if self._crash else None
+        if status.crash and has_died and self._exchange and self._remote_ranks():
+            with contextlib.suppress(RuntimeError):
+                status.is_passed_on = not self._exchange.is_first_to_crash()
+            self._exchange = None
+        self._publish(State.ENDED)
+        deadline = time.monotonic() + (0 if has_died else _SECONDS_FOR_OTHER_RANKS)
+        while self._receive() or (self._is_waiting_for_ranks() and time.monotonic() < deadline):
+            time.sleep(0.02)
+
+    def _is_waiting_for_ranks(self) -> bool:
+        if self._exchange is None or self._status.rank:
+            return False
+        done = {s.rank for s in self._folder.statuses() if s.state in (State.RESTING, State.ENDED)}
+        return not done.issuperset(self._remote_ranks())

@@ -1,1 +1,1 @@
-"""The one diagnosis behind explain, audit, watch and the command line."""
+"""Evidence in, verdicts out: the one diagnosis behind explain, audit, watch and the commands."""

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwalk._diagnosis.subjects import Subject
-from gradwalk._report.finding import Finding
+from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._evidence.subjects import Subject
 from gradwalk._report.names import counted
 
 
-def advice(model: nn.Module, parameters: list[Subject], findings: Sequence[Finding]) -> list[str]:
+def advice(model: nn.Module, parameters: list[Subject], verdicts: Sequence[Verdict]) -> list[str]:
     ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
     if ddp is None:
         return []
@@ -22,7 +22,7 @@ def advice(model: nn.Module, parameters: list[Subject], findings: Sequence[Findi
         if p.requires_grad and name not in ddp.parameters_to_ignore
     }
     statuses = [
-        f.status for s, f in zip(parameters, findings, strict=False) if id(s.held) in waited_for
+        v.status for s, v in zip(parameters, verdicts, strict=False) if id(s.held) in waited_for
     ]
     setting = f"It is {'on' if ddp.find_unused_parameters else 'off'}."
     if ddp.static_graph:

@@ -6,16 +6,15 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
-from gradwalk._arguments import find_endpoints, requires_grad
-from gradwalk._diagnosis.causes import frozen
+from gradwalk._diagnosis.causes import frozen, left_torch
 from gradwalk._diagnosis.decide import Diagnosis
-from gradwalk._diagnosis.findings import finding
-from gradwalk._diagnosis.subjects import Subject
+from gradwalk._diagnosis.findings import Draft
 from gradwalk._diagnosis.verdict import Verdict
-from gradwalk._native import C
-from gradwalk._report.finding import Cause, Finding
+from gradwalk._evidence.arguments import find_endpoints, requires_grad
+from gradwalk._evidence.case import Evidence
+from gradwalk._evidence.subjects import Subject
+from gradwalk._extension.load import C
+from gradwalk._report.finding import Cause
 
 #: These say where a parameter went, not what is wrong with the term.
 _BESIDE_THE_POINT = (None, Cause.UNUSED, Cause.DEAD_END, Cause.DERIVED_INPUT)
@@ -30,34 +29,33 @@ def check(outputs: object) -> None:
         )
 
 
-def by_term(
-    outputs: Any, parameters: Sequence[Subject], recorder: C.Recorder | None, whole: bool
-) -> tuple[dict[str, tuple[str, ...]], tuple[Finding, ...]]:
-    """The parameters that each term trains, and a finding for each term that trains none."""
+def judge(
+    draft: Draft,
+    outputs: Any,
+    parameters: Sequence[Subject],
+    recorder: C.Recorder | None,
+    whole: bool,
+) -> None:
+    """Adds the parameters that each term trains, and a verdict on each term that trains none."""
     roots = {str(name): find_endpoints(value) for name, value in outputs.items()}
     numbers = {str(name) for name, value in outputs.items() if isinstance(value, float)}
     roots = {name: found for name, found in roots.items() if found or name in numbers}
     trainable = [subject for subject in parameters if requires_grad(subject.value)]
 
-    graph = C.Graph([root for found in roots.values() for root in found])
+    graph = C.GraphQuery([root for found in roots.values() for root in found])
     term_of_root = [term for term, found in enumerate(roots.values()) for _ in found]
     hits = graph.trained_by(term_of_root, len(roots), [subject.value for subject in trainable])
 
-    trained, failed = {}, []
     for (name, found), indices in zip(roots.items(), hits, strict=True):
         verdicts: list[Verdict] = []
         # A checkpoint hides some parameters from the graph.
         if found and (not indices or graph.has_checkpoint()):
-            verdicts = Diagnosis(found, trainable, recorder, whole).verdicts()
+            verdicts = Diagnosis(Evidence(found, trainable, recorder, whole)).verdicts()
             indices = [i for i, v in enumerate(verdicts) if v.is_sound]
-        trained[name] = tuple(trainable[i].name for i in indices)
+        draft.terms[name] = tuple(trainable[i].name for i in indices)
         if not indices:
-            verdict = _commonest(verdicts) or frozen.constant_term(is_number=not found)
-            subject = Subject.of(name, torch.empty(0))  # a term has no values to lose
-            failed.append(
-                finding(subject, verdict, f"The loss term {name!r}", outcome="trains nothing")
-            )
-    return trained, tuple(failed)
+            otherwise = frozen.constant_term() if found else left_torch.term_is_number()
+            draft.add_failed_term(name, _commonest(verdicts) or otherwise)
 
 
 def _commonest(verdicts: list[Verdict]) -> Verdict | None:
@@ -65,10 +63,10 @@ def _commonest(verdicts: list[Verdict]) -> Verdict | None:
     counts = collections.Counter((verdict.cause, verdict.site.place) for verdict in telling)
 
     def weight(verdict: Verdict) -> tuple[bool, bool, int]:
-        # Behind a note on a second cut lies one that is nearer to the term.
+        # The cut that is nearest to the term explains it best.
         return (
             verdict.cause is not Cause.UNDETERMINED,
-            not verdict.notes,
+            not verdict.has_later_cut,
             counts[verdict.cause, verdict.site.place],
         )
 

@@ -6,22 +6,28 @@ import dataclasses
 import os
 import re
 
-from gradwalk._diagnosis.evidence import Op, Site
+from gradwalk._evidence.trace import Op, Site
+from gradwalk._extension.load import C
 from gradwalk._report.finding import Cause, Place, Status
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     cause: Cause | None = None
-    reason: str = ""
+    reason: str = ""  # names no tensor, so that it can speak for a whole group
     fix: str | None = None
     site: Site = Site()  # noqa: RUF009
     op: str | None = None
     status: Status = "unreachable"
+    #: Verdicts of one cause at one place form a group. Give this where they need different fixes.
+    variant: str = ""
     notes: tuple[str, ...] = ()
-    root: Place | None = None
-    way: tuple[str, ...] = ()
+    root: Place | None = None  # a line that verdicts at several places have in common
+    way: tuple[str, ...] = ()  # the ops from the cut onwards
     verified: bool = False
+    step: int | None = None
+    has_later_cut: bool = False
+    is_untrained: bool = False  # no optimizer holds it, so that a miss is no failure
 
     @property
     def is_sound(self) -> bool:
@@ -29,24 +35,28 @@ class Verdict:
         return self.status == "reachable" and self.cause is None
 
     def noting(self, *notes: str) -> Verdict:
-        return dataclasses.replace(self, notes=(*self.notes, *notes))
+        return dataclasses.replace(self, notes=(*self.notes, *notes)) if notes else self
 
 
 REACHED = Verdict(status="reachable")
 
+_SPELLINGS = {
+    "": "requires_grad_()",
+    "data": ".data",
+    "_local_scalar_dense": "item()",
+    "is_nonzero": "bool()",
+    "pickle": "pickling",
+    "lift_fresh": "torch.tensor()",
+}
+
 
 def label(op: Op) -> str:
     """An op as the user would have written it."""
-    if op.kind in ("call", "result"):
+    if op.kind in (C.OpKind.CALL, C.OpKind.RESULT):
         return f"{op.name}.apply()"
-    names = {
-        "data": ".data",
-        "_local_scalar_dense": "item()",
-        "is_nonzero": "bool()",
-        "pickle": "pickling",
-        "lift_fresh": "torch.tensor()",
-    }
-    return names.get(op.name, f"{op.name}()") if op.name else "requires_grad_()"
+    if op.kind == C.OpKind.REGION:
+        return "a compiled region"
+    return _SPELLINGS.get(op.name, f"{op.name}()")
 
 
 def node_label(name: str) -> str:
@@ -54,6 +64,10 @@ def node_label(name: str) -> str:
     if generated := re.fullmatch(r"(.+)Backward\d\w*", name):
         return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", generated[1]).lower() + "()"
     return {"CopyBackwards": "copy_()"}.get(name, name.removesuffix("Backward"))
+
+
+def site_of(op: Op | None) -> Site:
+    return op.site if op else Site()
 
 
 def at(site: Site, quote: bool = True) -> str:

@@ -6,21 +6,49 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
-from gradwalk._report.finding import Cause, Finding, Group, group
+from gradwalk._report.finding import Cause, Finding, Group
 from gradwalk._report.names import Folder, amount, counted
+
+NOTHING_AUDITED = (
+    "Nothing was audited, since no backward pass reached a model. Run the training loop, with its "
+    "backward(), inside the watched block or program."
+)
+
+#: Why a parameter without a gradient is no failure: as a label, and in a sentence.
+_EXCUSES = {"frozen": "frozen", "ignored": "ignored", "unheld": "in no optimizer"}
+
+
+def _excuse(finding: Finding) -> str:
+    if finding._detail.ignored:
+        return "ignored"
+    if finding.ok and finding.cause is Cause.FROZEN:
+        return "frozen"
+    return "unheld" if finding._detail.untrained else ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Content:
     findings: tuple[Finding, ...]
     noun: str = "input"  # or "parameter"
+    groups: tuple[Group, ...] = ()
+    warnings: tuple[Group, ...] = ()
     terms: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     failed_terms: tuple[Finding, ...] = ()
+    scope: str = ""  # how much of a loop was watched
     notes: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()  # what was not seen, and how to get it seen
 
-    @functools.cached_property
-    def groups(self) -> tuple[Group, ...]:
-        return group((*self.findings, *self.failed_terms))
+    @property
+    def ok(self) -> bool:
+        return not self.groups and not self.missing
+
+    @property
+    def all_findings(self) -> tuple[Finding, ...]:
+        return self.findings + self.failed_terms
+
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        return (self.scope, *self.notes) if self.scope else self.notes
 
     @functools.cached_property
     def folder(self) -> Folder:
@@ -28,6 +56,9 @@ class Content:
 
     def noting(self, *notes: str) -> Content:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def lacking(self, *missing: str) -> Content:
+        return dataclasses.replace(self, missing=(*missing, *self.missing))
 
     def listed(self, findings: tuple[Finding, ...] | list[Finding]) -> str:
         """Folded names, with how much they come to."""
@@ -42,12 +73,27 @@ class Content:
         return "; ".join((f"{names}   ({amount(len(findings), values)})", *terms))
 
     @property
+    def headline_parts(self) -> list[str]:
+        """The result, and then what was not seen. That all is well is said only if all was seen."""
+        result = self._failures() or ("" if self.missing else self._all_clear())
+        if result and self.warnings:
+            result += f", with {counted(len(self.warnings), 'warning')}"
+        return [result, *self.missing] if result else list(self.missing)
+
+    @property
     def headline(self) -> str:
-        if not self.findings:
-            return "Nothing was audited, since no backward pass reached a model"
+        first, *rest = self.headline_parts
+        return " ".join([first if not rest or first in self.missing else f"{first}.", *rest])
+
+    @property
+    def has_remarks(self) -> bool:
+        """Whether it says more than its headline and scope do. Ties are not worth a remark."""
+        return sum(label != "tied" for label, _ in self.asides()) > bool(self.scope)
+
+    def _failures(self) -> str:
         failed = [finding for finding in self.findings if not finding.ok]
         total = counted(len(self.findings), self.noun)
-        clauses = []
+        reasons, clauses = f", for {counted(len(self.groups), 'reason')}", []
         if failed:
             one = len(failed) == 1
             if all(finding.status == "unreachable" for finding in failed):
@@ -63,36 +109,35 @@ class Content:
         if count := len(self.failed_terms):
             verb = "trains" if count == 1 else "train"
             clauses.append(f"{count} of {counted(len(self.terms), 'loss term')} {verb} nothing")
-        if clauses:
-            reasons = f", for {counted(len(self.groups), 'reason')}"
-            return " and ".join(clauses) + (reasons if len(self.findings) > 1 else "")
+        if not clauses:
+            return f"Training goes wrong{reasons}" if self.groups else ""
+        return " and ".join(clauses) + (reasons if len(self.findings) > 1 else "")
+
+    def _all_clear(self) -> str:
+        total = counted(len(self.findings), self.noun)
         reached = sum(finding.status == "reachable" for finding in self.findings)
         if len(self.findings) == reached == 1:
             return f"{self.findings[0].name} gets a gradient"
         if reached == len(self.findings):
             return f"All {total} get a gradient"
         verb = "gets" if reached == 1 else "get"
-        return f"{reached:,} of {total} {verb} a gradient, and the rest are not meant to"
+        labels = dict.fromkeys(_excuse(f) for f in self.findings if f.status != "reachable")
+        rest = " or ".join(_EXCUSES[label] for label in labels if label)
+        return f"{reached:,} of {total} {verb} a gradient, and the rest are {rest}"
 
     def asides(self) -> list[tuple[str, str]]:
         """What is worth knowing but is no failure, as (label, text)."""
-        frozen, ignored, noted = [], [], dict[str, list[Finding]]()
+        excused, noted = dict[str, list[Finding]](), dict[str, list[Finding]]()
         for finding in self.findings:
             detail = finding._detail
-            if detail.ignored:
-                ignored.append(finding)
-            elif finding.ok and finding.cause is Cause.FROZEN:
-                frozen.append(finding)
+            if label := _excuse(finding):
+                excused.setdefault(label, []).append(finding)
             elif finding.ok:
                 made = f" It was made at {detail.place}." if detail.place and finding.cause else ""
                 reason = [f"{detail.reason}{made} {finding.fix}"] if finding.cause else []
                 for note in (*reason, *detail.notes):
                     noted.setdefault(note, []).append(finding)
-        rows = [
-            (label, self.listed(them))
-            for label, them in (("frozen", frozen), ("ignored", ignored))
-            if them
-        ]
+        rows = [(label, self.listed(them)) for label, them in sorted(excused.items())]
         if tied := [f for f in self.findings if f._detail.aliases]:
             ties = [" = ".join((f.name, *f._detail.aliases[:2])) for f in tied[:2]]
             more = [f"and {len(tied) - 2:,} more"] if len(tied) > 2 else []
@@ -100,7 +145,7 @@ class Content:
         for note, them in noted.items():
             if note not in self.notes:
                 rows.append(("note", f"{self.folder.summary([f.name for f in them], 80)}: {note}"))
-        return rows + [("note", note) for note in self.notes]
+        return rows + [("note", note) for note in self.all_notes if note not in self.missing]
 
     def term_grid(self) -> list[tuple[str, list[str]]]:
         """Rows of modules that the same terms train, with a cell for each term."""

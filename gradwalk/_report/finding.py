@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 Status: TypeAlias = Literal["reachable", "unreachable", "unknown"]
@@ -75,6 +75,7 @@ class Detail:
     spellings: tuple[str, ...] = ()  # its names with the parts that wrappers add
     values: int = 0
     ignored: bool = False
+    untrained: bool = False  # no optimizer holds it, so that it needs no gradient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Finding:
     name: str
     status: Status
     ok: bool
-    cause: Cause | None
+    cause: Cause | str | None  # a plain string only if a later release wrote it
     op: str | None
     file: str | None
     line: int | None
@@ -103,14 +104,22 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """The failed findings that share one root cause."""
+    """One root cause, with the failed findings that it explains; a warning has none.
 
-    cause: Cause
+    `file` and `line` are the line to edit, and `places` has other lines that take part, by role.
+    `step` is the optimizer step at which it was first seen, counted from 1, or None.
+    """
+
+    cause: Cause | str
     file: str | None
     line: int | None
     fix: str | None
     findings: tuple[Finding, ...] = dataclasses.field(repr=False)
     _detail: Detail = dataclasses.field(default=Detail(), repr=False)
+    message: str = dataclasses.field(default="", repr=False)
+    step: int | None = dataclasses.field(default=None, repr=False)
+    places: Mapping[str, Place] = dataclasses.field(default_factory=dict, repr=False, hash=False)
+    _variant: str = dataclasses.field(default="", repr=False)
 
 
 def names_of(finding: Finding) -> tuple[str, ...]:
@@ -122,23 +131,17 @@ def with_note(finding: Finding, note: str) -> Finding:
     return dataclasses.replace(finding, message=f"{finding.message}\n{note}", _detail=detail)
 
 
-def group(findings: Iterable[Finding]) -> tuple[Group, ...]:
-    """The failures by root cause, the largest loss first."""
-    members: dict[object, list[Finding]] = {}
-    for finding in findings:
-        if not finding.ok:
-            detail = finding._detail
-            where = detail.root or (detail.place, detail.library)
-            members.setdefault((finding.cause, where, finding.fix), []).append(finding)
-    return tuple(sorted(map(_group, members.values()), key=lambda g: -g._detail.values))
+def renamed(finding: Finding, name: str) -> Finding:
+    message = name + finding.message.removeprefix(finding.name)
+    return dataclasses.replace(finding, name=name, message=message)
 
 
-def _group(findings: list[Finding]) -> Group:
-    first, details = findings[0], [finding._detail for finding in findings]
-    detail = details[0]
-    if any(other.place != detail.place for other in details):
-        detail = dataclasses.replace(detail, place=detail.root, library=None)
-    notes = dict.fromkeys(note for each in details for note in each.notes)
-    detail = dataclasses.replace(detail, notes=tuple(notes), values=sum(d.values for d in details))
-    file, line = (detail.place.file, detail.place.line) if detail.place else (None, None)
-    return Group(first.cause or Cause.UNDETERMINED, file, line, first.fix, tuple(findings), detail)
+def message_lines(opening: str, detail: Detail, module: str | None = None) -> list[str]:
+    """`module` is the class of the one that was running at the place."""
+    lines = [opening]
+    if detail.place:
+        running = f", while {module} ran" if module else ""
+        lines += [f"  at {detail.place.heading}{running}", detail.place.listing]
+    if detail.library:
+        lines += [f"  inside {detail.library.heading}", detail.library.listing]
+    return list(filter(None, (*lines, *detail.notes)))

@@ -18,17 +18,20 @@ _STATES = {
     "failed": ("✕", "fails"),
     "unknown": ("?", "unknown"),
     "ok": ("✓", "gets a gradient"),
-    "idle": ("○", "frozen or ignored"),
+    "idle": ("○", "frozen, ignored or in no optimizer"),
 }
 
 
 def page(content: Content) -> str:
     assets = Path(__file__).parent
+    mood = "failed" if content.groups else "unknown" if content.missing else "ok"
     sections = [
-        f'<h1 class="{"failed" if content.groups else "ok"}">{escape(content.headline)}</h1>',
+        f'<h1 class="{mood}">{escape(content.headline)}</h1>',
         *_asides(content),
         *(["<h2>Root causes</h2>"] if content.groups else []),
         *(_cause(content, group) for group in content.groups),
+        *(["<h2>Warnings</h2>"] if content.warnings else []),
+        *(_cause(content, group, "card warning") for group in content.warnings),
         *_terms(content),
         *_modules(content),
     ]
@@ -44,7 +47,9 @@ def page(content: Content) -> str:
 
 def framed(content: Content) -> str:
     """For a notebook, whose own styles and the page's must not meet."""
-    height = min(320 + 330 * len(content.groups) + 200 * bool(content.terms), 720)
+    height = min(
+        320 + 330 * len(content.groups + content.warnings) + 200 * bool(content.terms), 720
+    )
     return (
         f'<iframe title="gradwalk report" sandbox="allow-scripts" srcdoc="{escape(page(content))}" '
         f'style="width:100%;height:{height}px;border:0;resize:vertical"></iframe>'
@@ -57,22 +62,29 @@ def _asides(content: Content) -> Iterator[str]:
         yield f'<dl class="asides">{"".join(rows)}</dl>'
 
 
-def _cause(content: Content, group: Group) -> str:
+def _cause(content: Content, group: Group, classes: str = "card") -> str:
     detail = group._detail
     where = f'<span class="place">{escape(detail.place.heading)}</span>' if detail.place else ""
-    parts = [f'<h3><span class="cause">{group.cause}</span>{where}</h3>', _listing(detail.place)]
+    if group.step and group.step > 1:
+        where += f'<span class="size">first seen at step {escape(str(group.step))}</span>'
+    cause = f'<span class="cause">{escape(str(group.cause))}</span>'
+    parts = [f"<h3>{cause}{where}</h3>", _listing(detail.place)]
     if detail.library:
         parts += [
             f'<p class="place">inside {escape(detail.library.heading)}</p>',
             _listing(detail.library),
         ]
     parts += [f"<p>{escape(sentence)}</p>" for sentence in (detail.reason, *detail.notes)]
-    parts.append(_drawing(content, group))
-    parts.append(
-        f"<dl><dt>affects</dt><dd><code>{escape(content.listed(group.findings))}</code></dd>"
-    )
+    parts.append(_drawing(content, group) if group.findings else "")
+    parts.append("<dl>")
+    for role, place in group.places.items():
+        heading = f'<span class="place">{escape(place.heading)}</span>'
+        parts.append(f"<dt>{escape(role)}</dt><dd>{heading}{_listing(place)}</dd>")
+    if group.findings:
+        listed = escape(content.listed(group.findings))
+        parts.append(f"<dt>affects</dt><dd><code>{listed}</code></dd>")
     parts.append(f'<dt>fix</dt><dd class="fix">{escape(group.fix or "")}</dd></dl>')
-    return f'<section class="card">{"".join(parts)}</section>'
+    return f'<section class="{classes}">{"".join(parts)}</section>'
 
 
 def _listing(place: Place | None) -> str:
@@ -200,9 +212,10 @@ def _row(label: str, findings: Sequence[Finding], is_leaf: bool) -> str:
         if causes and counts[state] < len(findings)
         else ""
     )
+    why = escape(share + ", ".join(causes))
     size = amount(len(findings), sum(finding._detail.values for finding in findings))
     return (
         f'<span class="sign {state}" aria-label="{_STATES[state][1]}">{_STATES[state][0]}</span>'
-        f'<code>{escape(label)}</code><span class="why {state}">{share}{", ".join(causes)}</span>'
+        f'<code>{escape(label)}</code><span class="why {state}">{why}</span>'
         f'<span class="size">{size}</span>'
     )

@@ -38,8 +38,18 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether every finding and every loss term is ok."""
-        return not self.groups
+        """Whether the report is complete, and has no failure. Warnings do not count."""
+        return self._content.ok
+
+    @property
+    def complete(self) -> bool:
+        """False if something went unseen that the report should cover. Its headline says what."""
+        return not self._content.missing
+
+    @property
+    def warnings(self) -> tuple[Group, ...]:
+        """What looks like a mistake, but may be meant."""
+        return self._content.warnings
 
     def __bool__(self) -> bool:
         return self.ok
@@ -67,7 +77,7 @@ class Report:
         return isinstance(other, Report) and self._content == other._content
 
     def __repr__(self) -> str:
-        return "\n".join("".join(words for _, words in line) for line in text.lines(self._content))
+        return text.plain(text.lines(self._content))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through JSON, whose format is kept readable from one release to the next.

@@ -4,45 +4,72 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
-from gradwalk._report.content import Content
-from gradwalk._report.finding import Cause, Detail, Finding, Place
+from gradwalk._report.content import NOTHING_AUDITED, Content
+from gradwalk._report.finding import Cause, Detail, Finding, Group, Place
+from gradwalk._report.grouping import Member, by_root_cause
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
-_FIELDS = ("name", "status", "ok", "cause", "op", "file", "line", "message", "fix", "verified")
+Document: TypeAlias = dict[str, Any]
+
+_FINDING = ("name", "status", "ok", "cause", "op", "file", "line", "message", "fix", "verified")
+_GROUP = ("cause", "file", "line", "fix", "message", "step")
 _PLACES = ("place", "library", "root")
 _LISTS = ("notes", "way", "aliases", "spellings")
 
 
 def dump(content: Content) -> str:
-    groups = [
-        {
-            "cause": g.cause,
-            "file": g.file,
-            "line": g.line,
-            "fix": g.fix,
-            "findings": [f.name for f in g.findings],
-        }
-        for g in content.groups
-    ]
-    document = {
+    return json.dumps(to_document(content), indent=1)
+
+
+def to_document(content: Content) -> Document:
+    numbers = _numbers(content.all_findings)
+    return {
         "schema_version": SCHEMA_VERSION,
-        "ok": not groups,
+        "ok": content.ok,
+        "complete": not content.missing,
+        "missing": content.missing,
         "noun": content.noun,
-        "notes": content.notes,
-        "groups": groups,
+        "scope": content.scope,
+        "notes": content.all_notes,
+        "groups": [_dump_group(group, numbers) for group in content.groups],
+        "warnings": [_dump_group(group, numbers) for group in content.warnings],
+        "memory": None,
         "terms": dict(content.terms),
         "failed_terms": [_dump_finding(finding) for finding in content.failed_terms],
         "findings": [_dump_finding(finding) for finding in content.findings],
     }
-    return json.dumps(document, indent=1)
 
 
-def _dump_finding(finding: Finding) -> dict[str, Any]:
-    detail = {key: value for key, value in dataclasses.asdict(finding._detail).items() if value}
-    return {field: getattr(finding, field) for field in _FIELDS} | {"detail": detail}
+def _numbers(findings: tuple[Finding, ...]) -> dict[int, int]:
+    """A loss term may have a parameter's name, so a group's members also go by position."""
+    return {id(finding): number for number, finding in enumerate(findings)}
+
+
+def _dump_detail(detail: Detail) -> Document:
+    return {
+        key: vars(value) if isinstance(value, Place) else value
+        for key, value in vars(detail).items()
+        if value
+    }
+
+
+def _dump_finding(finding: Finding) -> Document:
+    fields = {field: getattr(finding, field) for field in _FINDING}
+    return fields | {"detail": _dump_detail(finding._detail)}
+
+
+def _dump_group(group: Group, numbers: dict[int, int]) -> Document:
+    return {field: getattr(group, field) for field in _GROUP} | {
+        "places": {role: dataclasses.asdict(place) for role, place in group.places.items()},
+        "findings": [finding.name for finding in group.findings],
+        "members": [numbers[id(finding)] for finding in group.findings],
+        "variant": group._variant,
+        "detail": _dump_detail(group._detail),
+    }
 
 
 def load(text: str | bytes) -> Content:
@@ -54,15 +81,11 @@ def load(text: str | bytes) -> Content:
         version = document["schema_version"]
         if not isinstance(version, int):
             raise ValueError(f"its schema_version, {version!r}, is not an integer")
-        if version == SCHEMA_VERSION:
-            return Content(
-                tuple(map(_load_finding, document["findings"])),
-                document["noun"],
-                {term: tuple(names) for term, names in document["terms"].items()},
-                tuple(map(_load_finding, document["failed_terms"])),
-                tuple(document["notes"]),
-            )
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        if 1 <= version <= SCHEMA_VERSION:
+            for older in range(version, SCHEMA_VERSION):
+                document = _MIGRATIONS[older](document)
+            return from_document(document)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"text is not a gradwalk report ({problem}). {remedy}") from None
     raise ValueError(
@@ -71,10 +94,76 @@ def load(text: str | bytes) -> Content:
     )
 
 
-def _load_finding(stored: dict[str, Any]) -> Finding:
-    fields = {field: stored[field] for field in _FIELDS}
-    fields["cause"] = fields["cause"] and Cause(fields["cause"])
-    detail = dict(stored["detail"])
+def from_document(document: Document) -> Content:
+    findings = tuple(map(_load_finding, document["findings"]))
+    failed_terms = tuple(map(_load_finding, document["failed_terms"]))
+    members = findings + failed_terms
+    return Content(
+        findings=findings,
+        noun=document["noun"],
+        groups=tuple(_load_group(group, members) for group in document["groups"]),
+        warnings=tuple(_load_group(group, members) for group in document["warnings"]),
+        terms={term: tuple(names) for term, names in document["terms"].items()},
+        failed_terms=failed_terms,
+        scope=document["scope"],
+        notes=tuple(document["notes"][bool(document["scope"]) :]),
+        missing=tuple(document["missing"]),
+    )
+
+
+def _load_cause(name: str | None) -> Cause | str | None:
+    """A later release may have written a cause that this one does not know."""
+    try:
+        return Cause(name)
+    except ValueError:
+        return name
+
+
+def _load_detail(stored: Document) -> Detail:
+    detail = {key: value for key, value in stored.items() if key in Detail.__dataclass_fields__}
     detail |= {key: Place(**detail[key]) for key in _PLACES if key in detail}
     detail |= {key: tuple(detail[key]) for key in _LISTS if key in detail}
-    return Finding(**fields, _detail=Detail(**detail))
+    return Detail(**detail)
+
+
+def _load_finding(stored: Document) -> Finding:
+    fields = {field: stored[field] for field in _FINDING}
+    fields["cause"] = _load_cause(fields["cause"])
+    return Finding(**fields, _detail=_load_detail(stored["detail"]))
+
+
+def _load_group(stored: Document, members: tuple[Finding, ...]) -> Group:
+    fields = {field: stored[field] for field in _GROUP}
+    fields["cause"] = _load_cause(fields["cause"])
+    return Group(
+        **fields,
+        places={role: Place(**place) for role, place in stored["places"].items()},
+        findings=tuple(members[number] for number in stored["members"]),
+        _detail=_load_detail(stored["detail"]),
+        _variant=stored["variant"],
+    )
+
+
+def _from_version_1(document: Document) -> Document:
+    """Version 1 formed its groups anew when it was read, by their fix. What it had not seen, it said
+    only in a note."""
+    findings = tuple(map(_load_finding, (*document["findings"], *document["failed_terms"])))
+    variants: dict[str | None, int] = {}
+    groups = by_root_cause(
+        Member(finding, str(variants.setdefault(finding.fix, len(variants))))
+        for finding in findings
+        if not finding.ok
+    )
+    signs = ("gradwalk stopped watching after a fault", "ranks reported.")
+    missing = [note for note in document["notes"] if any(sign in note for sign in signs)]
+    numbers = _numbers(findings)
+    return document | {
+        "missing": missing or ([] if findings else [NOTHING_AUDITED]),
+        "scope": "",
+        "groups": [_dump_group(group, numbers) for group in groups],
+        "warnings": [],
+    }
+
+
+#: Each takes a document of its version to the next.
+_MIGRATIONS: dict[int, Callable[[Document], Document]] = {1: _from_version_1}

@@ -21,38 +21,49 @@ def lines(content: Content) -> list[Line]:
     return [[(style, _printable(words)) for style, words in line] for line in _lines(content)]
 
 
+def plain(styled: list[Line]) -> str:
+    return "\n".join("".join(words for _, words in line) for line in styled)
+
+
 def _lines(content: Content) -> Iterator[Line]:
-    yield [("bold red" if content.groups else "bold green", content.headline)]
-    for group in content.groups[:_IN_FULL]:
-        yield []
-        yield from _group(content, group)
-    if rest := content.groups[_IN_FULL:]:
-        yield []
-        for group in rest[:_IN_BRIEF]:
-            names = content.folder.summary([finding.name for finding in group.findings], 40)
-            place = f"{group._detail.place}   " if group._detail.place else ""
-            yield [("bold red", f"{group.cause}   "), ("cyan", place), ("", names)]
-        if len(rest) > _IN_BRIEF:
-            yield [("dim", f"and {counted(len(rest) - _IN_BRIEF, 'more reason')}")]
-        yield [("dim", "report.groups, the JSON and the HTML have these in full.")]
+    mood = "red" if content.groups else "yellow" if content.missing else "green"
+    for sentence in content.headline_parts:
+        yield from ([(f"bold {mood}", part)] for part in _wrap(sentence, _WIDTH))
+    yield from _groups(content, content.groups, "bold red", "", "groups")
+    yield from _groups(content, content.warnings, "bold yellow", "warning: ", "warnings")
     if content.terms:
         yield []
         yield from _terms(content)
     if asides := content.asides():
         yield []
-        extra = len(asides) - _ASIDES - len(content.notes)
+        extra = len(asides) - _ASIDES - len(content.all_notes)
         if extra > 0:
             asides[_ASIDES : _ASIDES + extra] = [("note", f"and {extra:,} more, in the findings")]
         for label, words in asides:
             yield from _field(label, words, "dim", indent=0)
 
 
-def _group(content: Content, group: Group) -> Iterator[Line]:
+def _groups(
+    content: Content, groups: tuple[Group, ...], style: str, prefix: str, member: str
+) -> Iterator[Line]:
+    for group in groups[:_IN_FULL]:
+        yield []
+        yield from _group(content, group, (style, f"{prefix}{group.cause}"))
+    if rest := groups[_IN_FULL:]:
+        yield []
+        for group in rest[:_IN_BRIEF]:
+            names = content.folder.summary([finding.name for finding in group.findings], 40)
+            place = f"{group._detail.place}   " if group._detail.place else ""
+            yield [(style, f"{prefix}{group.cause}   "), ("cyan", place), ("", names)]
+        if len(rest) > _IN_BRIEF:
+            yield [("dim", f"and {counted(len(rest) - _IN_BRIEF, 'more reason')}")]
+        yield [("dim", f"report.{member}, the JSON and the HTML have these in full.")]
+
+
+def _group(content: Content, group: Group, title: tuple[str, str]) -> Iterator[Line]:
     detail = group._detail
-    yield [
-        ("bold red", str(group.cause)),
-        ("cyan", f"   {detail.place.heading}" if detail.place else ""),
-    ]
+    since = f"   first seen at step {group.step:,}" if group.step and group.step > 1 else ""
+    yield [title, ("cyan", f"   {detail.place.heading}" if detail.place else ""), ("dim", since)]
     if detail.place and detail.place.listing:
         yield [("", detail.place.listing)]
     if detail.library:
@@ -61,8 +72,14 @@ def _group(content: Content, group: Group) -> Iterator[Line]:
             yield [("", detail.library.listing)]
     for sentence in (detail.reason, *detail.notes[:3]):
         yield from ([("", f"  {part}")] for part in _wrap(sentence, _WIDTH - 2))
-    is_cut = group.findings[0].status == "unreachable" and group.cause is not Cause.FROZEN
-    yield from _field("cut off" if is_cut else "affects", content.listed(group.findings), "bold")
+    for role, place in group.places.items():
+        yield [("bold", f"  {role:<8} "), ("cyan", place.heading)]
+        if place.listing:
+            yield [("", place.listing)]
+    if group.findings:
+        is_cut = group.findings[0].status == "unreachable" and group.cause is not Cause.FROZEN
+        label = "cut off" if is_cut else "affects"
+        yield from _field(label, content.listed(group.findings), "bold")
     if group.fix:
         yield from _field("fix", group.fix, "bold green")
 

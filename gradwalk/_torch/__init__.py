@@ -1,1 +1,1 @@
-"""The one place where the Python side uses torch's private interfaces."""
+"""Every use of torch's private interfaces from Python, and every patch of torch."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable
 from types import CodeType
@@ -16,6 +17,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 __unittest = True  # unittest leaves this module's frames out of tracebacks
 
 _FRAMES: Any = torch._C._dynamo.eval_frame
+_FOLDERS = tuple(
+    os.path.join(os.path.dirname(torch.__file__), *parts, "")
+    for parts in (("_dynamo",), ("_inductor",), ("_functorch", "_aot_autograd"))
+)
 
 
 def never_compile(*codes: CodeType) -> None:
@@ -44,8 +49,18 @@ def uncompiled(function: F) -> F:
     return cast(F, functools.update_wrapper(wrapper, function))
 
 
-def forced_eager() -> contextlib.AbstractContextManager[None]:
-    """Run compiled functions and modules as they were written. Needs an `uncompiled` caller."""
+def without_backend() -> contextlib.AbstractContextManager[None]:
+    """Let Dynamo capture compiled code, but run its graphs as they are. Needs an `uncompiled` caller."""
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
-    return cast(contextlib.AbstractContextManager[None], torch.compiler.set_stance("force_eager"))
+    stance = torch.compiler.set_stance(force_backend="eager")
+    return cast(contextlib.AbstractContextManager[None], stance)
+
+
+def is_compilers_code(code: CodeType) -> bool:
+    return code.co_filename.startswith(_FOLDERS)
+
+
+def compiles_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))

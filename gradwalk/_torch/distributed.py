@@ -1,18 +1,14 @@
-"""FSDP, DDP and the process group's store."""
+"""FSDP, DDP and process groups."""
 
 from __future__ import annotations
 
-import contextlib
 import sys
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-
-from gradwalk._torch.hooks import wrapped
 
 
 class Sharded(NamedTuple):
@@ -113,46 +109,60 @@ def reshard(model: nn.Module) -> None:
         if isinstance(module, fsdp.FSDPModule):
             module.reshard()
         elif hasattr(handle, "flat_param"):
-            fsdp._runtime_utils._reshard(module, handle, free_unsharded_flat_param=True)
-
-
-_bypassing: list[int] = []  # threads
-_bypass = contextlib.ExitStack()
-_bypass_lock = threading.Lock()
-
-
-@contextlib.contextmanager
-def ddp_bypassed() -> Iterator[None]:
-    """On this thread, DDP only calls its module: it neither talks nor waits for a backward pass."""
-    with _bypass_lock:
-        if not _bypassing:
-            _bypass.enter_context(wrapped(DistributedDataParallel, "forward", _ddp_forward))
-        _bypassing.append(threading.get_ident())
-    try:
-        yield
-    finally:
-        with _bypass_lock:
-            _bypassing.remove(threading.get_ident())
-            if not _bypassing:
-                _bypass.close()
-
-
-def _ddp_forward(original: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if threading.get_ident() not in _bypassing:
-        return original(ddp, *args, **kwargs)
-    if ddp.device_ids:
-        device = torch.device(ddp.device_type, ddp.device_ids[0])
-        (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, device, False)
-    return ddp.module(*args, **kwargs)
+            is_sharded = getattr(handle, "uses_sharded_strategy", True)
+            fsdp._runtime_utils._reshard(module, handle, free_unsharded_flat_param=is_sharded)
 
 
 def is_static_graph_sink(sink: Any) -> bool:
     return bool(getattr(sink.ddp_weakref(), "static_graph", False))
 
 
-def default_store() -> Any:
-    """The key-value store behind the default process group, or None."""
+def raised_by_ddp(frame: FrameType) -> bool:
+    """For the innermost frame of a traceback. Libraries reword DDP's error, but do not move it."""
+    return frame.f_globals.get("__name__") == nn.parallel.DistributedDataParallel.__module__
+
+
+class World(NamedTuple):
+    """This process's place in the default process group, and the key-value store behind that."""
+
+    rank: int
+    size: int
+    store: Any
+
+
+def world() -> World | None:
     distributed = torch.distributed
     if not distributed.is_available() or not distributed.is_initialized():
         return None
-    return distributed.distributed_c10d._get_default_store()
+    if distributed.get_backend() == "fake":  # its other ranks do not exist
+        return None
+    store = distributed.distributed_c10d._get_default_store()
+    return World(distributed.get_rank(), distributed.get_world_size(), store)
+
+
+def check_group(group: object) -> None:
+    distributed = torch.distributed
+    if group is not None and not (
+        distributed.is_available() and isinstance(group, distributed.ProcessGroup)
+    ):
+        raise TypeError(
+            f"process_group is of type {type(group).__name__}. Pass a group that this rank is in, "
+            "such as torch.distributed.group.WORLD, or None."
+        )
+
+
+def from_all_ranks(on_this_rank: Callable[[], str], group: Any) -> dict[int, str]:
+    """A rank that fails still takes part, so that the others raise and do not hang."""
+    distributed, failure, sent = torch.distributed, None, ""
+    try:
+        sent = on_this_rank()
+    except Exception as error:
+        failure = error
+    received: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(received, (distributed.get_rank(), sent, repr(failure)), group)
+    if failure is not None:
+        raise failure
+    for rank, text, error_text in received:
+        if not text:
+            raise RuntimeError(f"The audit failed on rank {rank}: {error_text}")
+    return {rank: text for rank, text, _ in received}

@@ -7,39 +7,68 @@ import site
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 from torch import nn
 
+from gradwalk._extension.load import C
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _GRADWALK = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
-def frame_owners() -> dict[CodeType | str, str]:
-    """Whose code is whose, by code object or by the start of its file's name; first match wins."""
-    packages = [*site.getsitepackages(), *(p for p in sys.path if str(p).endswith("-packages"))]
+def owners(boundary: CodeType) -> Mapping[CodeType | str, C.Owner]:
+    """Whose code is whose, by code object or by the start of its file's name; first match wins.
+
+    A trace looks no further up a stack than a frame of `boundary`.
+    """
     generated = (
         os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_"
     )
     return {
-        nn.Module._wrapped_call_impl.__code__: "module call",
-        _GRADWALK: "gradwalk",
-        os.path.join(_TORCH, "_dynamo", "convert_frame.py"): "compiler",
-        _TORCH: "plumbing",
-        **{os.path.join(folder, ""): "library" for folder in packages},
-        os.path.dirname(os.__file__) + os.sep: "plumbing",
-        **dict.fromkeys(("<frozen", "<eval_with_key", generated), "plumbing"),
+        boundary: C.Owner.BOUNDARY,
+        nn.Module._wrapped_call_impl.__code__: C.Owner.MODULE_CALL,
+        _GRADWALK: C.Owner.GRADWALK,
+        os.path.join(_TORCH, "_dynamo", "convert_frame.py"): C.Owner.COMPILER,
+        _TORCH: C.Owner.PLUMBING,
+        **dict.fromkeys(_library_folders(), C.Owner.LIBRARY),
+        **dict.fromkeys(
+            (_STANDARD_LIBRARY, "<frozen", "<eval_with_key", generated), C.Owner.PLUMBING
+        ),
     }
 
 
-def user_frames(frames: Iterable[FrameType] | None = None) -> list[FrameType]:
-    """Innermost first; by default, of the present stack."""
-    if frames is None:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    others = tuple(prefix for prefix in frame_owners() if isinstance(prefix, str))
-    return [frame for frame in frames if not frame.f_code.co_filename.startswith(others)]
+def _library_folders() -> tuple[str, ...]:
+    folders = [*site.getsitepackages(), *(p for p in sys.path if str(p).endswith("-packages"))]
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def stack() -> list[FrameType]:
+    """The calling thread's frames, innermost first."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+
+
+def users_first(frames: Iterable[FrameType]) -> tuple[list[FrameType], list[FrameType]]:
+    """The user's frames, and those of libraries other than torch."""
+    libraries, found = _library_folders(), (list[FrameType](), list[FrameType]())
+    for frame in frames:
+        file = frame.f_code.co_filename
+        if file.startswith((_TORCH, _GRADWALK, "<frozen")):
+            continue
+        if file.startswith(libraries):
+            found[1].append(frame)
+        elif not file.startswith(_STANDARD_LIBRARY):
+            found[0].append(frame)
+    return found
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A function's own variables, read without leaving a copy of them in its frame."""
+    return C.frame_variables(frame)
 
 
 def calling_line() -> tuple[str, int]:

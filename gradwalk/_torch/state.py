@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwalk._torch.compiler import forced_eager
-from gradwalk._torch.distributed import ddp_bypassed, is_fsdp1_wrapper, reshard
+from gradwalk._torch.compiler import without_backend
+from gradwalk._torch.distributed import is_fsdp1_wrapper, reshard
 from gradwalk._torch.modules import is_lazy, lacks_values
+from gradwalk._torch.patches import ddp_bypassed
 
 
 @contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Run the model's code as it was written, and leave no sign of it."""
+    """Run the model, and leave no sign of it."""
     devices = {parameter.device for parameter in model.parameters()}
     if torch.cuda.is_initialized():
         devices.add(torch.device("cuda", torch.cuda.current_device()))
@@ -28,7 +29,8 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
         for manager in (random_state_kept(devices), buffers_kept(model), ddp_bypassed()):
             stack.enter_context(manager)
-        stack.enter_context(forced_eager())
+        if torch.device("meta") in devices:  # for which Inductor cannot compile
+            stack.enter_context(without_backend())
         stack.callback(reshard, model)
         yield
 

@@ -161,9 +161,8 @@ def test_names_are_not_read_as_markup(monkeypatch):
     import gradwalk
 
     monkeypatch.delenv("NO_COLOR", raising=False)
-    output.show(
-        gradwalk.explain(torch.ones(1), {"[/bold]:smile:": torch.ones(1)}), stream := Terminal()
-    )
+    report = gradwalk.explain(torch.ones(1), {"[/bold]:smile:": torch.ones(1)})
+    output.show(report._content, stream := Terminal())
     assert "[/bold]:smile:" in stream.getvalue()
 
 

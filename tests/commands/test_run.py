@@ -122,8 +122,10 @@ def test_two_models_go_by_their_variables_names(script):
 
 def test_a_fault_in_gradwalk_leaves_the_program_alone(tmp_path):
     broken = {"CXX": "no-such-compiler", "GRADWALK_CACHE_DIR": str(tmp_path)}
-    result = run("--strict", PROGRAMS / "plain.py", env=broken)
-    assert result.returncode == 0 and result.stdout.count("0x") == 5 and "compiler" in result.stderr
+    result = run(PROGRAMS / "plain.py", env=broken)
+    assert result.returncode == 0 and result.stdout.count("0x") == 5
+    assert result.stderr.count("needs a C++ compiler") == 1 and "All " not in result.stderr
+    assert run("--strict", PROGRAMS / "plain.py", env=broken).returncode == 2
 
 
 @pytest.mark.parametrize(

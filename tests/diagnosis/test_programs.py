@@ -311,11 +311,56 @@ def method_chain_across_lines(layer, x):
     return other()(torch.tensor(array + 1))
 
 
-@program("undetermined", "kernel")
+@program("left-torch", "kernel")
 def kernel_outside_torch(layer, x):
     h, result = layer(x), torch.empty(4, 3)
-    ctypes.memmove(result.data_ptr(), h.data_ptr(), 48)
+    ctypes.memmove(result.data_ptr(), h.data_ptr(), 48)  # <-
     return other()(result)
+
+
+@program("left-torch", "autograd.Function")
+def kernel_adds_into_zeros_through_a_view(layer, x):
+    h, result = layer(x).contiguous(), torch.zeros(2, 4, 3)
+    source = h.data_ptr()  # <-
+    target = result[1].data_ptr()
+    ctypes.memmove(target, source, 48)
+    return other()(result.sum(0))
+
+
+@program("left-torch", "kernel")
+def kernel_is_given_a_detached_tensor(layer, x):
+    h, result = layer(x), x.new_empty(4, 3)
+    helpers.launch(h.detach(), result)  # <-
+    return other()(result)
+
+
+@program("undetermined", "kernel")
+def kernel_on_addresses_that_were_never_seen_taken(layer, x):
+    h, result = layer(x), torch.empty(4, 3)
+    ctypes.memmove(result.untyped_storage().data_ptr(), h.untyped_storage().data_ptr(), 48)
+    return other()(result)
+
+
+@program("unused")
+def addresses_are_only_compared(layer, x):
+    assert layer.weight.data_ptr() != x.data_ptr()
+    head, seen = other(), set()
+    for parameter in (layer.weight, head.weight):
+        seen.add(parameter.data_ptr())
+    return head(x)
+
+
+@program("dead-end")
+def kernel_whose_result_is_dropped(layer, x):
+    h = layer(x)  # <-
+    ctypes.memmove(torch.empty(4, 3).data_ptr(), h.data_ptr(), 0)
+    return other()(x)
+
+
+@program("left-torch", "kernel")
+def array_interface_of_another_library(layer, x):
+    array = helpers.as_array(layer(x).detach())  # <-
+    return other()(torch.from_numpy(array * 2))
 
 
 @program("left-torch")

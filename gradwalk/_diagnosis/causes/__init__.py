@@ -1,4 +1,5 @@
-"""Every cause, with its wording and its fix. Which one applies is decided in decide.py and cuts.py.
+"""A module for each family of causes, with its tests, its wording and its fixes.
 
-A reason names no tensor, so that it can speak for a whole group.
+A rule takes `(case, cuts)`, or a `Cut`, and returns a Verdict, or None if it does not apply.
+decide.py lists the rules by rank.
 """

@@ -1,21 +1,36 @@
-"""It has no part in the output, or in the backward pass."""
+"""It has no part in the output."""
 
 from __future__ import annotations
 
-import dataclasses
+from torch import nn
 
-from gradwalk._diagnosis.evidence import Op
+from gradwalk._diagnosis.causes import unknown
+from gradwalk._diagnosis.cut import Cuts
 from gradwalk._diagnosis.verdict import Verdict, at, label
+from gradwalk._evidence.case import Case
+from gradwalk._evidence.trace import Op
+from gradwalk._extension.load import C
 from gradwalk._report.finding import Cause
 
 
-def dead_end(op: Op, of_a_gradient: bool) -> Verdict:
+def dead_end(case: Case, cuts: Cuts) -> Verdict | None:
+    trace, history = case.evidence.trace, case.history
+    if trace is None or history is None:
+        return None
+    end = history.last_result
+    if end is None and case.facts.maker and case.is_own:
+        end = history.made  # it is itself the result that was abandoned
+    if end is None:
+        return None
+    op = trace.op(end)
+    if op.kind in (C.OpKind.SOURCE, C.OpKind.UNTRACED, C.OpKind.OTHER_THREAD):
+        return unknown.partial_trace()
     reason = "The result of this line never fed the output."
     fix = (
         "Add the result to the loss or pass it on. If it is not needed, remove or freeze what "
         "computes it."
     )
-    if of_a_gradient:
+    if of_a_gradient := trace.precedes_gradient(op):
         reason += (
             " The output is made from a gradient, and a gradient does not depend on a tensor in "
             "which the function is linear."
@@ -24,53 +39,64 @@ def dead_end(op: Op, of_a_gradient: bool) -> Verdict:
             "If the higher derivative should not be zero, add a smooth non-linearity such as "
             "tanh. Otherwise add this result to the loss, or treat the derivative as zero."
         )
-    return Verdict(Cause.DEAD_END, reason, fix, op.site, label(op))
+    variant = "of-a-gradient" if of_a_gradient else ""
+    verdict = Verdict(Cause.DEAD_END, reason, fix, op.site, label(op), variant=variant)
+    return _minding_escape(case, verdict, case.op(history.escape))
 
 
-def unused(module_ran: bool | None) -> Verdict:
-    if module_ran is None:
-        reason = "Never read in the traced forward pass."
+def unused(case: Case, cuts: Cuts) -> Verdict:
+    home, history = case.home, case.history
+    escape = case.op(history.escape) if history else None
+    if escape and escape.name in ("pickle", "data_ptr"):
+        escape = None  # these are done to every parameter, to save it or to find ties
+    read = "Read only for a Python value" if escape else "Never read"
+    if _is_bypassed_by_attention(case):
+        variant = "out-proj"
+        reason = (
+            f"{read}: nn.MultiheadAttention takes the weight out of out_proj, and never calls it."
+        )
+        fix = "Put the adapter on the attention module itself, not on its out_proj."
+    elif home and home.ran:
+        variant = "module-ran"
+        reason = f"{read} in the traced forward pass, though the module that owns it ran."
+        fix = "Use it in that module's forward, or remove or freeze it."
+    elif home and not case.evidence.has_regions:  # compiled code calls no modules
+        variant = "module-not-called"
+        reason = f"{read} in the traced forward pass, since the module that owns it was not called."
+        fix = (
+            "Call the module, or give the input that makes it run. If it is not needed, remove or "
+            "freeze it."
+        )
+    else:
+        variant = ""
+        reason = f"{read} in the traced forward pass."
         fix = (
             "Check that the code which uses it runs, inside the trace, and uses this very "
             "tensor. If it is not needed, remove or freeze it."
         )
-    elif module_ran:
-        reason = "Never read in the traced forward pass, though the module that owns it ran."
-        fix = "Use it in that module's forward, or remove or freeze it."
-    else:
-        reason = (
-            "Never read in the traced forward pass, since the module that owns it was not called."
-        )
-        fix = (
-            "Call the module, on the traced thread, or give the input that makes it run. If it is "
-            "not needed, remove or freeze it."
-        )
-    return Verdict(Cause.UNUSED, reason, fix)
+    return _minding_escape(case, Verdict(Cause.UNUSED, reason, fix, variant=variant), escape)
 
 
-def only_looked_at(never_read: Verdict) -> Verdict:
-    reason = never_read.reason.replace("Never read", "Read only for a Python value")
-    return dataclasses.replace(never_read, reason=reason)
-
-
-def bypassed_by_attention() -> Verdict:
-    return Verdict(
-        Cause.UNUSED,
-        "Never read: nn.MultiheadAttention takes the weight out of out_proj, and never calls it.",
-        "Put the adapter on the attention module itself, not on its out_proj.",
+def _is_bypassed_by_attention(case: Case) -> bool:
+    home = case.home
+    if home is None or home.ran:
+        return False
+    return any(
+        isinstance(owner, nn.MultiheadAttention)
+        and inner is owner.out_proj
+        and case.evidence.homes.ran(owner)
+        for owner, inner in zip(home.lineage, home.lineage[1:], strict=False)
     )
 
 
-def left_out() -> Verdict:
-    return Verdict(
-        Cause.LEFT_OUT,
-        "Its optimizer stepped, but no backward pass had it among its `inputs`.",
-        "Add it to `inputs`, or leave that argument out. If it is not meant to train, freeze it.",
-    )
-
-
-def may_return(escape: Op) -> str:
-    return (
+def _minding_escape(case: Case, verdict: Verdict, escape: Op | None) -> Verdict:
+    """No trace follows Python's numbers, so one that left torch may have come back unseen."""
+    trace = case.evidence.trace
+    if escape is None or trace is None or not trace.number_may_return(escape):
+        return verdict
+    if not trace.sources_readable:
+        return unknown.number_without_source()
+    return verdict.noting(
         f"A value computed from it left torch by {label(escape)}{at(escape.site)}. No way back was "
         "found, but Python's numbers cannot be traced: if it does return, that line is the cut."
     )

@@ -1,0 +1,137 @@
+#include "graph_query.h"
+
+#include <pybind11/stl.h>
+
+#include "../gil.h"
+#include "arguments.h"
+
+namespace gradwalk {
+namespace {
+
+std::optional<NodeInfo> describe(const Node* node, std::optional<FunctionRole> role = {}) {
+  if (!node) return std::nullopt;
+  const NodeType& type = type_of(*node);
+  const bool by_element = type.kind == Kind::Foreach || type.kind == Kind::ForeachByTensor ||
+                          role == FunctionRole::DdpSink || role == FunctionRole::Replicate;
+  return NodeInfo{std::string(name_of(*node)),
+                  node->sequence_nr(),
+                  node->thread_id(),
+                  type.kind != Kind::NoDerivative,
+                  by_element,
+                  type.rearrangement,
+                  role};
+}
+
+UsedSource describe_source(const Edge& edge) {
+  const Node& node = *edge.function;
+  UsedSource source;
+  if (type_of(node).kind == Kind::Accumulator) {
+    source.leaf = internals::wrap(internals::accumulated_leaf(node));
+    return source;
+  }
+  source.node = name_of(node);
+  if (const auto& metadata = node.input_metadata(edge.input_nr); !metadata.is_nested_tensor()) {
+    for (const auto& size : metadata.shape_as_dim_vector())
+      source.shape.push_back(size.maybe_as_int().value_or(-1));
+  }
+  return source;
+}
+
+}  // namespace
+
+std::optional<NodeInfo> describe(const Graph& graph, uint32_t vertex) {
+  return vertex == kNone ? std::nullopt : describe(graph[vertex].node, graph.role(vertex));
+}
+
+GraphQuery::GraphQuery(const py::list& outputs)
+    : graph(std::make_shared<Graph>(roots_of(outputs))), outputs_(outputs) {
+  WithoutGil released;
+  arrivals_ = route_gradients(*graph);
+  for (uint32_t v = 0; v < graph->size(); ++v) {
+    const Graph::Vertex& vertex = (*graph)[v];
+    if (vertex.type->kind != Kind::Accumulator || !arrivals_[vertex.first_port].fed) continue;
+    const at::Tensor& leaf = internals::accumulated_leaf(*vertex.node);
+    if (leaf.requires_grad() &&
+        leaf_ports_.emplace(leaf.unsafeGetTensorImpl(), vertex.first_port).second) {
+      leaves.push_back(leaf);
+    }
+  }
+}
+
+void GraphQuery::correct(const std::vector<Delivery>& deliveries) {
+  TORCH_CHECK(deliveries.size() == graph->arc_count(), "the deliveries are of another graph");
+  arrivals_ = route_gradients(*graph, {}, deliveries);
+}
+
+std::vector<Target> GraphQuery::targets(const py::list& inputs, py::handle names) const {
+  check_same_transform(outputs_, inputs, names);
+  return targets_of(inputs, names);
+}
+
+uint32_t GraphQuery::port_of(const Target& target) const {
+  const uint32_t port = graph->port_of(target.edge);
+  if (port != kNone || !target.leaf.defined()) return port;
+  const auto found = leaf_ports_.find(target.leaf.unsafeGetTensorImpl());
+  return found == leaf_ports_.end() ? kNone : found->second;
+}
+
+std::vector<GraphFacts> GraphQuery::facts(const py::list& inputs, py::handle names) const {
+  std::vector<GraphFacts> all;
+  ska::flat_hash_set<const Node*> dead;
+  for (const Target& target : targets(inputs, names)) {
+    const Node* node = target.edge.function.get();
+    const uint32_t port = port_of(target);
+    const Arrival arrival = port == kNone ? Arrival{} : arrivals_[port];
+    GraphFacts& facts = all.emplace_back();
+    facts.wants_gradient = target.wants_gradient();
+    facts.fed = arrival.fed;
+    facts.live = arrival.live;
+    facts.open = arrival.open;
+    facts.stale = port != graph->port_of(target.edge);
+    // A graph owns a leaf's accumulator; so do DDP and FSDP, which put hooks on it.
+    facts.used_elsewhere =
+        target.leaf.defined() && node && port == kNone && node->post_hooks().empty();
+    if (!target.leaf.defined()) facts.maker = describe(node);
+    if (!arrival.fed) facts.dropper = describe(*graph, arrival.dropper);
+    if (!arrival.live) facts.zeroer = describe(*graph, arrival.zeroer);
+    if (!arrival.plain) facts.opaque = describe(*graph, arrival.opaque);
+    facts.raiser = describe(*graph, arrival.raiser);
+    if (arrival.fed || target.leaf.defined()) continue;
+    if (const Edge* source = used_source(*graph, arrivals_, target.edge, dead)) {
+      facts.source = describe_source(*source);
+    }
+  }
+  return all;
+}
+
+std::vector<std::vector<size_t>> GraphQuery::trained_by(const std::vector<size_t>& term_of_output,
+                                                        size_t terms,
+                                                        const py::list& inputs) const {
+  std::vector<uint32_t> ports;
+  for (const Target& target : targets(inputs, py::none())) ports.push_back(port_of(target));
+  WithoutGil released;
+  std::vector<std::vector<size_t>> trained(terms);
+  for (size_t first = 0; first < terms; first += 64) {
+    std::vector<Terms> bits;
+    for (const size_t term : term_of_output)
+      bits.push_back(term - first < 64 ? Terms{1} << (term - first) : 0);
+    const auto by_term = route_gradients(*graph, bits);
+    for (size_t i = 0; i < ports.size(); ++i) {
+      for (Terms live = ports[i] == kNone ? 0 : by_term[ports[i]].live; live; live &= live - 1) {
+        trained.at(first + __builtin_ctzll(live)).push_back(i);
+      }
+    }
+  }
+  return trained;
+}
+
+std::vector<Graph::Step> GraphQuery::path(const py::list& input) const {
+  const uint32_t port = graph->port_of(targets(input, py::none()).at(0).edge);
+  if (port == kNone || !arrivals_[port].fed) return {};
+  WithoutGil released;
+  auto steps = graph->path_to(port, /*routed=*/true);
+  // If no gradient is routed there, a Function on the way has made zeros of None.
+  return steps.empty() ? graph->path_to(port, /*routed=*/false) : steps;
+}
+
+}  // namespace gradwalk

@@ -1,0 +1,66 @@
+/// What the graph alone proves about the inputs, in the terms that Python asks in.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "routing.h"
+#include "walk.h"
+
+namespace gradwalk {
+
+/// A node as Python may know it. It is a copy: see Note [No Python objects for nodes].
+struct NodeInfo {
+  std::string name;
+  uint64_t sequence_nr;
+  uint64_t thread_id;
+  bool has_derivative;
+  bool routes_by_element;
+  Rearrangement rearrangement;
+  std::optional<FunctionRole> role;
+};
+
+/// The tensor that the outputs use in an input's place: a leaf itself, or else its shape and node.
+struct UsedSource {
+  py::object leaf = py::none();
+  std::vector<int64_t> shape;
+  std::string node;
+};
+
+/// Nothing for kNone.
+std::optional<NodeInfo> describe(const Graph& graph, uint32_t vertex);
+
+/// About one input. gradwalk/_C.pyi says what each field means.
+struct GraphFacts {
+  bool wants_gradient = false, fed = false, live = false, open = false, stale = false;
+  bool used_elsewhere = false;
+  std::optional<NodeInfo> maker, dropper, zeroer, opaque, raiser;
+  std::optional<UsedSource> source;
+};
+
+/// The graph behind some outputs, with its gradients routed. Every function needs the GIL.
+struct GraphQuery {
+  explicit GraphQuery(const py::list& outputs);
+
+  /// Routes the gradients again, now by what a backward pass was seen to deliver.
+  void correct(const std::vector<Delivery>& deliveries);
+
+  std::vector<GraphFacts> facts(const py::list& inputs, py::handle names) const;
+  std::vector<std::vector<size_t>> trained_by(const std::vector<size_t>& term_of_output,
+                                              size_t terms, const py::list& inputs) const;
+  std::vector<Graph::Step> path(const py::list& input) const;
+
+  std::shared_ptr<const Graph> graph;
+  std::vector<at::Tensor> leaves;
+
+ private:
+  std::vector<Target> targets(const py::list& inputs, py::handle names) const;
+  uint32_t port_of(const Target& target) const;
+
+  std::vector<Arrival> arrivals_;
+  /// The port through which `.backward()` fills each leaf's .grad.
+  ska::flat_hash_map<const c10::TensorImpl*, uint32_t> leaf_ports_;
+  py::list outputs_;
+};
+
+}  // namespace gradwalk

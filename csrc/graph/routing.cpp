@@ -1,0 +1,124 @@
+#include "routing.h"
+
+namespace gradwalk {
+namespace {
+
+/// The engine runs every linked node, and these turn a missing gradient into zeros.
+bool materializes(const Graph::Vertex& vertex) {
+  return vertex.type->kind == Kind::Custom ||
+         (vertex.type->kind == Kind::Python && internals::materializes_gradients(*vertex.node));
+}
+
+/// What arrived at those inputs of vertex `v` that feed its edge `slot`.
+Arrival feeding(const Graph& graph, const std::vector<Arrival>& arrivals, uint32_t v,
+                const Arrival& all, uint32_t slot) {
+  const Graph::Vertex& vertex = graph[v];
+  const uint32_t inputs = graph.end_port(v) - vertex.first_port;
+  if (graph.role(v) == FunctionRole::Replicate) {
+    Arrival copies;
+    for (uint32_t input = slot; input < inputs; input += vertex.node->num_outputs())
+      copies.merge(arrivals[vertex.first_port + input]);
+    return copies;
+  }
+  const uint32_t input = feeding_input(*vertex.node, *vertex.type, slot);
+  if (input == kAnyInput) return all;
+  return input < inputs ? arrivals[vertex.first_port + input] : Arrival{};
+}
+
+/// Corrects what was expected to leave vertex `v` by what a backward pass showed.
+void apply(Delivery delivery, uint32_t v, Arrival& out) {
+  if (delivery == Delivery::Nothing && out.fed) {
+    out.fed = out.live = 0;
+    out.dropper = v;
+  } else if (delivery == Delivery::Zeros && out.live) {
+    out.live = 0;
+    out.zeroer = v;
+  }
+}
+
+/// What leaves vertex `v` by the edge `slot`, given all that arrived at it.
+Arrival pass_on(const Graph& graph, const std::vector<Arrival>& arrivals, uint32_t v,
+                const Arrival& all, uint32_t slot) {
+  const Graph::Vertex& vertex = graph[v];
+  if (vertex.type->kind == Kind::Plain) return all;
+
+  Arrival out = feeding(graph, arrivals, v, all, slot);
+  out.linked = all.linked;
+  if (!out.fed && all.fed) out.dropper = v;
+  if (!out.fed && !all.fed) out.dropper = all.dropper;
+  if (materializes(vertex)) {
+    if (!out.fed) {
+      out.zeroer = out.dropper;
+      out.open = true;
+    }
+    out.fed = out.linked;
+  }
+  if (out.live && zeroes(*vertex.node, *vertex.type, slot)) {
+    out.live = 0;
+    out.zeroer = v;
+  }
+  if (graph.is_opaque(v)) {
+    out.plain = false;
+    out.opaque = v;
+  }
+  if (graph.role(v) == FunctionRole::Reentrant) out.open = false;
+  if (vertex.type->kind == Kind::Raises) out.raiser = v;
+  return out;
+}
+
+}  // namespace
+
+void Arrival::merge(const Arrival& other) {
+  linked |= other.linked;
+  fed |= other.fed;
+  live |= other.live;
+  plain |= other.plain;
+  open |= other.open;
+  if (dropper == kNone) dropper = other.dropper;
+  if (zeroer == kNone) zeroer = other.zeroer;
+  if (opaque == kNone) opaque = other.opaque;
+  if (raiser == kNone) raiser = other.raiser;
+}
+
+std::vector<Arrival> route_gradients(const Graph& graph, const std::vector<Terms>& terms,
+                                     const std::vector<Delivery>& deliveries) {
+  std::vector<Arrival> arrivals(graph.ports());
+  for (const Graph::Arc& root : graph.roots()) {
+    const Terms bits = terms.empty() ? 1 : terms.at(root.slot);
+    arrivals[root.port].merge({bits, bits, bits, bits != 0, bits != 0});
+  }
+  for (const uint32_t v : graph.order()) {
+    Arrival all;
+    for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port) {
+      all.merge(arrivals[port]);
+    }
+    for (const Graph::Arc& arc : graph.arcs(v)) {
+      Arrival out = pass_on(graph, arrivals, v, all, arc.slot);
+      if (!deliveries.empty()) apply(deliveries[graph.index(arc)], v, out);
+      arrivals[arc.port].merge(out);
+    }
+  }
+  return arrivals;
+}
+
+const Edge* used_source(const Graph& graph, const std::vector<Arrival>& arrivals, const Edge& edge,
+                        ska::flat_hash_set<const Node*>& dead) {
+  std::vector<const Node*> queue{edge.function.get()};
+  ska::flat_hash_set<const Node*> seen;
+  for (size_t i = 0; i < queue.size(); ++i) {
+    const Node* node = queue[i];
+    if (!node || type_of(*node).rearrangement == Rearrangement::None) continue;
+    // If the output uses a sibling from the same unbind, this piece was simply left out.
+    if (graph.vertex_of(node) != kNone) continue;
+    if (dead.count(node) || !seen.insert(node).second) continue;
+    for (const Edge& next : node->next_edges()) {
+      const uint32_t port = graph.port_of(next);
+      if (port != kNone && arrivals[port].fed) return &next;
+      queue.push_back(next.function.get());
+    }
+  }
+  dead.insert(seen.begin(), seen.end());
+  return nullptr;
+}
+
+}  // namespace gradwalk

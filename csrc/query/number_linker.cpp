@@ -1,0 +1,47 @@
+#include "number_linker.h"
+
+#include <utility>
+
+namespace gradwalk::trace {
+
+void NumberLinker::visit(Id number, CutSearch& paths) {
+  const Op& op = tape_.ops[number];
+  Numbers numbers;
+  while (numbers_end_ > 0 && tape_.numbers[numbers_end_ - 1].op >= number)
+    numbers.push_back(tape_.numbers[--numbers_end_].value);
+  if (op.engine || op.context == Context::Function) return;
+
+  const Id frame = sites_[op.site].near;
+  if (op.ran_in_torch() && std::exchange(frame_of_call_, frame) != frame) entry_in_call_ = kNoId;
+  if (op.kind == OpKind::Escape) return link_escape(op, frame, numbers, paths);
+  if (!op.ran_in_torch() && op.kind != OpKind::Call) return;
+  for (Id value = op.first_value; value < tape_.end_value(number); ++value) {
+    if (paths[value].exists()) note_entry(op, value, frame, numbers);
+  }
+}
+
+void NumberLinker::link_escape(const Op& op, Id frame, const Numbers& numbers, CutSearch& paths) {
+  if (entry_in_call_ != kNoId) return paths.link(op.first_value, entry_in_call_, 0);
+  const auto by_source = entry_by_frame_.find(frame);
+  if (by_source != entry_by_frame_.end()) paths.link(op.first_value, by_source->second, 1);
+  for (const float left : numbers) {
+    const auto equal = entry_by_number_.find(left);
+    if (equal == entry_by_number_.end()) continue;
+    paths.link(op.first_value, equal->second, 2);
+    // The source accounts for this entry, so an earlier escape of the same number must not claim
+    // it.
+    if (by_source != entry_by_frame_.end()) entry_by_number_.erase(equal);
+  }
+}
+
+/// The earliest entry wins. The source code cannot tell the number from the tensors that are made
+/// of it, and entering at one of those would skip the cuts between.
+void NumberLinker::note_entry(const Op& op, Id value, Id frame, const Numbers& numbers) {
+  if (const auto found = links_.find(frame); found != links_.end()) {
+    for (const Id escape : found->second) entry_by_frame_[escape] = value;
+  }
+  if (op.takes_number && frame != kNoId && sites_[op.site].inner == kNoId) entry_in_call_ = value;
+  for (const float entered : numbers) entry_by_number_[entered] = value;
+}
+
+}  // namespace gradwalk::trace

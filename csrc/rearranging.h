@@ -1,0 +1,41 @@
+/// The ops that only rearrange values: slices, views, casts, copies and joins.
+#pragma once
+
+#include <cctype>
+#include <cstdint>
+#include <string>
+
+#include "names.h"
+
+namespace gradwalk {
+
+enum class Rearrangement : uint8_t {
+  None,
+  Part,   ///< takes some of the elements
+  Join,   ///< puts several tensors together
+  Whole,  ///< keeps the elements, in another shape, order or type
+};
+
+/// Takes an op's name ("index_select") or that of its node without the suffix ("IndexSelect").
+inline Rearrangement rearrangement_of(std::string_view name) {
+  std::string op;
+  for (const unsigned char letter : name) {
+    if (letter != '_') op.push_back(std::tolower(letter));
+  }
+  if (one_of(op, {"chunk", "gather", "index", "indexselect", "maskedselect", "narrow", "select",
+                  "slice", "split", "splitwithsizes", "tensorsplit", "unbind", "unsafesplit"})) {
+    return Rearrangement::Part;
+  }
+  if (one_of(op, {"cat", "columnstack", "concat", "concatenate", "dstack", "flattendensetensors",
+                  "hstack", "stack", "vstack"})) {
+    return Rearrangement::Join;
+  }
+  const bool keeps_all = one_of(
+      op, {"alias",        "asstrided", "broadcasttensors", "clone",     "diagonal", "expand",
+           "flip",         "meshgrid",  "permute",          "repeat",    "t",        "squeeze",
+           "reshapealias", "tocopy",    "transpose",        "typeas",    "unfold",   "unsafeview",
+           "unsqueeze",    "view",      "viewascomplex",    "viewasreal"});
+  return keeps_all ? Rearrangement::Whole : Rearrangement::None;
+}
+
+}  // namespace gradwalk

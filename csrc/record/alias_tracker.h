@@ -1,0 +1,43 @@
+/// What each storage holds, so that a write through one tensor is seen by all that share it.
+#pragma once
+
+#include "operators.h"
+#include "tape_writer.h"
+#include "weak_table.h"
+
+namespace gradwalk::trace {
+
+struct Memory {
+  Id content = kNoId;
+  Id overwritten = 0;             ///< values older than this are gone
+  const void* history = nullptr;  ///< the view root of the last writer
+  bool shared = false;            ///< more than one tensor object has been seen on it
+};
+
+class AliasTracker {
+ public:
+  /// Null for a tensor without a storage, or whose storage is new to the trace.
+  const Memory* find(const TensorImpl* tensor) const { return find(storage_of(tensor)); }
+  const Memory* find(const StorageImpl* storage) const {
+    return storage ? memories_.find(storage) : nullptr;
+  }
+
+  /// A new tensor object holds `value`. Returns whether its storage was new to the trace.
+  bool note_tensor(const TensorImpl* tensor, Id value);
+  /// `op` has changed the tensor's memory in place, and the tensor now holds `value`.
+  void note_write(const TapeWriter& writer, const Op& op, const TensorImpl* tensor, Id value,
+                  bool overwrites);
+  /// A kernel outside torch may have written the memory at this address, from `sources`.
+  void note_kernel_write(const TapeWriter& writer, const Op& op, const StorageImpl* storage,
+                         c10::ArrayRef<Id> sources);
+
+  /// Whether the storage at this address, which may be dead, was only ever seen to hold `value`.
+  bool only_holds(const StorageImpl* address, Id value) const;
+  void forget(const StorageImpl* address) { memories_.erase(address); }
+  void drop_dead() { memories_.sweep(); }
+
+ private:
+  WeakTable<StorageImpl, Memory, StoragePin> memories_;
+};
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,36 @@
+/// Drops the table entries of tensors that can be found again by their autograd node.
+#pragma once
+
+#include <array>
+
+#include "tensor_tables.h"
+
+namespace gradwalk::trace {
+
+/// Note [Eviction]
+/// The graph keeps most activations alive until backward, and table entries for them all would be
+/// most of a trace's memory. But a result that has a grad_fn, and its memory to itself, can be
+/// found again through that node. So unless it is changed or aliased soon, its entries are dropped.
+class Evictor {
+ public:
+  /// What to put into Value::port, for a tensor that `op` has just made.
+  static uint32_t port_for(const TensorTables& tables, const Op& op, const TensorImpl* tensor);
+  /// The value of a tensor whose entries may have been dropped, or kNoId.
+  static Id recall(const TensorTables& tables, const TensorImpl* tensor);
+
+  /// Queues a new tensor, and drops the entries of the one that has waited longest, if it can.
+  void queue(TensorTables& tables, const TensorImpl* tensor, Id value);
+
+ private:
+  /// Addresses only: the tensor may be dead by the time that its turn comes.
+  struct Candidate {
+    const TensorImpl* tensor;
+    const StorageImpl* storage;
+    Id value;
+  };
+
+  std::array<Candidate, 64> waiting_{};
+  size_t count_ = 0;
+};
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,121 @@
+#include "op_callback.h"
+
+#include "../gil.h"
+#include "threads.h"
+
+namespace gradwalk::trace {
+namespace {
+
+/// Note [Muting]
+/// torch boxes the arguments of every inner operator for the callback, only for it to ignore them.
+/// So the callback is disabled during an operator that is known to call many others. Disabling and
+/// enabling it costs about as much as this many inner calls.
+constexpr int kWorthMuting = 5;
+
+/// What one thread is in the middle of.
+struct InProgress {
+  const at::RecordFunction* op = nullptr;  ///< the outermost operator
+  int inner_calls = 0;                     ///< of `op`, so far
+  bool muted = false;
+  Recorders recorders;             ///< that hear of `op`
+  std::vector<PendingOp> pending;  ///< one for each of them
+  std::vector<std::pair<const at::RecordFunction*, Recorders>> functions;
+  ska::flat_hash_set<const char*> worth_muting;
+};
+
+thread_local InProgress in_progress;
+
+/// A full trace may be replaced by a new one, but not in the middle of a Function or of backward,
+/// whose beginning the new one would lack.
+void report_full_traces(InProgress& here, at::CallbackHandle handle) {
+  if (!here.functions.empty() || internals::running_backward() != -1) return;
+  for (const auto& recorder : here.recorders) {
+    if (!recorder->wants_to_report_full()) continue;
+    WithGil gil;
+    recorder->guarded([&] { recorder->report_full(); });
+  }
+  here.recorders = traces_for(handle).value_or(Recorders());
+}
+
+std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) {
+  InProgress& here = in_progress;
+  if (here.op) {
+    ++here.inner_calls;
+    return nullptr;
+  }
+  const at::CallbackHandle handle = callback_handle();
+  std::optional<Recorders> traces = traces_for(handle);
+  if (!traces) return nullptr;
+  bool any_recording = false, any_full = false;
+  for (const auto& recorder : *traces) {
+    any_recording |= recorder->is_recording();
+    any_full |= recorder->wants_to_report_full();
+  }
+  if (!any_recording && !any_full) {
+    if (handle != at::INVALID_CALLBACK_HANDLE) at::removeCallback(handle);
+    return nullptr;
+  }
+
+  here.op = &record;  // already, since finding the line may collect garbage, which may run ops
+  here.recorders = std::move(*traces);
+  if (any_full) report_full_traces(here, handle);
+  if (here.pending.size() < here.recorders.size()) here.pending.resize(here.recorders.size());
+  bool is_operator = false;
+  for (size_t i = 0; i < here.recorders.size(); ++i) {
+    Recorder& recorder = *here.recorders[i];
+    here.pending[i].clear();
+    if (recorder.is_recording()) recorder.guarded([&] { recorder.start(record, here.pending[i]); });
+    is_operator |= here.pending[i].is_started();
+  }
+  if (!is_operator) {
+    if (record.seqNr() >= 0) here.functions.emplace_back(&record, here.recorders);
+    here.recorders.clear();
+    here.op = nullptr;
+    return nullptr;
+  }
+  here.inner_calls = 0;
+  here.muted = here.worth_muting.count(record.name());
+  if (here.muted) at::disableCallback(handle);
+  return nullptr;
+}
+
+void on_end(const at::RecordFunction& record, at::ObserverContext*) {
+  InProgress& here = in_progress;
+  if (here.op == &record) {
+    // The operator may have run Python code that closed the trace, and removed the callback.
+    if (here.muted && has_callback()) at::reenableCallback(callback_handle());
+    if (here.inner_calls >= kWorthMuting) here.worth_muting.insert(record.name());
+    for (size_t i = 0; i < here.recorders.size(); ++i) {
+      Recorder& recorder = *here.recorders[i];
+      PendingOp& pending = here.pending[i];
+      if (pending.is_started()) recorder.guarded([&] { recorder.finish(record, pending); });
+      pending.clear();
+    }
+    here.recorders.clear();
+    here.op = nullptr;
+  } else if (!here.functions.empty() && here.functions.back().first == &record) {
+    for (const auto& recorder : here.functions.back().second) {
+      if (recorder->is_recording()) recorder->leave_function(record);
+    }
+    here.functions.pop_back();
+  }
+}
+
+}  // namespace
+
+at::CallbackHandle add_op_callback() {
+  return at::addThreadLocalCallback(at::RecordFunctionCallback(on_start, on_end)
+                                        .needsInputs(true)
+                                        .needsOutputs(true)
+                                        .scopes({at::RecordScope::FUNCTION}));
+}
+
+bool is_op_callback(const at::RecordFunctionCallback& callback) {
+  return callback.start() == on_start;
+}
+
+bool is_inside_op() {
+  return in_progress.op;
+}
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,152 @@
+#include "pending_op.h"
+
+#include <cmath>
+
+namespace gradwalk::trace {
+namespace {
+
+bool has_memory(const TensorImpl* tensor) {
+  return !tensor->is_python_dispatch() && tensor->unsafe_storage() && !tensor->is_meta() &&
+         tensor->unsafe_storage().sym_nbytes().maybe_as_int() > 0;
+}
+
+}  // namespace
+
+void gather_tensors(const c10::IValue& value, Tensors& tensors) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    tensors.push_back(value.toTensor().unsafeGetTensorImpl());
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) gather_tensors(element, tensors);
+  }
+}
+
+std::optional<double> first_number(const TensorImpl* tensor) {
+  if (tensor->is_python_dispatch() || internals::is_transform_wrapper(tensor) ||
+      tensor->is_nested() || !tensor->unsafe_storage() || !tensor->is_cpu() ||
+      tensor->numel() == 0 ||
+      tensor->unsafe_storage().nbytes() < (tensor->storage_offset() + 1) * tensor->itemsize() ||
+      !tensor->storage_initialized()) {
+    return std::nullopt;
+  }
+  if (tensor->dtype() == at::kDouble) return *static_cast<const double*>(tensor->data());
+  if (tensor->dtype() == at::kFloat) return *static_cast<const float*>(tensor->data());
+  return std::nullopt;
+}
+
+void note_number(Tape& tape, const Op& op, double number) {
+  const bool none_has_left = tape.numbers.empty() && op.kind != OpKind::Escape;
+  if (op.engine || none_has_left || !std::isfinite(number)) return;
+  const auto is_round = [&](double scale) {
+    return std::abs(number * scale - std::round(number * scale)) < 1e-3;
+  };
+  if (!is_round(1000) && !is_round(1024))
+    tape.numbers.push_back({static_cast<Id>(tape.ops.size()), number});
+}
+
+void PendingOp::clear() {
+  operator_ = nullptr;
+  arguments_.clear();
+  numbers_.clear();
+}
+
+void PendingOp::start(const Target& target, const Operator& what, const at::RecordFunction& record,
+                      Id site) {
+  takes_number_ = what.kind == OpKind::Lift;
+  is_in_transform_ = false;
+  const auto values = record.inputs();
+  for (size_t i = 0; i < std::min(values.size(), what.arguments.size()); ++i) {
+    if (what.arguments[i] != Access::ShapeOnly) collect(target, values[i], what.arguments[i], -1);
+  }
+  op_ = target.thread.begin_op(what.kind, what.name, site);
+  op_.takes_number = takes_number_;
+  operator_ = &what;
+}
+
+void PendingOp::collect(const Target& target, const c10::IValue& value, Access access,
+                        int element) {
+  if (value.isDouble()) {
+    takes_number_ = true;
+    numbers_.push_back(value.toDouble());
+  } else if (value.isList()) {
+    int index = 0;
+    for (const c10::IValue& item : value.toListRef()) {
+      if (item.isInt()) break;  // sizes or dimensions
+      collect(target, item, access, index++);
+    }
+  } else if (value.isStorage()) {
+    if (const Memory* memory = target.tables.aliases.find(value.toStorage().unsafeGetStorageImpl()))
+      arguments_.push_back({{}, nullptr, {Role::Foreign, memory->content}, Access::Reads, element});
+  } else if (value.isTensor() && value.toTensor().defined()) {
+    const TensorImpl* tensor = value.toTensor().unsafeGetTensorImpl();
+    if (tensor->is_wrapped_number()) {
+      takes_number_ = true;
+      if (const auto number = first_number(tensor)) numbers_.push_back(*number);
+      return;
+    }
+    is_in_transform_ |= internals::is_transform_wrapper(tensor) &&
+                        at::isFloatingType(value.toTensor().scalar_type());
+    arguments_.push_back({Pin<TensorImpl>(access == Access::Reads ? nullptr : tensor), tensor,
+                          target.tracker.read(target.thread, tensor), access, element});
+  }
+}
+
+void PendingOp::finish(const Target& target, const at::RecordFunction& record) {
+  Tensors results;
+  for (const c10::IValue& output : record.outputs()) gather_tensors(output, results);
+  if (op_.kind == OpKind::Escape) {
+    numbers_.clear();
+    if (!record.outputs().empty() && record.outputs()[0].isDouble())
+      numbers_.push_back(record.outputs()[0].toDouble());
+  } else if (op_.kind == OpKind::Blank && !(results.size() == 1 && has_memory(results[0]))) {
+    op_.kind = OpKind::Compute;
+  } else if (op_.kind == OpKind::Lift && !results.empty()) {
+    if (const auto number = first_number(results[0])) numbers_.push_back(*number);
+  }
+  if (op_.kind == OpKind::Compute && !arguments_.empty()) target.thread.launch.end();
+
+  int elements = 0;
+  for (const Argument& argument : arguments_) elements = std::max(elements, argument.element + 1);
+  const bool splits = operator_->by_element && elements > 0 &&
+                      (results.empty() || results.size() == static_cast<size_t>(elements));
+  if (splits) return append_by_element(target, elements, results);
+  c10::SmallVector<const Argument*, 8> all;
+  for (const Argument& argument : arguments_) all.push_back(&argument);
+  append(target, all, results);
+}
+
+void PendingOp::append_by_element(const Target& target, int elements,
+                                  c10::ArrayRef<const TensorImpl*> results) {
+  std::vector<c10::SmallVector<const Argument*, 4>> shares(elements);
+  for (const Argument& argument : arguments_) {
+    if (argument.element >= 0) {
+      shares[argument.element].push_back(&argument);
+    } else {
+      for (auto& share : shares) share.push_back(&argument);
+    }
+  }
+  for (int i = 0; i < elements; ++i)
+    append(target, shares[i], results.empty() ? results : results.slice(i, 1));
+}
+
+void PendingOp::append(const Target& target, c10::ArrayRef<const Argument*> arguments,
+                       c10::ArrayRef<const TensorImpl*> results) {
+  c10::SmallVector<Output, 4> outputs;
+  for (const Argument* argument : arguments) {
+    if (argument->access != Access::Reads && !argument->pin.expired())
+      outputs.push_back({argument->tensor, argument->access});
+  }
+  // An op that hands back a known tensor, as x.to(x.dtype) does, has made nothing.
+  for (const TensorImpl* result : results) {
+    if (!target.tracker.knows(result)) outputs.push_back({result, Access::Reads});
+  }
+  if (outputs.empty() && op_.kind != OpKind::Escape) return;
+  Reads reads;
+  for (const Argument* argument : arguments) {
+    const bool feeds_others = argument->access == Access::Updates && outputs.size() > 1;
+    if (argument->access == Access::Reads || feeds_others) reads.push_back(argument->read);
+  }
+  for (const double number : numbers_) note_number(target.tables.tape, op_, number);
+  target.tracker.append(target.thread, op_, reads, outputs);
+}
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,57 @@
+/// An operator between its start, when its arguments can be read, and its end.
+#pragma once
+
+#include "tensor_tracker.h"
+
+namespace gradwalk::trace {
+
+using Tensors = c10::SmallVector<const TensorImpl*, 4>;
+
+/// Adds the tensors in a value, which may be a list.
+void gather_tensors(const c10::IValue& value, Tensors& tensors);
+/// The first element, if reading it needs no kernel, no device and no Python.
+std::optional<double> first_number(const TensorImpl* tensor);
+/// Keeps a number for the op about to be written, if meeting it again would be no coincidence.
+void note_number(Tape& tape, const Op& op, double number);
+
+class PendingOp {
+ public:
+  /// What the op is being written with.
+  struct Target {
+    TensorTables& tables;
+    TensorTracker& tracker;
+    RecordedThread& thread;
+  };
+
+  bool is_started() const { return operator_; }
+  /// Whether it was given a floating-point tensor of a torch.func transform.
+  bool is_in_transform() const { return is_in_transform_; }
+
+  void start(const Target& target, const Operator& what, const at::RecordFunction& record, Id site);
+  void finish(const Target& target, const at::RecordFunction& record);
+  void clear();
+
+ private:
+  struct Argument {
+    Pin<TensorImpl> pin;  ///< only if the op writes it
+    const TensorImpl* tensor;
+    Read read;
+    Access access;
+    int element;  ///< its place in a list, or -1
+  };
+
+  void collect(const Target& target, const c10::IValue& value, Access access, int element);
+  void append(const Target& target, c10::ArrayRef<const Argument*> arguments,
+              c10::ArrayRef<const TensorImpl*> results);
+  void append_by_element(const Target& target, int elements,
+                         c10::ArrayRef<const TensorImpl*> results);
+
+  const Operator* operator_ = nullptr;
+  Op op_;
+  bool takes_number_ = false;
+  bool is_in_transform_ = false;
+  c10::SmallVector<Argument, 4> arguments_;
+  c10::SmallVector<double, 2> numbers_;
+};
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,335 @@
+#include "recorder.h"
+
+#include <cstring>
+
+#include "../gil.h"
+#include "../names.h"
+#include "threads.h"
+
+namespace gradwalk::trace {
+namespace {
+
+/// Guarded by the GIL. Never freed, since it may still hold some at exit.
+std::vector<std::weak_ptr<Recorder>>& every_recorder() {
+  static auto* recorders = new std::vector<std::weak_ptr<Recorder>>;
+  return *recorders;
+}
+
+uint64_t this_thread_id() {
+  return at::RecordFunction::currentThreadId();
+}
+
+}  // namespace
+
+Recorder::Recorder(Options options)
+    : max_ops_(options.max_ops),
+      first_thread_(this_thread_id()),
+      has_on_full_(!options.on_full.is_none()),
+      locator_(std::move(options.owners)),
+      on_full_(std::move(options.on_full)) {
+  name_number("");
+}
+
+std::shared_ptr<Recorder> Recorder::make(Options options) {
+  for (Recorder* orphan = orphans_.exchange(nullptr); orphan;) {
+    Recorder* next = orphan->next_orphan_;
+    delete std::exchange(orphan, next);
+  }
+  std::shared_ptr<Recorder> recorder(new Recorder(std::move(options)), dispose);
+  auto& known = every_recorder();
+  if (known.size() == known.capacity()) {
+    const auto is_freed = [](const auto& weak) { return weak.expired(); };
+    known.erase(std::remove_if(known.begin(), known.end(), is_freed), known.end());
+  }
+  known.push_back(recorder);
+  return recorder;
+}
+
+std::vector<std::shared_ptr<Recorder>> Recorder::all() {
+  std::vector<std::shared_ptr<Recorder>> alive;
+  for (const auto& weak : every_recorder()) {
+    if (auto recorder = weak.lock()) alive.push_back(std::move(recorder));
+  }
+  return alive;
+}
+
+/// The last owner may be a thread that has left Python, and must not ask for the GIL: the
+/// interpreter may be gone by then. The next trace frees what such a thread leaves.
+void Recorder::dispose(Recorder* recorder) {
+  if (PyGILState_Check() && Py_IsInitialized()) {
+    delete recorder;
+    return;
+  }
+  recorder->next_orphan_ = orphans_.load();
+  while (!orphans_.compare_exchange_weak(recorder->next_orphan_, recorder)) {
+  }
+}
+
+RecordedThread& Recorder::this_thread() {
+  auto& thread = threads_[this_thread_id()];
+  if (!thread) thread = std::make_unique<RecordedThread>(tables_, -1);
+  return *thread;
+}
+
+void Recorder::begin_thread() {
+  if (!is_recording()) return;
+  const Lock held = lock();
+  this_thread().outer_backward = internals::running_backward();
+}
+
+void Recorder::end_thread() {
+  if (!is_recording()) return;
+  const Lock held = lock();
+  RecordedThread& thread = this_thread();
+  thread.functions.leave_all();
+  tables_.nodes.close_span(thread.writer.span(), at::sequence_number::peek());
+  threads_.erase(this_thread_id());
+}
+
+void Recorder::close() {
+  if (closed_.exchange(true)) return;
+  const py::object on_full = std::exchange(on_full_, py::none());
+  // Declared before the lock, since letting go of a tensor may run Python.
+  std::vector<c10::intrusive_ptr<TensorImpl>> unread;
+  const Lock held = lock();
+  if (truncated_) return;
+  for (auto& [id, thread] : threads_) thread->functions.leave_all();
+
+  // Later, a requires_grad that a constructor set could not be told from one set after the trace.
+  tables_.tensors.for_each([&](const Pin<TensorImpl>& pin, const TensorState& state) {
+    if (state.was_read || state.requires_grad) return;
+    if (auto tensor = pin.lock()) unread.push_back(std::move(tensor));
+  });
+  RecordedThread& thread = this_thread();
+  for (const auto& tensor : unread) {
+    if (tensor->requires_grad()) tracker_.current(thread, tensor.get());
+  }
+  tables_.tensors.sweep();
+  tables_.aliases.drop_dead();
+  tables_.nodes.close_span(thread.writer.span(), at::sequence_number::peek());
+  tables_.nodes.close_all();
+}
+
+void Recorder::truncate() {
+  const Lock held = lock();
+  truncated_ = true;
+  tables_.nodes.close_all();
+}
+
+void Recorder::count_ops(size_t count) {
+  if (ops_ + count > max_ops_ || tables_.tape.values.size() > (1u << 29)) {
+    truncated_ = true;
+    tables_.nodes.close_all();
+    return;
+  }
+  // The mutex is held, so no increment can be lost.
+  ops_.store(ops_ + count, std::memory_order_relaxed);
+  if (this_thread_id() == first_thread_)
+    ops_of_first_thread_.store(ops_of_first_thread_ + count, std::memory_order_relaxed);
+}
+
+void Recorder::report_full() {
+  if (!has_on_full_.exchange(false)) return;
+  const py::object on_full = on_full_;
+  if (!on_full.is_none()) on_full();
+}
+
+Id Recorder::locate() {
+  if (const int task = internals::running_backward(); task != -1) {
+    Lock held = lock();
+    if (task != this_thread().outer_backward) {
+      if (const auto found = backward_sites_.find(task); found != backward_sites_.end())
+        return found->second;
+      held.unlock();
+      return locate_backward(task);
+    }
+  }
+  WithGil gil;
+  return locator_.locate(StackFrame::current());
+}
+
+/// Every op of a backward pass is put down to the call that began it, which the calling thread is
+/// still in. The engine announces each node before it runs, so the first look finds that call.
+Id Recorder::locate_backward(int task) {
+  const unsigned long caller = thread_that_called_backward();
+  WithGil gil;
+  Id site = kNoId;
+  if (PyThread_get_thread_ident() == caller) {
+    site = locator_.locate(StackFrame::current());
+  } else {
+    const py::object frames = py::module_::import("sys").attr("_current_frames")();
+    const py::object frame = frames.attr("get")(caller);
+    if (!frame.is_none())
+      site = locator_.locate(StackFrame(reinterpret_cast<PyFrameObject*>(frame.ptr())));
+  }
+  const Lock held = lock();
+  return backward_sites_[task] = site;
+}
+
+void Recorder::start(const at::RecordFunction& record, PendingOp& pending) {
+  const Id site = locate();
+  if (site == SiteLocator::kCompiling) return;
+  {
+    const Lock held = lock();
+    if (!is_recording()) return;
+    RecordedThread& thread = this_thread();
+    if (thread.functions.hides_ops()) return;
+    if (const Operator* what = operators_.find(record, tables_.tape)) {
+      pending.start({tables_, tracker_, thread}, *what, record, site);
+      if (pending.is_in_transform()) missed_transform_ = true;
+      return;
+    }
+  }
+  if (record.seqNr() >= 0) {
+    start_function(record, site);
+  } else if (internals::is_compiled_kernel_call(record)) {
+    missed_compiled_code_ = true;
+  }
+}
+
+void Recorder::finish(const at::RecordFunction& record, PendingOp& pending) {
+  const Lock held = lock();
+  if (is_recording()) count_ops();
+  if (is_recording()) pending.finish({tables_, tracker_, this_thread()}, record);
+}
+
+/// Needs the GIL.
+FunctionRole Recorder::role_of_function(const char* name) {
+  const py::object cls = StackFrame::current().first_argument("cls");
+  if (cls && PyType_Check(cls.ptr())) {
+    auto* caller = reinterpret_cast<PyTypeObject*>(cls.ptr());
+    if (std::strcmp(caller->tp_name, name) == 0) return role_of(caller);
+  }
+  // Where Function.apply is written in C, it has no frame to give the class away.
+  if (!roles_by_name_.count(name)) {
+    PyTypeObject* function = internals::function_named(name);
+    const FunctionRole role = function ? role_of(function) : FunctionRole::Custom;
+    roles_by_name_.emplace(name, role);
+  }
+  return roles_by_name_.at(name);
+}
+
+void Recorder::start_function(const at::RecordFunction& record, Id site) {
+  FunctionRole role;
+  {
+    WithGil gil;
+    role = role_of_function(record.name());
+  }
+  if (role == FunctionRole::Compiled) missed_compiled_code_ = true;
+  Tensors arguments;
+  for (const c10::IValue& argument : record.inputs()) gather_tensors(argument, arguments);
+
+  const Lock held = lock();
+  if (is_recording()) count_ops();
+  if (!is_recording()) return;
+  RecordedThread& thread = this_thread();
+  Reads reads;
+  for (const TensorImpl* tensor : arguments) reads.push_back(tracker_.read(thread, tensor));
+  const Op call = thread.begin_op(OpKind::Call, name_number(record.name()), site);
+  thread.functions.enter(thread.writer, &record, call, reads, role);
+}
+
+void Recorder::leave_function(const at::RecordFunction& record) {
+  const Lock held = lock();
+  if (is_recording()) this_thread().functions.leave(&record);
+}
+
+template <class Write>
+void Recorder::record_at(Id site, Write write) {
+  if (site == SiteLocator::kCompiling) return;
+  const Lock held = lock();
+  if (!is_recording() || this_thread().functions.hides_ops()) return;
+  count_ops();
+  if (is_recording()) write(this_thread(), site);
+}
+
+void Recorder::note_detach(const char* name, const TensorImpl* from, const TensorImpl* to,
+                           Access access) {
+  record_at(locate(), [&](RecordedThread& thread, Id site) {
+    const Read read = tracker_.read(thread, from);
+    const Op op = thread.begin_op(OpKind::Detach, name_number(name), site);
+    tracker_.append(thread, op, {read}, {{to, access}});
+  });
+}
+
+void Recorder::note_escape(const char* name, const TensorImpl* tensor) {
+  record_at(locate(), [&](RecordedThread& thread, Id site) {
+    const Read read = tracker_.read(thread, tensor);
+    const Op op = thread.begin_op(OpKind::Escape, name_number(name), site);
+    if (const auto number = first_number(tensor)) note_number(tables_.tape, op, *number);
+    tracker_.append(thread, op, {read}, {});
+  });
+}
+
+void Recorder::note_address_taken(const TensorImpl* tensor, bool is_parameter) {
+  // The line to edit is the launch, not the one inside Triton that takes the address.
+  const Id site = locator_.locate(locator_.outside_package(StackFrame::current()));
+  record_at(site, [&](RecordedThread& thread, Id) {
+    const Read read = tracker_.read(thread, tensor);
+    const Op op = thread.begin_op(OpKind::Escape, name_number("data_ptr"), site);
+    // A Function answers for its own kernels: its outputs count as made from all its arguments.
+    if (op.context == Context::Function || op.engine) return;
+    tracker_.append(thread, op, {read}, {});
+    const Tape& tape = tables_.tape;
+    const Memory* memory = tables_.aliases.find(tensor);
+    const bool may_be_output =
+        memory && !is_parameter && !tensor->requires_grad() && !tape.values[memory->content].grad;
+    thread.launch.add(tables_, thread.writer, op, tensor, tape.values.size() - 1, may_be_output);
+  });
+}
+
+void Recorder::note_tensor(const TensorImpl* tensor) {
+  const Lock held = lock();
+  if (is_recording()) tracker_.current(this_thread(), tensor);
+}
+
+void Recorder::note_requires_grad(const TensorImpl* tensor) {
+  record_at(locate(), [&](RecordedThread& thread, Id site) {
+    tracker_.note_requires_grad(thread, tensor, site);
+  });
+}
+
+void Recorder::note_swap(const TensorImpl* old, const TensorImpl* fresh, py::handle module) {
+  if (old == fresh) return;
+  const Id owner = locator_.module_number(module);
+  record_at(locate(), [&](RecordedThread& thread, Id site) {
+    tracker_.note_swap(thread, old, fresh, site, owner);
+  });
+}
+
+void Recorder::note_replica(py::handle replica, py::handle original) {
+  locator_.note_replica(replica, original);
+}
+
+void Recorder::note_grad_mode_off(bool bare) {
+  const Id site = locate();
+  const Lock held = lock();
+  if (site == SiteLocator::kCompiling || !is_recording()) return;
+  Tape& tape = tables_.tape;
+  tape.grad_mode_offs.push_back(
+      {static_cast<Id>(tape.ops.size()), this_thread().writer.span(), site, bare});
+  // These are not counted as ops, but a loop of nothing else must not fill the memory either.
+  if (tape.grad_mode_offs.size() > 2 * max_ops_) count_ops(max_ops_ + 1);
+}
+
+void Recorder::note_no_grad_block(int change) {
+  const Lock held = lock();
+  if (is_recording()) this_thread().functions.count_no_grad_block(change);
+}
+
+void Recorder::forget(const TensorImpl* tensor) {
+  const Lock held = lock();
+  tracker_.forget(tensor);
+}
+
+std::optional<TensorState> Recorder::release(const TensorImpl* tensor) {
+  const Lock held = lock();
+  return tracker_.release(tensor);
+}
+
+void Recorder::adopt(const TensorImpl* tensor, TensorState state) {
+  const Lock held = lock();
+  tracker_.adopt(tensor, state);
+}
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,135 @@
+/// One trace: takes what torch announces, on any thread, and writes it to the tape.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "pending_op.h"
+#include "site_locator.h"
+
+namespace gradwalk::trace {
+
+/// Note [Two locks]
+/// Ops release the GIL, finding their line needs it, and they come from several threads. So the
+/// sites are guarded by the GIL, and the tables by the recorder's mutex. To rule out a deadlock,
+/// nothing takes the GIL, or runs Python, while it holds the mutex.
+class Recorder {
+ public:
+  struct Options {
+    Owners owners;
+    size_t max_ops;
+    /// Called, between two ops, once the trace is full; or None.
+    py::object on_full;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// Needs the GIL.
+  static std::shared_ptr<Recorder> make(Options options);
+  /// Every recorder that has not been freed, open or closed. Needs the GIL.
+  static std::vector<std::shared_ptr<Recorder>> all();
+
+  // For queries. Hold `lock()` while reading the tables.
+  Lock lock() const { return Lock(mutex_); }
+  const TensorTables& tables() const { return tables_; }
+  const Sites& sites() const { return locator_.sites(); }
+  bool is_open() const { return !closed_; }
+  bool is_truncated() const { return truncated_; }
+  bool is_recording() const { return !closed_ && !truncated_; }
+  /// Whether code ran compiled, or in a torch.func transform, where values cannot be followed.
+  bool missed_compiled_code() const { return missed_compiled_code_; }
+  bool missed_transform() const { return missed_transform_; }
+  bool has_regions() const { return has_regions_; }
+  size_t ops() const { return ops_; }
+  size_t ops_of_first_thread() const { return ops_of_first_thread_; }
+
+  // The life of a trace. `close` and `report_full` need the GIL.
+  void begin_thread();
+  void end_thread();
+  void close();
+  /// Closes without taking the mutex, which after a fork may belong to a thread that is gone.
+  void abandon() { closed_ = true; }
+  void truncate();
+  bool wants_to_report_full() const { return truncated_ && !closed_ && has_on_full_; }
+  void report_full();
+  /// Once set, threads that are handed this trace follow that one. Guarded by the GIL.
+  std::shared_ptr<Recorder> successor;
+
+  /// Runs `action`. If that fails, the trace is cut short, and the program goes on.
+  template <class Action>
+  void guarded(Action action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+      truncate();
+    }
+  }
+
+  // What the RecordFunction callback reports. `pending` is started if the record is an operator.
+  void start(const at::RecordFunction& record, PendingOp& pending);
+  void finish(const at::RecordFunction& record, PendingOp& pending);
+  void leave_function(const at::RecordFunction& record);
+
+  // What hooks report. All need the GIL.
+  /// `to` has the values of `from`, without their history.
+  void note_detach(const char* name, const TensorImpl* from, const TensorImpl* to, Access access);
+  void note_escape(const char* name, const TensorImpl* tensor);
+  void note_address_taken(const TensorImpl* tensor, bool is_parameter);
+  /// Call before a tensor's requires_grad or data is set.
+  void note_tensor(const TensorImpl* tensor);
+  void note_requires_grad(const TensorImpl* tensor);
+  void note_swap(const TensorImpl* old, const TensorImpl* fresh, py::handle module);
+  void note_replica(py::handle replica, py::handle original);
+  void note_grad_mode_off(bool bare);
+  void note_no_grad_block(int change);
+  Owner owner_of(PyCodeObject* code) { return locator_.owner_of(code); }
+
+  void forget(const TensorImpl* tensor);
+  std::optional<TensorState> release(const TensorImpl* tensor);
+  void adopt(const TensorImpl* tensor, TensorState state);
+
+ private:
+  friend class CompiledRegion;
+
+  explicit Recorder(Options options);
+  static void dispose(Recorder* recorder);
+
+  Id locate();
+  Id locate_backward(int task);
+  FunctionRole role_of_function(const char* name);
+  void start_function(const at::RecordFunction& record, Id site);
+  /// Locks, counts an op, and calls `write(thread, site)` if it may record.
+  template <class Write>
+  void record_at(Id site, Write write);
+
+  // These need the mutex.
+  RecordedThread& this_thread();
+  void count_ops(size_t count = 1);
+  uint32_t name_number(const std::string& name) {
+    return operators_.name_number(name, tables_.tape);
+  }
+
+  static inline std::atomic<Recorder*> orphans_ = nullptr;
+  Recorder* next_orphan_ = nullptr;
+
+  const size_t max_ops_;
+  const uint64_t first_thread_;
+  std::atomic<size_t> ops_ = 0, ops_of_first_thread_ = 0;
+  std::atomic<bool> closed_ = false, truncated_ = false, has_on_full_;
+  std::atomic<bool> missed_compiled_code_ = false, missed_transform_ = false, has_regions_ = false;
+
+  // Guarded by the GIL.
+  SiteLocator locator_;
+  py::object on_full_;
+  ska::flat_hash_map<std::string, FunctionRole> roles_by_name_;
+
+  // Guarded by the mutex.
+  mutable std::mutex mutex_;
+  TensorTables tables_;
+  TensorTracker tracker_{tables_};
+  Operators operators_;
+  ska::flat_hash_map<uint64_t, std::unique_ptr<RecordedThread>> threads_;
+  ska::flat_hash_map<int, Id> backward_sites_;
+};
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,158 @@
+#include "site_locator.h"
+
+#include "../names.h"
+
+namespace gradwalk::trace {
+namespace {
+
+/// What a weak reference refers to, or null. Borrowed, and so valid until Python next runs.
+PyObject* referent(const py::object& weak) {
+#if PY_MINOR_VERSION >= 13
+  PyObject* target = nullptr;
+  PyWeakref_GetRef(weak.ptr(), &target);
+  Py_XDECREF(target);
+  return target;
+#else
+  PyObject* target = PyWeakref_GET_OBJECT(weak.ptr());
+  return target == Py_None ? nullptr : target;
+#endif
+}
+
+/// Null for an object that allows none.
+py::object weak_reference(py::handle object) {
+  auto weak = py::reinterpret_steal<py::object>(PyWeakref_NewRef(object.ptr(), nullptr));
+  if (!weak) PyErr_Clear();
+  return weak;
+}
+
+/// Lives as long as the code does.
+std::string_view file_of(PyCodeObject* code) {
+  const char* utf8 = PyUnicode_AsUTF8(code->co_filename);
+  if (!utf8) PyErr_Clear();
+  return utf8 ? utf8 : "";
+}
+
+}  // namespace
+
+Owner Owners::of(PyCodeObject* code) const {
+  for (const auto& [known, owner] : codes) {
+    if (known.ptr() == reinterpret_cast<PyObject*>(code)) return owner;
+  }
+  const auto* prefix = prefix_of(file_of(code));
+  return prefix ? prefix->second : Owner::User;
+}
+
+const std::pair<std::string, Owner>* Owners::prefix_of(std::string_view file) const {
+  for (const auto& prefix : prefixes) {
+    if (starts_with(file, prefix.first)) return &prefix;
+  }
+  return nullptr;
+}
+
+size_t SiteLocator::Hash::operator()(const Site& site) const {
+  size_t hash = 0;
+  for (const Id part : {site.inner, site.via, site.near, site.user, site.module}) {
+    hash = hash * 1000003 + part;
+  }
+  return hash;
+}
+
+size_t SiteLocator::Hash::operator()(const std::pair<PyCodeObject*, int>& key) const {
+  return reinterpret_cast<uintptr_t>(key.first) * 8191 + key.second;
+}
+
+Owner SiteLocator::owner_of(PyCodeObject* code) {
+  auto found = codes_.find(code);
+  if (found == codes_.end()) {
+    auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(code));
+    found = codes_.emplace(code, Code{std::move(held), owners_.of(code)}).first;
+  }
+  return found->second.owner;
+}
+
+Id SiteLocator::frame_number(PyCodeObject* code, int offset) {
+  const auto [entry, is_new] =
+      frame_numbers_.emplace(std::pair(code, offset), sites_.frames.size());
+  if (is_new) {
+    const Owner owner = owner_of(code);
+    sites_.frames.push_back({codes_.at(code).code, offset, PyCode_Addr2Line(code, offset), owner});
+  }
+  return entry->second;
+}
+
+Id SiteLocator::site_number(const Site& site) {
+  const auto [entry, is_new] = site_numbers_.emplace(site, sites_.sites.size());
+  if (is_new) sites_.sites.push_back(site);
+  return entry->second;
+}
+
+Id SiteLocator::module_number(py::handle module) {
+  if (!module) return kNoId;
+  if (const auto found = replicas_.find(module.ptr());
+      found != replicas_.end() && referent(found->second.replica) == module.ptr()) {
+    if (PyObject* original = referent(found->second.original)) module = original;
+  }
+  const auto found = module_numbers_.find(module.ptr());
+  if (found != module_numbers_.end() && referent(sites_.modules[found->second]) == module.ptr()) {
+    return found->second;
+  }
+  py::object weak = weak_reference(module);
+  if (!weak) return kNoId;
+  sites_.modules.push_back(std::move(weak));
+  return module_numbers_[module.ptr()] = sites_.modules.size() - 1;
+}
+
+void SiteLocator::note_replica(py::handle replica, py::handle original) {
+  Replica pair{weak_reference(replica), weak_reference(original)};
+  if (pair.replica && pair.original) replicas_[replica.ptr()] = std::move(pair);
+}
+
+Id SiteLocator::locate(StackFrame frame) {
+  Site site;
+  StackFrame inner, via;
+  // When a module is met for the first time, those around it are noted too: they may run no op.
+  bool wants_module = true;
+  for (; frame && (site.user == kNoId || wants_module); frame = frame.caller()) {
+    const Owner owner = owner_of(frame.code());
+    if (owner == Owner::Boundary) break;
+    if (owner == Owner::Compiler) return kCompiling;
+    if (owner == Owner::ModuleCall && wants_module) {
+      const size_t known = sites_.modules.size();
+      const Id module = module_number(frame.first_argument("self"));
+      if (site.module == kNoId) site.module = module;
+      wants_module = sites_.modules.size() > known;
+    } else if (owner == Owner::Plumbing && site.near == kNoId) {
+      via = frame;
+      if (!inner) inner = frame;
+    } else if (owner == Owner::User && site.user == kNoId) {
+      site.user = frame_number(frame);
+      if (site.near == kNoId) site.near = site.user;
+    } else if (owner == Owner::Library && site.near == kNoId) {
+      site.near = frame_number(frame);
+    }
+  }
+  site.inner = frame_number(inner);
+  site.via = via == inner ? site.inner : frame_number(via);
+  return site_number(site);
+}
+
+StackFrame SiteLocator::outside_package(StackFrame frame) {
+  if (!frame || owner_of(frame.code()) != Owner::Library) return frame;
+  const std::string_view file = file_of(frame.code());
+  const auto package = file.substr(0, file.find('/', owners_.prefix_of(file)->first.size()));
+  while (frame && starts_with(file_of(frame.code()), package)) frame = frame.caller();
+  return frame;
+}
+
+Id SiteLocator::copy_site(const Sites& others, Id number, Id caller) {
+  const auto copy = [&](Id frame, Id otherwise) {
+    if (frame == kNoId) return otherwise;
+    const Frame& original = others.frames[frame];
+    return frame_number(reinterpret_cast<PyCodeObject*>(original.code.ptr()), original.offset);
+  };
+  const Site site = others[number], outer = sites_[caller];
+  return site_number({copy(site.inner, kNoId), copy(site.via, kNoId), copy(site.near, outer.near),
+                      copy(site.user, outer.user), outer.module});
+}
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,233 @@
+#include "tensor_hooks.h"
+
+#include <opcode.h>
+
+#include "threads.h"
+
+// Note [Hooks that Python cannot see]
+// torch.compile and __torch_function__ recognise Tensor.data and its like by identity, so replacing
+// those attributes would change what programs do. Each descriptor therefore stays, and only the C
+// function that it points to is exchanged.
+
+namespace gradwalk::trace {
+namespace {
+
+template <class Definition>
+struct Hook {
+  Definition** slot = nullptr;
+  Definition* original = nullptr;
+  Definition ours{};
+
+  /// Returns the copy of the definition that now stands in its place, to be edited.
+  Definition& install(Definition** where) {
+    if (*where != &ours) {
+      original = *(slot = where);
+      ours = *original;
+      *slot = &ours;
+    }
+    return ours;
+  }
+  void remove() {
+    if (slot && *slot == &ours) *slot = original;
+  }
+};
+
+Hook<PyGetSetDef> data_hook, requires_grad_hook;
+Hook<PyMethodDef> requires_grad_method_hook, tolist_hook, numpy_hook, storage_hook, data_ptr_hook;
+Hook<PyMethodDef> dlpack_hooks[2];
+
+/// Calls torch's function between two reports. No C++ exception may escape into the interpreter.
+template <class Before, class Call, class After>
+auto observe(Before before, Call call, After after) {
+  const auto recorders = listeners();
+  if (recorders.empty()) return call();
+  Pause pause;
+  const auto report = [&](auto&& action) {
+    for (const auto& recorder : recorders) recorder->guarded([&] { action(*recorder); });
+  };
+  report(before);
+  const auto result = call();
+  if (!PyErr_Occurred()) report([&](Recorder& recorder) { after(recorder, result); });
+  return result;
+}
+
+void nothing(Recorder&) {}
+
+const TensorImpl* impl_of(PyObject* tensor) {
+  return internals::unpack(tensor).unsafeGetTensorImpl();
+}
+
+PyObject* get_data(PyObject* self, void* closure) {
+  return observe(
+      nothing, [&] { return data_hook.original->get(self, closure); },
+      [&](Recorder& recorder, PyObject* result) {
+        if (!internals::is_tensor(result)) return;
+        recorder.note_detach("data", impl_of(self), impl_of(result), Access::Reads);
+      });
+}
+
+int set_data(PyObject* self, PyObject* value, void* closure) {
+  return observe([&](Recorder& recorder) { recorder.note_tensor(impl_of(self)); },
+                 [&] { return data_hook.original->set(self, value, closure); },
+                 [&](Recorder& recorder, int) {
+                   if (self == value || !internals::is_tensor(value)) return;
+                   recorder.note_detach("data", impl_of(value), impl_of(self), Access::Rebinds);
+                 });
+}
+
+template <class Call>
+auto observe_requires_grad(PyObject* self, Call call) {
+  return observe([&](Recorder& recorder) { recorder.note_tensor(impl_of(self)); }, call,
+                 [&](Recorder& recorder, auto) { recorder.note_requires_grad(impl_of(self)); });
+}
+
+template <class Call>
+PyObject* observe_escape(PyObject* self, const char* name, Call call) {
+  return observe(nothing, call,
+                 [&](Recorder& recorder, PyObject*) { recorder.note_escape(name, impl_of(self)); });
+}
+
+PyObject* call_with_keywords(const Hook<PyMethodDef>& hook, PyObject* self, PyObject* args,
+                             PyObject* kwargs) {
+  const auto method = reinterpret_cast<void (*)()>(hook.original->ml_meth);
+  return reinterpret_cast<PyCFunctionWithKeywords>(method)(self, args, kwargs);
+}
+
+int set_requires_grad(PyObject* self, PyObject* value, void* closure) {
+  return observe_requires_grad(
+      self, [&] { return requires_grad_hook.original->set(self, value, closure); });
+}
+
+PyObject* call_requires_grad(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return observe_requires_grad(
+      self, [&] { return call_with_keywords(requires_grad_method_hook, self, args, kwargs); });
+}
+
+PyObject* call_numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return observe_escape(self, "numpy",
+                        [&] { return call_with_keywords(numpy_hook, self, args, kwargs); });
+}
+
+PyObject* call_tolist(PyObject* self, PyObject* unused) {
+  return observe_escape(self, "tolist",
+                        [&] { return tolist_hook.original->ml_meth(self, unused); });
+}
+
+/// Pickling, as by torch.save, takes a tensor's values out through its storage.
+bool is_being_pickled() {
+  StackFrame frame = StackFrame::current();
+  for (int depth = 0; frame && depth < 4; ++depth, frame = frame.caller()) {
+    if (PyUnicode_CompareWithASCIIString(frame.code()->co_name, "__reduce_ex__") == 0) return true;
+  }
+  return false;
+}
+
+PyObject* call_untyped_storage(PyObject* self, PyObject* unused) {
+  const auto call = [&] { return storage_hook.original->ml_meth(self, unused); };
+  if (has_callback() && is_being_pickled()) return observe_escape(self, "pickle", call);
+  return observe([&](Recorder& recorder) { recorder.note_tensor(impl_of(self)); }, call,
+                 [](Recorder&, PyObject*) {});
+}
+
+/// Whether the rest of the frame's line compares, or builds a set or dict, as checks for tied
+/// weights and for alignment do with an address.
+bool goes_on_to_compare(StackFrame frame) {
+  PyCodeObject* code = frame.code();
+  const std::string bytes =
+      py::bytes(py::handle(reinterpret_cast<PyObject*>(code)).attr("co_code"));
+  const int line = PyCode_Addr2Line(code, frame.offset());
+  for (size_t at = frame.offset(); at < bytes.size() && PyCode_Addr2Line(code, at) == line;
+       at += 2) {
+    const int opcode = static_cast<unsigned char>(bytes[at]);
+    if (opcode == COMPARE_OP || opcode == CONTAINS_OP || opcode == SET_ADD || opcode == MAP_ADD)
+      return true;
+  }
+  return false;
+}
+
+/// Whether the caller of data_ptr() may be about to launch a kernel. torch itself never is, except
+/// where it hands the address to CuPy or Numba.
+bool may_launch_kernel(Recorder& recorder) {
+  const StackFrame frame = StackFrame::current();
+  if (!frame) return false;
+  if (PyUnicode_CompareWithASCIIString(frame.code()->co_name, "__cuda_array_interface__") == 0)
+    return true;
+  const Owner owner = recorder.owner_of(frame.code());
+  return (owner == Owner::User || owner == Owner::Library) && !goes_on_to_compare(frame);
+}
+
+PyObject* call_data_ptr(PyObject* self, PyObject* unused) {
+  return observe(
+      nothing, [&] { return data_ptr_hook.original->ml_meth(self, unused); },
+      [&](Recorder& recorder, PyObject*) {
+        if (may_launch_kernel(recorder))
+          recorder.note_address_taken(impl_of(self), internals::is_parameter(self));
+      });
+}
+
+template <int i>
+PyObject* call_to_dlpack(PyObject* module, PyObject* args, PyObject* kwargs) {
+  const auto call = [&] { return call_with_keywords(dlpack_hooks[i], module, args, kwargs); };
+  PyObject* tensor = PyTuple_GET_SIZE(args) ? PyTuple_GET_ITEM(args, 0) : Py_None;
+  return internals::is_tensor(tensor) ? observe_escape(tensor, "to_dlpack", call) : call();
+}
+
+/// The same, as older releases declare it.
+PyObject* call_to_dlpack_with_one(PyObject* module, PyObject* tensor) {
+  const auto call = [&] { return dlpack_hooks[0].original->ml_meth(module, tensor); };
+  return internals::is_tensor(tensor) ? observe_escape(tensor, "to_dlpack", call) : call();
+}
+
+PyGetSetDef* hook_property(Hook<PyGetSetDef>& hook, const char* name) {
+  PyObject* property = internals::tensor_descriptor(name);
+  if (!Py_IS_TYPE(property, &PyGetSetDescr_Type)) return nullptr;
+  return &hook.install(&reinterpret_cast<PyGetSetDescrObject*>(property)->d_getset);
+}
+
+/// Where a method or function that is written in C keeps its definition; else null.
+PyMethodDef** definition_of(PyObject* callable) {
+  if (Py_IS_TYPE(callable, &PyMethodDescr_Type))
+    return &reinterpret_cast<PyMethodDescrObject*>(callable)->d_method;
+  return PyCFunction_Check(callable) ? &reinterpret_cast<PyCFunctionObject*>(callable)->m_ml
+                                     : nullptr;
+}
+
+template <class Function>
+void hook_call(Hook<PyMethodDef>& hook, PyObject* callable, int convention, Function function) {
+  PyMethodDef** slot = definition_of(callable);
+  if (!slot || (*slot)->ml_flags != convention) return;
+  hook.install(slot).ml_meth =
+      reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+}  // namespace
+
+void install_tensor_hooks() {
+  if (PyGetSetDef* data = hook_property(data_hook, "data")) {
+    data->get = get_data;
+    data->set = set_data;
+  }
+  if (PyGetSetDef* flag = hook_property(requires_grad_hook, "requires_grad"))
+    flag->set = set_requires_grad;
+  constexpr int kKeywords = METH_VARARGS | METH_KEYWORDS;
+  const auto method = internals::tensor_descriptor;
+  hook_call(requires_grad_method_hook, method("requires_grad_"), kKeywords, call_requires_grad);
+  hook_call(numpy_hook, method("numpy"), kKeywords, call_numpy);
+  hook_call(tolist_hook, method("tolist"), METH_NOARGS, call_tolist);
+  hook_call(storage_hook, method("untyped_storage"), METH_NOARGS, call_untyped_storage);
+  hook_call(data_ptr_hook, method("data_ptr"), METH_NOARGS, call_data_ptr);
+  const auto exporters = internals::dlpack_exporters();
+  hook_call(dlpack_hooks[0], exporters[0], METH_O, call_to_dlpack_with_one);
+  hook_call(dlpack_hooks[0], exporters[0], kKeywords, call_to_dlpack<0>);
+  hook_call(dlpack_hooks[1], exporters[1], kKeywords, call_to_dlpack<1>);
+}
+
+void remove_tensor_hooks() {
+  for (auto* hook : {&data_hook, &requires_grad_hook}) hook->remove();
+  for (auto* hook :
+       {&requires_grad_method_hook, &numpy_hook, &tolist_hook, &storage_hook, &data_ptr_hook})
+    hook->remove();
+  for (auto& hook : dlpack_hooks) hook.remove();
+}
+
+}  // namespace gradwalk::trace

@@ -1,0 +1,61 @@
+/// Where in the Python program each op ran. Everything here needs the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <vector>
+
+#include "tape.h"
+
+namespace gradwalk::trace {
+
+namespace py = pybind11;
+
+/// Whose code a frame runs.
+enum class Owner : uint8_t {
+  User,
+  Library,
+  Plumbing,    ///< torch and the standard library
+  Gradwalk,    ///< passed over
+  ModuleCall,  ///< nn.Module.__call__
+  Boundary,    ///< gradwalk calling the traced code: nothing above it matters
+  Compiler,    ///< torch.compile at work: its ops are not the program's
+};
+
+struct Frame {
+  py::object code;
+  int offset;  ///< of the instruction, in bytes
+  int line;
+  Owner owner;
+};
+
+/// Frames and a module, by number; kNoId where there is none.
+struct Site {
+  Id inner = kNoId;  ///< the innermost frame, if it is plumbing
+  Id via = kNoId;    ///< the plumbing that `near` called
+  Id near = kNoId;   ///< the innermost frame that is not plumbing
+  Id user = kNoId;   ///< the innermost frame in the user's code
+  Id module = kNoId;
+
+  bool operator==(const Site& other) const {
+    return inner == other.inner && via == other.via && near == other.near && user == other.user &&
+           module == other.module;
+  }
+};
+
+struct Sites {
+  std::vector<Site> sites;
+  std::vector<Frame> frames;
+  /// Weak references to every module that was running during some op.
+  std::vector<py::object> modules;
+
+  Site operator[](Id site) const { return site == kNoId ? Site{} : sites.at(site); }
+
+  bool on_one_line(Id a, Id b) const {
+    const Id first = (*this)[a].near, second = (*this)[b].near;
+    if (first == kNoId || second == kNoId) return false;
+    return frames[first].line == frames[second].line && frames[first].code.is(frames[second].code);
+  }
+};
+
+}  // namespace gradwalk::trace

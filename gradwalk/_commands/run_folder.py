@@ -1,0 +1,127 @@
+"""The temporary folder through which the processes of one `gradwalk run` report, without waiting."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from gradwalk._report import storage
+from gradwalk._report.content import Content
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    steps: int | None
+    ignore: list[str]
+    json: str | None
+    html: str | None
+    strict: bool
+    fail_on_warnings: bool
+
+    def as_flags(self) -> list[str]:
+        flags = [f"--steps={self.steps or 'all'}", *(f"--ignore={each}" for each in self.ignore)]
+        flags += [f"--{name}={path}" for name in ("json", "html") if (path := getattr(self, name))]
+        return flags + ["--strict"] * self.strict + ["--fail-on-warnings"] * self.fail_on_warnings
+
+
+class State(str, enum.Enum):
+    WATCHING = "watching"  # what it has reported, if anything, is out of date
+    ONGOING = "ongoing"  # it watches every step, and has reported on those so far
+    RESTING = "resting"
+    ENDED = "ended"
+
+
+@dataclasses.dataclass
+class Status:
+    """What one process has to say. Its reports may be large, and are given by their keys."""
+
+    name: str
+    pid: int
+    began: float
+    rank: int = 0
+    size: int = 1
+    attempt: int = 0  # how often torchrun has restarted the ranks
+    state: State = State.WATCHING
+    content: str | None = None
+    has_news: bool = False  # findings, warnings or a fault, which are shown at once
+    crash: str | None = None  # the diagnosis of an error that no backward pass has followed
+    has_died: bool = False
+    is_passed_on: bool = False  # a rank under another `gradwalk run` will show it
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path)
+        stored = json.loads((self.path / "options.json").read_text("utf-8"))
+        self.options = Options(**stored["options"])
+
+    @classmethod
+    def create(cls, options: Options) -> RunFolder:
+        path = tempfile.mkdtemp(prefix="gradwalk-run-")
+        stored = {"options": dataclasses.asdict(options), "flags": options.as_flags()}
+        Path(path, "options.json").write_text(json.dumps(stored), "utf-8")
+        return cls(path)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def put_status(self, status: Status) -> None:
+        self._write(f"{status.name}.status", json.dumps(dataclasses.asdict(status)))
+
+    def statuses(self) -> list[Status]:
+        """Those of the latest attempt, oldest first."""
+        found = [status_from(file.read_text("utf-8")) for file in self.path.glob("*.status")]
+        latest = max((status.attempt for status in found), default=0)
+        current = (status for status in found if status.attempt == latest or status.size == 1)
+        return sorted(current, key=lambda status: status.began)
+
+    def put_content(self, content: Content) -> str:
+        return self.put_text(json.dumps(storage.to_document(content)))
+
+    def put_text(self, text: str) -> str:
+        """Returns its key. Ranks mostly report the same, which is then kept and read only once."""
+        key = _digest(text)
+        if not (self.path / key).exists():
+            self._write(key, text)
+        return key
+
+    def text(self, key: str) -> str:
+        return (self.path / key).read_text("utf-8")
+
+    def claim(self, what: str) -> bool:
+        """True for the first process that asks, and so should do or say `what`."""
+        try:
+            (self.path / f"{_digest(what)}.claim").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def swap_mark(self, name: str, what: str) -> bool:
+        """Marks `what` as the last thing said or written under a name. True if it is new there."""
+        file, digest = self.path / f"{name}.mark", _digest(what)
+        before = file.read_text("utf-8") if file.exists() else ""
+        # Two ranks may get here together, with the same news.
+        if before.partition(" ")[0] == digest or not self.claim(f"{name} {before} {digest}"):
+            return False
+        self._write(file.name, f"{digest} {_digest(before)}")
+        return True
+
+    def _write(self, name: str, text: str) -> None:
+        private = self.path / f"{os.getpid()}.part"
+        private.write_text(text, "utf-8")
+        private.replace(self.path / name)
+
+
+def status_from(text: str) -> Status:
+    fields = json.loads(text)
+    return Status(**fields | {"state": State(fields["state"])})
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:32]

@@ -1,0 +1,114 @@
+"""A gradient arrives, but it is all zeros."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+from gradwalk._diagnosis.cut import Cuts
+from gradwalk._diagnosis.verdict import Verdict, label, node_label, site_of
+from gradwalk._evidence.case import Arrival, Case
+from gradwalk._evidence.trace import Op
+from gradwalk._extension.load import C
+from gradwalk._report.finding import Cause
+
+#: The variant for zeros that a custom Function or compiled region was seen to hand on.
+FROM_OPAQUE_NODE = "opaque-node"
+
+
+def zero_gradient(case: Case, cuts: Cuts) -> Verdict | None:
+    facts, observed = case.facts, case.observed
+    if not case.arrives:
+        return None
+    if facts.opaque and case.evidence.has_regions and case.history:
+        is_refuted = observed is not None and observed.gradient == "values"
+        if not is_refuted and case.gap is None and (op := case.op(case.history.zeroed_by)):
+            return _always(label(op), op)
+    if observed:
+        is_zero = observed.gradient == "zeros" and not observed.awaits_factor
+    else:
+        is_zero = facts.fed and not facts.live
+    if not is_zero and case.arrival is not Arrival.ZEROS_FOR_NONE:
+        return None
+    if (facts.opaque or not is_zero) and (cut := cuts.first(case)):
+        return dataclasses.replace(cut, cause=Cause.ZERO_GRADIENT, status="reachable").noting(
+            "A checkpoint or custom Function turns the missing gradient into zeros, so .grad is "
+            "not None."
+        )
+    node = observed.ended_at if observed and facts.live else facts.zeroer
+    if node is None:
+        return _zeros(
+            "The gradients that arrive cancel out, or a hook sets them to zero.",
+            "Check for a term that is added and subtracted again, and for hooks on the tensor.",
+            "cancelled",
+        )
+    op = case.op_of(node)
+    name = label(op) if op else node_label(node.name)
+    if "Softmax" in node.name or not facts.live:
+        return _always(name, op)
+    return _on_this_batch(node, name, op)
+
+
+def _zeros(
+    reason: str, fix: str, variant: str, name: str | None = None, op: Op | None = None
+) -> Verdict:
+    return Verdict(Cause.ZERO_GRADIENT, reason, fix, site_of(op), name, "reachable", variant)
+
+
+def _always(name: str, op: Op | None) -> Verdict:
+    if "softmax" in name:
+        reason = (
+            f"{name} gives the same result whatever its input is: it runs over one element, or is "
+            "saturated."
+        )
+        fix = "Take the softmax over all the scores, before selecting any, and check its dim."
+        return _zeros(reason, fix, "softmax", name, op)
+    if re.match("normal|bernoulli|poisson|uniform", name):
+        variant = "noise"
+        fix = "Draw the noise apart, as in `mean + std * torch.randn_like(std)`, or use rsample()."
+    elif re.match(r"(copy|fill|zero)_?\(", name):
+        variant, fix = (
+            "overwritten",
+            "This op overwrites the tensor. Write into another one, or add to it.",
+        )
+    else:
+        variant = "flat"
+        fix = (
+            "Use a smooth stand-in such as sigmoid or tanh, or pass the gradient straight "
+            "through with `x + (hard - x).detach()`."
+        )
+    reason = f"Every path crosses {name}, whose derivative is zero everywhere."
+    return _zeros(reason, fix, variant, name, op)
+
+
+def _on_this_batch(node: C.NodeInfo, name: str, op: Op | None) -> Verdict:
+    if node.role is not None:
+        reason = f"The backward of {name} got a gradient, and returned only zeros for it."
+        fix = (
+            "Return this argument's true gradient from backward. If that is computed by running "
+            "a model inside, audit the model by itself: a cut in it comes out as zeros."
+        )
+        if node.role == C.FunctionRole.COMPILED:
+            fix = "Audit the model uncompiled, with verify=True, to find the op that gives zeros."
+        return _zeros(reason, fix, FROM_OPAQUE_NODE, name, op)
+    if re.search("Mul|[Mm]m|Convolution|Norm", node.name):
+        reason = (
+            f"The gradient turns to zeros at {name}, where the other factor is zero and gets no "
+            "gradient either."
+        )
+        fix = (
+            "Start one of the factors at values other than zero, and check masks and loss weights."
+        )
+        return _zeros(reason, fix, "factor", name, op)
+    reason = f"On this batch, the gradient turns to zeros at {name}."
+    fix = "Look at that op's inputs: they may be saturated, clamped, masked or never selected."
+    return _zeros(reason, fix, "batch", name, op)
+
+
+def at_every_step() -> Verdict:
+    return _zeros(
+        "At every step, each gradient that its optimizer had was all zeros.",
+        "Check for a loss that is constant, or multiplied by zero. audit() with verify=True names "
+        "the op.",
+        "every-step",
+    )

@@ -1,0 +1,1 @@
+"""What the graph, the trace, the source and the engine say. Nothing here judges it."""

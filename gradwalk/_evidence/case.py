@@ -1,0 +1,182 @@
+"""All the evidence on one question, and on each of its inputs."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+
+from torch import nn
+
+from gradwalk._evidence import observed
+from gradwalk._evidence.arguments import Endpoint
+from gradwalk._evidence.homes import Home, Homes
+from gradwalk._evidence.observed import Observed
+from gradwalk._evidence.subjects import Subject
+from gradwalk._evidence.trace import Op, TraceEvidence
+from gradwalk._extension.load import C
+from gradwalk._torch.modules import is_lazy
+
+
+class Evidence:
+    """What is known of some outputs and subjects.
+
+    `whole` promises that the trace holds the entire forward pass.
+    """
+
+    def __init__(
+        self,
+        outputs: list[Endpoint],
+        subjects: Sequence[Subject],
+        recorder: C.Recorder | None,
+        whole: bool = False,
+        models: Sequence[nn.Module] = (),
+    ) -> None:
+        self.outputs, self.subjects, self.recorder = outputs, subjects, recorder
+        self.whole, self._models = whole, models
+        self.inputs = [subject.value for subject in subjects]
+        self.graph = C.GraphQuery(outputs)
+        names = [s.name for s in subjects] if all(s.is_named for s in subjects) else None
+        self.facts = self.graph.facts(self.inputs, names)
+
+    @functools.cached_property
+    def trace(self) -> TraceEvidence | None:
+        """Read on first need, which a healthy eager model never has."""
+        if self.recorder is None:
+            return None
+        trace = TraceEvidence(self.recorder, self.outputs, self.inputs)
+        for facts, history in zip(self.facts, trace.histories, strict=True):
+            is_explained = (
+                facts.open and facts.live and not facts.opaque
+            ) or history.has_uncut_path
+            if facts.wants_gradient and not is_explained and history.escape is not None:
+                trace.follow_numbers()
+                break
+        return trace
+
+    @functools.cached_property
+    def homes(self) -> Homes:
+        return Homes(self._models, self.trace.modules) if self.trace else Homes((), ())
+
+    @functools.cached_property
+    def names(self) -> dict[int, str]:
+        return {id(subject.value): subject.name for subject in self.subjects}
+
+    @property
+    def has_regions(self) -> bool:
+        """Whether compiled regions ran under the trace."""
+        return self.recorder is not None and self.recorder.has_regions()
+
+    def ask_engine(self) -> dict[int, Observed]:
+        """What a backward pass brings, by index. Raises EngineUnavailable if none can be run."""
+        asked = [
+            index
+            for index, facts in enumerate(self.facts)
+            if facts.wants_gradient and not facts.stale and not is_lazy(self.inputs[index])
+        ]
+        if not asked:
+            return {}
+        inputs, expected = [self.inputs[i] for i in asked], [self.facts[i].fed for i in asked]
+        seen = observed.observe(self.graph, self.outputs, inputs, expected)
+        return dict(zip(asked, seen, strict=True))
+
+
+class Arrival(enum.Enum):
+    """Whether a gradient arrives, by the graph and, where that cannot tell, by the trace."""
+
+    YES = enum.auto()
+    INSIDE_CHECKPOINT = enum.auto()  # yes, though the graph has no edge to it
+    ZEROS_FOR_NONE = enum.auto()  # it is cut off, and a checkpoint fills in zeros
+    NO = enum.auto()
+    UNKNOWN = enum.auto()  # a checkpoint hides it
+
+
+class Case:
+    """The evidence on one input.
+
+    `facts` are the graph's, `history` is the trace's, and `observed` is what a backward pass
+    brought. The last two may be missing. _C.pyi says what the fields of the first two mean.
+    """
+
+    def __init__(self, evidence: Evidence, index: int, observed: Observed | None = None) -> None:
+        self.evidence, self._index, self.observed = evidence, index, observed
+        self.subject, self.facts = evidence.subjects[index], evidence.facts[index]
+
+    @property
+    def history(self) -> C.InputHistory | None:
+        trace = self.evidence.trace
+        return trace.histories[self._index] if trace else None
+
+    @property
+    def home(self) -> Home | None:
+        value = self.subject.value
+        return self.evidence.homes.of(value) if isinstance(value, nn.Parameter) else None
+
+    @property
+    def is_own(self) -> bool:
+        """False under FSDP, where another tensor stands for it in the graph."""
+        return self.subject.value is self.subject.held
+
+    def op(self, number: int | None) -> Op | None:
+        trace = None if number is None else self.evidence.trace
+        return trace.op(number) if trace and number is not None else None
+
+    def op_of(self, node: C.NodeInfo | None) -> Op | None:
+        return self.evidence.trace.op_of(node) if node and self.evidence.trace else None
+
+    @property
+    def gap(self) -> C.Gap | None:
+        """Why its history cannot prove that something did not happen, if it has one and cannot."""
+        trace, history = self.evidence.trace, self.history
+        if trace is None or history is None:
+            return None
+        if self.evidence.whole:
+            return None if trace.gap == C.Gap.UNTRACED else trace.gap
+        left_no_sign = history.last_result is None and history.before_cut is None
+        if trace.gap is None and self.facts.used_elsewhere and left_no_sign:
+            return C.Gap.UNTRACED
+        return trace.gap
+
+    @property
+    def has_idle_replicas(self) -> bool:
+        """Whether nn.DataParallel copied it, and no gradient reaches any of the copies."""
+        zeroer = self.facts.zeroer
+        return zeroer is not None and zeroer.role == C.FunctionRole.REPLICATE
+
+    @property
+    def is_cut_in_region(self) -> bool:
+        """A compiled region has an edge to every input. The trace shows which of them it cuts."""
+        if not self.facts.opaque or not self.evidence.has_regions:
+            return False
+        if self.observed and self.observed.gradient == "values":
+            return False
+        history = self.history
+        if history is None or not history.was_seen or self.gap is not None:
+            return False
+        return not history.has_uncut_path
+
+    @functools.cached_property
+    def arrival(self) -> Arrival:
+        facts = self.facts
+        if self.has_idle_replicas or self.is_cut_in_region:
+            return Arrival.NO
+        if facts.fed and facts.open:
+            return Arrival.YES
+        if not self.evidence.graph.has_checkpoint():
+            return Arrival.NO
+        # The graph shows neither what a reentrant checkpoint uses nor what it cuts.
+        history = self.history
+        if history is None:
+            return Arrival.YES if facts.fed else Arrival.UNKNOWN
+        is_partial = self.gap is not None
+        if history.gets_gradient and history.before_cut is not None and not is_partial:
+            return Arrival.ZEROS_FOR_NONE
+        if history.through_checkpoint and history.has_uncut_path and not facts.fed:
+            return Arrival.INSIDE_CHECKPOINT
+        if facts.fed and (history.gets_gradient or is_partial or not history.was_seen):
+            return Arrival.YES
+        return Arrival.UNKNOWN if is_partial else Arrival.NO
+
+    @property
+    def arrives(self) -> bool:
+        return self.arrival not in (Arrival.NO, Arrival.UNKNOWN)

@@ -1,0 +1,166 @@
+"""What a trace says about some outputs and inputs, with its numbers turned into places."""
+
+from __future__ import annotations
+
+import dataclasses
+from types import CodeType
+from typing import NamedTuple
+
+from gradwalk._evidence import numbers
+from gradwalk._evidence.arguments import Endpoint
+from gradwalk._extension.load import C
+from gradwalk._report.finding import Place
+
+_LONGEST_PATH = 24
+
+
+class Site(NamedTuple):
+    """Where an op ran."""
+
+    place: Place | None = None  # the user's line, or else the library's
+    library: Place | None = None  # the library's line, if that is another
+    plumbing: tuple[CodeType, ...] = ()  # the function of torch's that was called, and the last
+    instruction: int | None = None  # equal for the ops of one call
+    module: str | None = None
+
+    def called(self, function: str, file: str = "") -> bool:
+        return any(code.co_name == function and file in code.co_filename for code in self.plumbing)
+
+    def hides(self, word: str) -> bool:
+        """Whether the line can be read, and got there by a call that does not say so."""
+        return bool(self.nearest and self.nearest.source and word not in self.nearest.source)
+
+    @property
+    def called_by_user(self) -> CodeType | None:
+        """The public function of torch's that the line called, if it is written in Python."""
+        name = self.plumbing[0].co_name if self.plumbing else ""
+        return self.plumbing[0] if name.isidentifier() and name[0] != "_" else None
+
+    @property
+    def nearest(self) -> Place | None:
+        return self.library or self.place
+
+
+class GradModeOff(NamedTuple):
+    """What turned grad mode off."""
+
+    site: Site
+    is_bare: bool  # a call that is not the start of a `with` block
+    lasted: bool  # grad mode was still off when an output was made
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """C.Op, with its sites looked up. _C.pyi says what each field means."""
+
+    number: int
+    name: str
+    kind: C.OpKind
+    context: C.Context
+    site: Site
+    call: int | None
+    grad_off: bool
+    inference: bool
+    engine: bool
+    is_discrete: bool
+    is_cut: bool
+    grad_mode_off: GradModeOff | None
+
+    @property
+    def computes(self) -> bool:
+        return self.kind in (C.OpKind.COMPUTE, C.OpKind.REARRANGE)
+
+
+class TraceEvidence:
+    def __init__(
+        self, recorder: C.Recorder, outputs: list[Endpoint], inputs: list[Endpoint]
+    ) -> None:
+        self._recorder, self._outputs = recorder, outputs
+        self._query = C.TraceQuery(recorder, outputs, inputs)
+        self._sites: dict[int | None, Site] = {None: Site()}
+        self.modules = recorder.modules()
+        self.histories = self._query.histories()
+        self.gap = self._query.gap()
+        self.sources_readable = True
+
+    def follow_numbers(self) -> None:
+        """Search again, now also through numbers that left torch. This reads source files."""
+        escapes, entries = (
+            {number: self._query.frame(number) for number in self._query.frames(of_escapes=flag)}
+            for flag in (True, False)
+        )
+        links, self.sources_readable = numbers.link(escapes, entries)
+        self._query.follow_numbers(links)
+        self.histories, self.gap = self._query.histories(), self._query.gap()
+
+    def precedes_gradient(self, op: Op) -> bool:
+        """Whether the outputs are made from a gradient that was taken after this op."""
+        first = self._query.first_engine_op()
+        return first is not None and op.number < first
+
+    def number_may_return(self, escape: Op) -> bool:
+        entry = self._query.last_number_entry()
+        return entry is not None and entry > escape.number
+
+    def first_use_of(self, other: Endpoint) -> Op | None:
+        """The first op at which a tensor that is none of the inputs fed the outputs."""
+        [history] = C.TraceQuery(self._recorder, self._outputs, [other]).histories()
+        return None if history.first_use is None else self.op(history.first_use)
+
+    def op(self, number: int) -> Op:
+        return self._op(self._query.op(number))
+
+    def op_of(self, node: C.NodeInfo) -> Op | None:
+        op = self._query.op_of_node(node)
+        return None if op is None else self._op(op)
+
+    def path(self, value: int) -> list[Op]:
+        """The first ops on the best path from a value to the outputs."""
+        return list(map(self._op, self._query.path(value, _LONGEST_PATH)))
+
+    def path_through(self, value: int) -> list[Op]:
+        """The op that made a value, and the path on from there."""
+        return [self._op(self._query.maker(value)), *self.path(value)]
+
+    def next_cut(self, value: int) -> int | None:
+        return self._query.next_cut(value)
+
+    def _op(self, op: C.Op) -> Op:
+        off = op.grad_mode_off
+        return Op(
+            number=op.number,
+            name=op.name,
+            kind=op.kind,
+            context=op.context,
+            site=self._site(op.site),
+            call=op.call,
+            grad_off=op.grad_off,
+            inference=op.inference,
+            engine=op.engine,
+            is_discrete=op.is_discrete,
+            is_cut=op.is_cut,
+            grad_mode_off=GradModeOff(self._site(off.site), off.is_bare, off.lasted) if off else None,
+        )
+
+    def _site(self, number: int | None) -> Site:
+        if number is not None and number not in self._sites:
+            site = self._query.site(number)
+            near, user = site.near, site.user
+            running = None if site.module is None else self.modules[site.module]()
+            self._sites[number] = Site(
+                self._place(near if user is None else user),
+                self._place(near) if user not in (None, near) else None,
+                tuple(self._query.frame(n).code for n in (site.via, site.inner) if n is not None),
+                near,
+                None if running is None else type(running).__name__,
+            )
+        return self._sites[number]
+
+    def _place(self, number: int | None) -> Place | None:
+        if number is None:
+            return None
+        frame = self._query.frame(number)
+        code, line = frame.code, frame.line
+        function = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+        source = "".join(numbers.source_lines(code.co_filename)[line - 1 : line]).strip()[:200]
+        return Place(code.co_filename, line, "" if function.startswith("<") else function, source)

@@ -1,0 +1,1 @@
+"""Compile the C++ extension, and load it."""

@@ -1,0 +1,175 @@
+"""Compile an extension into the cache, safely among other processes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+
+from gradwalk._extension import recipe
+
+# torch's builder runs in a child: it needs ninja on PATH, and imports the result where it lies.
+_CHILD = """
+import json, sys
+path, options = json.loads(sys.argv[1])
+sys.path[:] = path
+from torch.utils.cpp_extension import load
+load(**options)
+"""
+
+
+class BuildError(RuntimeError):
+    """The extension could not be compiled."""
+
+
+def load(name: str, key: str, sources: Sequence[Path], flags: Sequence[str]) -> ModuleType:
+    """Import the cached binary for `key`, compiling it first if there is none that loads."""
+    stem = name.rpartition(".")[2]
+    file = Path(key, f"{stem}.so")
+    for folder in _cache_dirs():
+        with contextlib.suppress(ImportError):
+            return import_binary(name, folder / file)
+
+    binary = _writable_cache() / file
+    with _lock(binary.parent):
+        with contextlib.suppress(ImportError):  # another process built it while this one waited
+            return import_binary(name, binary)
+        _compile(stem, sources, flags, binary)
+    return import_binary(name, binary)
+
+
+def import_binary(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{path} is not an extension module")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _cache_dirs() -> Iterator[Path]:
+    if chosen := os.environ.get("GRADWALK_CACHE_DIR"):
+        yield Path(os.path.expanduser(chosen)).absolute()
+        return
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            yield Path(base, "gradwalk")
+    # Anyone can write to the temporary folder, and what lies in the cache gets run.
+    fallback = Path(tempfile.gettempdir(), f"gradwalk-{os.getuid()}")
+    with contextlib.suppress(OSError):
+        fallback.mkdir(mode=0o700, exist_ok=True)
+        status = fallback.lstat()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o022:
+            yield fallback
+
+
+def _writable_cache() -> Path:
+    problems = []
+    for folder in _cache_dirs():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder):
+                return folder
+        except OSError as error:
+            problems.append(f"{folder} ({error.strerror})")
+    raise BuildError(
+        f"gradwalk cannot write its cache to {' or '.join(problems)}. "
+        "Set GRADWALK_CACHE_DIR to a folder that you can write to."
+    )
+
+
+@contextlib.contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """One build at a time. The system frees this lock when its holder dies, however it dies."""
+    import fcntl
+
+    folder.mkdir(exist_ok=True)
+    with open(folder / "lock", "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError:
+            pass  # a file system without locks: builds are private, so racing only wastes time
+        else:
+            for abandoned in folder.glob("build-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        yield
+
+
+def _compile(name: str, sources: Sequence[Path], flags: Sequence[str], binary: Path) -> None:
+    import torch
+
+    path = _tool_path()
+    print(
+        f"gradwalk: compiling its C++ extension for torch {torch.__version__} "
+        f"(once, about a minute) into {binary.parent}",
+        file=sys.stderr,
+        flush=True,
+    )
+    private = tempfile.mkdtemp(prefix="build-", dir=binary.parent)
+    options = {
+        "name": name,
+        "sources": [str(source) for source in sources],
+        "extra_cflags": list(flags),
+        "extra_include_paths": recipe.include_dirs(),
+        "build_directory": private,
+        "with_cuda": False,
+    }
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", _CHILD, json.dumps([list(map(str, sys.path)), options])],
+            env={**os.environ, "PATH": path},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+        if child.returncode:
+            log = binary.with_name("build.log")
+            log.write_text(child.stdout, encoding="utf-8")
+            errors = [line for line in child.stdout.splitlines() if "error:" in line]
+            reason = (errors or child.stdout.splitlines()[-1:] or ["the build was killed"])[0]
+            raise BuildError(
+                f"gradwalk could not compile its extension for torch {torch.__version__}: "
+                f"{reason.strip()[:300]} (the whole output is in {log})"
+            )
+        os.replace(Path(private, f"{name}.so"), binary)
+    finally:
+        shutil.rmtree(private, ignore_errors=True)
+
+
+def _tool_path() -> str:
+    """A PATH with the build tools on it, even where the environment is not activated."""
+    folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
+    with contextlib.suppress(ImportError):
+        import ninja
+
+        folders.insert(0, ninja.BIN_DIR)
+    path = os.pathsep.join(filter(None, folders))
+
+    compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+    if not shutil.which(compiler, path=path):
+        raise BuildError(
+            f"gradwalk needs a C++ compiler to build its extension, and {compiler!r} was not "
+            "found. Install one (Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++; "
+            "macOS: xcode-select --install; conda: conda install cxx-compiler), or set CXX."
+        )
+    if not shutil.which("ninja", path=path):
+        raise BuildError("gradwalk needs ninja to build its extension: pip install ninja")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise BuildError(
+            "gradwalk needs Python's headers to build its extension. Install them "
+            "(Debian, Ubuntu: apt install python3-dev; Fedora: dnf install python3-devel)."
+        )
+    return path

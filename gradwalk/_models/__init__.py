@@ -1,0 +1,1 @@
+"""Build a model and a batch from a config, on the meta device."""

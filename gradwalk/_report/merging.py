@@ -1,0 +1,115 @@
+"""One report from the reports of several ranks, or of several processes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+from gradwalk._report.content import Content
+from gradwalk._report.finding import Finding, Group, renamed, with_note
+from gradwalk._report.grouping import Member, by_root_cause, members_of
+from gradwalk._report.names import Folder, ranges
+
+
+def of_ranks(by_rank: Mapping[int, Content]) -> Content:
+    """The ranks share a model, and each parameter gets the worst of its findings."""
+    first = next(iter(by_rank.values()))
+    if len(by_rank) == 1:
+        return first
+    contents = by_rank.values()
+    findings = _by_name({rank: content.findings for rank, content in by_rank.items()})
+    failed_terms = _by_name({rank: content.failed_terms for rank, content in by_rank.items()})
+    members = {id(m.finding): m for content in contents for m in members_of(content.groups)}
+    failed: list[Member] = []
+
+    def worst(found: Mapping[int, Finding]) -> Finding:
+        chosen = min(found.values(), key=lambda f: (f.ok, f.status == "reachable"))
+        noted = with_note(chosen, _where_reached(found)) if _is_uneven(found) else chosen
+        if id(chosen) in members:
+            failed.append(dataclasses.replace(members[id(chosen)], finding=noted))
+        return noted
+
+    notes = _said_by({rank: content.notes for rank, content in by_rank.items()})
+    if uneven := [name for name, found in findings.items() if _is_uneven(found)]:
+        notes.append(
+            f"Reached on some ranks only: {Folder(findings).summary(uneven)}. Unless "
+            "find_unused_parameters is on, this makes DDP hang or fail."
+        )
+    terms: dict[str, dict[str, None]] = {}
+    for content in contents:
+        for term, names in content.terms.items():
+            terms.setdefault(term, {}).update(dict.fromkeys(names))
+    return dataclasses.replace(
+        first,
+        findings=tuple(map(worst, findings.values())),
+        failed_terms=tuple(map(worst, failed_terms.values())),
+        groups=by_root_cause(failed) + _without_findings(c.groups for c in contents),
+        warnings=_without_findings(content.warnings for content in contents),
+        terms={term: tuple(names) for term, names in terms.items()},
+        notes=tuple(notes),
+        missing=tuple(_said_by({rank: content.missing for rank, content in by_rank.items()})),
+    )
+
+
+def of_jobs(contents: Sequence[Content]) -> Content:
+    """Each job trained a model of its own, so equal names do not mean the same parameter."""
+    if len(contents) == 1:
+        return contents[0]
+    findings: list[Finding] = []
+    failed: list[Member] = []
+    for number, content in enumerate(contents, 1):
+        own = {id(f): renamed(f, f"process{number}.{f.name}") for f in content.findings}
+        findings += own.values()
+        failed += (
+            dataclasses.replace(member, finding=own[id(member.finding)])
+            for member in members_of(content.groups)
+        )
+    return dataclasses.replace(
+        contents[0],
+        findings=tuple(findings),
+        groups=by_root_cause(failed) + _without_findings(c.groups for c in contents),
+        warnings=_without_findings(content.warnings for content in contents),
+        notes=tuple(dict.fromkeys(note for content in contents for note in content.notes)),
+        missing=tuple(dict.fromkeys(gap for content in contents for gap in content.missing)),
+    )
+
+
+def named_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {ranges(ranks)}"
+
+
+def _without_findings(lists: Iterable[tuple[Group, ...]]) -> tuple[Group, ...]:
+    """The groups that belong to no input, each once."""
+    found: dict[object, Group] = {}
+    for group in (group for groups in lists for group in groups if not group.findings):
+        found.setdefault((group.cause, group.file, group.line, group._variant), group)
+    return tuple(found.values())
+
+
+def _said_by(by_rank: Mapping[int, tuple[str, ...]]) -> list[str]:
+    said: dict[str, list[int]] = {}
+    for rank, sentences in by_rank.items():
+        for sentence in sentences:
+            said.setdefault(sentence, []).append(rank)
+    return [
+        sentence if len(ranks) == len(by_rank) else f"On {named_ranks(ranks)}: {sentence}"
+        for sentence, ranks in said.items()
+    ]
+
+
+def _by_name(by_rank: Mapping[int, tuple[Finding, ...]]) -> dict[str, dict[int, Finding]]:
+    found: dict[str, dict[int, Finding]] = {}
+    for rank, findings in by_rank.items():
+        for finding in findings:
+            found.setdefault(finding.name, {})[rank] = finding
+    return found
+
+
+def _is_uneven(found: Mapping[int, Finding]) -> bool:
+    return {"reachable", "unreachable"} <= {finding.status for finding in found.values()}
+
+
+def _where_reached(found: Mapping[int, Finding]) -> str:
+    reached = [rank for rank, finding in found.items() if finding.status == "reachable"]
+    missed = [rank for rank in found if rank not in reached]
+    return f"Reached on {named_ranks(reached)}, but not on {named_ranks(missed)}."

@@ -1,0 +1,262 @@
+"""Every patch of torch's Python side. Each is undone when its block ends.
+
+docs/limits.md lists them, together with those of csrc/record/tensor_hooks.cpp.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import _named_member_accessor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradwalk._extension.load import C
+from gradwalk._torch import regions
+from gradwalk._torch.compiler import never_compile
+from gradwalk._torch.imports import after_import
+from gradwalk._torch.modules import child, named_parameters
+from gradwalk._torch.wrapping import Shared, wrapped
+
+# While a trace is open.
+
+
+def _turns_grad_off(block: Any) -> bool:
+    return not getattr(block, "mode", False) or isinstance(block, torch.inference_mode)
+
+
+def _enter_block(original: Any, block: Any) -> Any:
+    was_on = block.prev if isinstance(block, torch.set_grad_enabled) else torch.is_grad_enabled()
+    result = original(block)
+    if _turns_grad_off(block):
+        C.note_no_grad_block(+1)
+        if was_on and not torch.is_grad_enabled():
+            C.note_grad_mode_off(False)
+    return result
+
+
+def _exit_block(original: Any, block: Any, *exception: object) -> Any:
+    if _turns_grad_off(block):
+        C.note_no_grad_block(-1)
+    return original(block, *exception)
+
+
+def _set_grad_enabled(original: Any, setter: Any, mode: bool) -> None:
+    original(setter, mode)
+    if setter.prev and not mode:
+        C.note_grad_mode_off(True)
+
+
+def _note_swap(module: nn.Module, old: object, new: object) -> None:
+    if torch.compiler.is_dynamo_compiling():  # a call into the extension would break the graph
+        return
+    if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
+        C.note_swap(old, new, module)
+
+
+def _swap_member(
+    original: Any, module: nn.Module, name: str, new: Tensor, *rest: Any, **more: Any
+) -> Any:
+    old = original(module, name, new, *rest, **more)
+    if name in module._parameters:
+        _note_swap(module, old, new)
+    return old
+
+
+def _register_parameter(module: nn.Module, name: str, new: Tensor | None) -> None:
+    _note_swap(module, module._parameters.get(name), new)
+
+
+def _register_module(module: nn.Module, name: str, new: nn.Module | None) -> None:
+    old = child(module, name)
+    if old is None or new is None or old is new:
+        return
+    fresh = dict(zip(*named_parameters(new), strict=True))
+    kept = set(map(id, fresh.values()))
+    for inner, parameter in zip(*named_parameters(old), strict=True):
+        if id(parameter) not in kept:
+            _note_swap(module, parameter, fresh.get(inner))
+
+
+def _replicate(original: Any, module: nn.Module) -> Any:
+    replica = original(module)
+    C.note_replica(replica, module)
+    return replica
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Tell the traces of grad mode, of parameters that are swapped, and of compiled regions."""
+    registry = nn.modules.module
+    never_compile(_register_parameter.__code__, _register_module.__code__, _note_swap.__code__)
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context
+        for block in (torch.no_grad, torch.set_grad_enabled, torch.inference_mode):
+            patch(wrapped(block, "__enter__", _enter_block))
+            patch(wrapped(block, "__exit__", _exit_block))
+        patch(wrapped(torch.set_grad_enabled, "__init__", _set_grad_enabled))
+        patch(wrapped(_named_member_accessor, "swap_tensor", _swap_member))
+        patch(wrapped(nn.Module, "_replicate_for_data_parallel", _replicate))
+        patch(registry.register_module_parameter_registration_hook(_register_parameter))
+        patch(registry.register_module_module_registration_hook(_register_module))
+        stack.callback(after_import("torch._dynamo", lambda: patch(_regions_intercepted())))
+        yield
+
+
+@contextlib.contextmanager
+def _regions_intercepted() -> Iterator[None]:
+    """Dynamo's code calls each region through a global variable, on which nothing is guarded."""
+    dynamo: Any = sys.modules["torch._dynamo"]
+    replaced: list[tuple[dict[str, Any], str]] = []
+
+    def intercept(scope: dict[str, Any], name: str, graph: object = None) -> None:
+        if name.startswith("__compiled_fn") and callable(scope.get(name)):
+            scope[name] = regions.intercepting(scope[name], graph)
+            replaced.append((scope, name))
+
+    def compile_graph(original: Any, output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        output.gradwalk_graph = graph
+        return original(output, graph, *args, **kwargs)
+
+    def install(original: Any, output: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        result = original(output, name, *args, **kwargs)
+        intercept(output.global_scope, name, vars(output).pop("gradwalk_graph", None))
+        return result
+
+    with contextlib.ExitStack() as stack:
+        # If this torch lacks any of these, its regions stay opaque, and cuts in them undetermined.
+        with contextlib.suppress(AttributeError):
+            output_graph = dynamo.output_graph.OutputGraph
+            stack.enter_context(wrapped(output_graph, "call_user_compiler", compile_graph))
+            stack.enter_context(wrapped(output_graph, "install_global_unsafe", install))
+            for installed in list(dynamo.utils.CleanupManager.instance.values.values()):
+                for variable in installed:
+                    intercept(variable.scope, variable.name)
+        try:
+            yield
+        finally:
+            for scope, name in replaced:
+                if name in scope:
+                    scope[name] = regions.intercepted(scope[name])
+
+
+# While a trace exists, open or closed.
+
+
+def _swap_tensors(original: Any, first: Tensor, second: Tensor) -> None:
+    C.swap_unpinned(first, second, original)
+
+
+swaps_allowed = Shared(lambda: wrapped(torch._C, "_swap_tensor_impl", _swap_tensors))
+
+
+# While a loop is watched.
+
+
+class BackwardCall(NamedTuple):
+    outputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]
+    fills_grad: bool  # it is backward(), and not autograd.grad()
+
+
+#: Is called before a backward pass. What it returns is called afterwards, with the error if any.
+BackwardListener: TypeAlias = Callable[
+    [BackwardCall], Callable[[BaseException | None], None] | None
+]
+
+_backward_listeners: list[BackwardListener] = []
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if in_backward():
+        return original(outputs, *args, **kwargs)
+    call = BackwardCall(
+        outputs, args[3] if len(args) > 3 else (), bool(kwargs.get("accumulate_grad"))
+    )
+    # Not over a copy: a listener may add another, which should hear of this very pass.
+    endings = [ending for listener in _backward_listeners if (ending := listener(call))]
+    try:
+        result = original(outputs, *args, **kwargs)
+    except BaseException as error:
+        for ending in endings:
+            ending(error)
+        raise
+    for ending in endings:
+        ending(None)
+    return result
+
+
+_engine = Shared(lambda: wrapped(torch.autograd, "_engine_run_backward", _run_backward))
+
+
+@contextlib.contextmanager
+def around_backward(listener: BackwardListener) -> Iterator[None]:
+    """For each backward pass that is not part of another, on any thread."""
+    with _engine:
+        _backward_listeners.append(listener)
+        try:
+            yield
+        finally:
+            _backward_listeners.remove(listener)
+
+
+def after_new_group(notify: Callable[[Optimizer], None]) -> contextlib.AbstractContextManager[None]:
+    """When an optimizer is given parameters: as it is made, or later."""
+
+    def add_group(original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(optimizer, *args, **kwargs)
+        notify(optimizer)
+        return result
+
+    return wrapped(Optimizer, "add_param_group", add_group)
+
+
+@contextlib.contextmanager
+def around_steps(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Do not leave this block from inside a step: torch is then iterating over the hooks."""
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield
+
+
+# While an audit runs the model.
+
+_bypassing: list[int] = []  # threads
+
+
+def _ddp_forward(original: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if threading.get_ident() not in _bypassing:
+        return original(ddp, *args, **kwargs)
+    if ddp.device_ids:
+        device = torch.device(ddp.device_type, ddp.device_ids[0])
+        (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, device, False)
+    # What is compiled now is kept for training, so the compiler must know that DDP is around it.
+    with ddp._inside_ddp_forward():
+        return ddp.module(*args, **kwargs)
+
+
+_ddp = Shared(lambda: wrapped(DistributedDataParallel, "forward", _ddp_forward))
+
+
+@contextlib.contextmanager
+def ddp_bypassed() -> Iterator[None]:
+    """On this thread, DDP only calls its module: it neither talks nor waits for a backward pass."""
+    with _ddp:
+        _bypassing.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            _bypassing.remove(threading.get_ident())
