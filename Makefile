@@ -11,6 +11,7 @@ demo: extension
 
 test: lint extension
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest --simulated-device
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

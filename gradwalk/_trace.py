@@ -110,7 +110,8 @@ def trace(max_ops: int = 20_000_000) -> Trace:
     detached
 
     It records the calling thread, and those that it hands work to. It changes no result and keeps
-    no tensor alive. Past `max_ops`, counted over all threads, it stops recording, and reports say so.
+    no tensor alive. Past `max_ops`, counted over all threads, it stops recording, and reports
+    say so.
     """
     if isinstance(max_ops, bool) or not isinstance(max_ops, int):
         raise TypeError(

@@ -1,4 +1,4 @@
-"""A device named "sim", whose backward pass runs on one of the engine's own threads, as a GPU's does.
+"""A device named "sim", whose backward pass runs on a thread of the engine's, as a GPU's does.
 
 Its tensors wrap CPU tensors. Registering it makes it the accelerator of the whole process, so the
 tests that use it run in a process of their own: `python -m pytest --simulated-device`.
@@ -50,6 +50,8 @@ def _run_on_cpu(op, *args, **kwargs):
         return result
     if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
         return None if result is None else kwargs.get("out", args[0])
+    if op is torch.ops.aten._pack_padded_sequence.default:  # batch sizes stay on the CPU
+        return SimTensor(result[0]), result[1]
     wrapped = tree_map_only(torch.Tensor, SimTensor, result)
     return return_and_correct_aliasing(op, args, kwargs, wrapped)
 
@@ -93,7 +95,7 @@ def _broadcast(tensors, devices):
 
 
 def _support_data_parallel():
-    """torch has these collectives for CUDA only. All the rest of nn.DataParallel is the real one."""
+    """torch has these collectives for CUDA only. The rest of nn.DataParallel is the real one."""
     comm.broadcast_coalesced = _broadcast
     comm.reduce_add_coalesced = lambda grads, device: tuple(map(sum, zip(*grads)))
     comm.scatter = lambda tensor, devices, sizes, dim, streams: tuple(

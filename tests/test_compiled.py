@@ -1,4 +1,4 @@
-"""Cuts inside torch.compile's regions. The same code run eagerly, under the engine, is the oracle."""
+"""Cuts inside torch.compile's regions. The engine, on the eager code, is the oracle."""
 
 import copy
 
@@ -7,13 +7,13 @@ import torch
 import torch._dynamo
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 import gradwalk
 from gradwalk import audit, watch
 from gradwalk._torch import fake_run
-from tests.support import blamed_lines, failures, leaf
+from tests.support import assert_agrees_with_backward, blamed_lines, failures, leaf
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -204,8 +204,11 @@ def test_watching_adds_no_graph_and_no_recompilation(function, warm):
         compiled(X)
     with watch(model):
         train(model, compiled, 5)
+    # Dynamo guards on the function that swaps weights, so it notices once that this is patched.
+    assert counter.frame_count <= 1 + (warm and function is with_functional_call)
+    while_watched = counter.frame_count
     train(model, compiled, 2)
-    assert counter.frame_count == 1
+    assert counter.frame_count == while_watched
 
 
 def test_regions_are_called_directly_again_after_a_trace():
@@ -252,7 +255,10 @@ def test_reading_a_region_leaves_the_random_state_and_saved_tensor_hooks_alone()
     def run(traced):
         torch._dynamo.reset()
         torch.manual_seed(0)
-        function, x = torch.compile(lambda h: torch.dropout(h, 0.5, True).sin(), backend="aot_eager"), leaf(8)
+        function, x = (
+            torch.compile(lambda h: torch.dropout(h, 0.5, True).sin(), backend="aot_eager"),
+            leaf(8),
+        )
         with gradwalk.trace() if traced else torch.enable_grad():
             checkpoint(function, x, use_reentrant=False).sum().backward()
         return x.grad.tolist(), torch.get_rng_state().tolist()
@@ -298,31 +304,34 @@ def test_cond(cut):
     assert all("# <-" in line for line in blamed_lines(report))
 
 
-@pytest.mark.parametrize("where", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_flex_attention_with_a_learned_bias(where):
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_flex_attention_with_a_learned_bias(where, compiled, monkeypatch):
+    if where == "cpu":  # torch has no fused backward there, but its reference code runs
+        monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
     with torch.device(where):
-        model = nn.ParameterDict({"bias": torch.zeros(128, 128), "spare": torch.zeros(1)})
+        shapes = {"bias": (128, 128), "cut": (128,), "spare": (1,)}
+        model = nn.ParameterDict({name: torch.rand(shape) for name, shape in shapes.items()})
         q = torch.rand(1, 1, 128, 16, requires_grad=True)
-    attend = torch.compile(flex_attention)
+    backend = "aot_eager" if where == "cpu" else "inductor"
+    attend = (
+        torch.compile(flex.flex_attention, backend=backend) if compiled else flex.flex_attention
+    )
 
     def loss():
-        bias = model["bias"]
-        return attend(q, q, q, lambda score, b, h, i, j: score + bias[i, j]).sum()
+        bias, cut = model["bias"], model["cut"].detach()
+        return attend(q, q, q, lambda score, b, h, i, j: score + bias[i, j] + cut[j]).square().sum()
 
-    try:
-        report = audit(model, loss)
-    except (ValueError, NotImplementedError, torch._dynamo.exc.TorchDynamoException) as error:
-        if where == "cuda" or "supported" not in str(error):
-            raise
-        pytest.skip("this torch has no flex_attention for meta tensors")
-    assert failures(report) == {"spare": "unused"}
+    report = audit(model, loss)
+    assert failures(report) == {"cut": "detached", "spare": "unused"}
+    assert_agrees_with_backward(report, model, loss())
 
 
 @pytest.mark.cuda
 def test_an_audit_of_flex_attention_takes_no_more_memory_than_the_kernel():
     model = nn.Linear(64, 64, device="cuda", dtype=torch.bfloat16)
     x = torch.rand(1, 1, 16_384, 64, device="cuda", dtype=torch.bfloat16)
-    attend = torch.compile(flex_attention)
+    attend = torch.compile(flex.flex_attention)
 
     def peak(run):
         torch.cuda.reset_peak_memory_stats()

@@ -102,5 +102,7 @@ def test_the_cpp_folders_include_only_those_below_them():
 
 def test_every_source_is_in_one_unit():
     text = "".join(unit.read_text(encoding="utf-8") for unit in (CSRC / "units").iterdir())
-    sources = [p.relative_to(CSRC).as_posix() for p in CSRC.rglob("*.cpp") if p.parent.name != "units"]
+    sources = [
+        p.relative_to(CSRC).as_posix() for p in CSRC.rglob("*.cpp") if p.parent.name != "units"
+    ]
     assert sorted(re.findall(r'#include "\.\./(.*)"', text)) == sorted(sources)

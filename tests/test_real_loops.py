@@ -1,4 +1,4 @@
-"""watch() on loops with late optimizers, opaque nodes and many steps. Weights that moved are the oracle."""
+"""watch() with late optimizers, opaque nodes and many steps. Weights that moved are the oracle."""
 
 import contextlib
 import gc
@@ -82,8 +82,14 @@ def test_frozen_parameters_are_listed_and_a_group_of_them_is_a_warning():
             step(optimizer, model.head(model.base(X)))
         audited = audit(model, model.head(model.base(X)), optimizer=optimizer)
         for report in (w.report, audited):
-            assert report.ok and "the rest are frozen" in str(report) and "meant to," not in str(report)
-            assert [(g.cause, "base.weight" in g.message) for g in report.warnings] == [("frozen", True)] * warns
+            assert (
+                report.ok
+                and "the rest are frozen" in str(report)
+                and "meant to," not in str(report)
+            )
+            assert [(g.cause, "base.weight" in g.message) for g in report.warnings] == [
+                ("frozen", True)
+            ] * warns
     assert not audit(model, model.head(X), optimizer=optimizer, ignore="base.*").warnings
 
 
@@ -107,7 +113,11 @@ def function_returning(gradient):
 
 @pytest.mark.parametrize(
     ("gradient", "cause"),
-    [(lambda g: g, None), (lambda g: None, "non-differentiable"), (torch.zeros_like, "zero-gradient")],
+    [
+        (lambda g: g, None),
+        (lambda g: None, "non-differentiable"),
+        (torch.zeros_like, "zero-gradient"),
+    ],
     ids=["values", "none", "zeros"],
 )
 def test_the_node_that_loses_the_gradient_is_blamed(gradient, cause, device):
@@ -116,7 +126,7 @@ def test_the_node_that_loses_the_gradient_is_blamed(gradient, cause, device):
     optimizer, x = sgd(model), X.to(device)
     with unmoved(model) as idle, watch(model, optimizer) as w:
         for _ in range(3):
-            h = sound(model.a(x), model.b.weight[0])
+            h = model.a(x) * model.b.weight[0]
             h = faulty(h, model.b.bias)
             step(optimizer, sound(h, model.b.weight[1]))
     assert failures(w.report) == dict.fromkeys(idle, cause) == (of("a", cause) if cause else {})
@@ -333,7 +343,9 @@ class Reads(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         on_device = any(isinstance(a, torch.Tensor) and not a.is_cpu for a in args)
-        self.count += on_device and (result.is_cpu if isinstance(result, torch.Tensor) else "scalar" in str(op))
+        self.count += on_device and (
+            result.is_cpu if isinstance(result, torch.Tensor) else "scalar" in str(op)
+        )
         return result
 
 

@@ -74,7 +74,9 @@ def event_loop():
 @contextlib.contextmanager
 def worker(kind=queue.Queue):
     tasks, results = kind(), kind()
-    thread = threading.Thread(target=lambda: [results.put(task()) for task in iter(tasks.get, None)])
+    thread = threading.Thread(
+        target=lambda: [results.put(task()) for task in iter(tasks.get, None)]
+    )
     thread.start()
     try:
         yield lambda task: tasks.put(task) or results.get(timeout=60)

@@ -116,14 +116,16 @@ def test_other_threads_are_neither_recorded_nor_disturbed():
 def test_the_profiler_sees_what_it_would_without_a_trace(profiler_first):
     cell, x = nn.LSTMCell(3, 3), leaf(1, 3)
 
+    on_cpu = {"activities": [torch.profiler.ProfilerActivity.CPU]}  # on a GPU it adds its own calls
+
     def profiled():
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(**on_cpu) as profile:
             cell(x)
         return [event.name for event in profile.events()]
 
     plain = profiled()
     if profiler_first:
-        with torch.profiler.profile() as profile, trace():
+        with torch.profiler.profile(**on_cpu) as profile, trace():
             cell(x), cell(x), cell(x)
         assert [event.name for event in profile.events()] == plain * 3
     else:

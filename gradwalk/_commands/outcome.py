@@ -16,7 +16,7 @@ DIED = "the program died; gradwalk has no diagnosis for this error."
 
 
 def jobs(statuses: Sequence[Status]) -> list[dict[int, Status]]:
-    """By rank. A process by itself is one job; the first of each rank another, the second a third."""
+    """A job is a process by itself, or the nth process of each rank. It goes by rank."""
     found: dict[object, dict[int, Status]] = {}
     seen = collections.Counter[tuple[int, int]]()
     for status in statuses:

@@ -37,7 +37,7 @@ def show(content: Content, stream: TextIO, prefix: str = "") -> None:
 
 
 class ErrorStream:
-    """Standard error as the process began with it, whatever the program does to sys.stderr later."""
+    """Standard error as the process began with it, whatever later becomes of sys.stderr."""
 
     def __init__(self) -> None:
         self._encoding = getattr(sys.__stderr__, "encoding", None) or "utf-8"

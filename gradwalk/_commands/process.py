@@ -124,7 +124,10 @@ class Process:
 
         if not self._has_patched_exits:
             self._has_patched_exits = True
-            patches: list[tuple[object, str, Any]] = [(os, "_exit", exit_at_once), (threading, "excepthook", on_thread_error)]
+            patches: list[tuple[object, str, Any]] = [
+                (os, "_exit", exit_at_once),
+                (threading, "excepthook", on_thread_error),
+            ]
             if self._root != os.getpid():
                 patches += [(sys, "exit", exit_), (sys, "excepthook", on_error)]
             for owner, name, around in patches:

@@ -1,4 +1,4 @@
-"""The temporary folder through which the processes of one `gradwalk run` report, without waiting."""
+"""The folder through which the processes of one `gradwalk run` report, without waiting."""
 
 from __future__ import annotations
 

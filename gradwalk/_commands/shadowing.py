@@ -1,4 +1,4 @@
-"""Keep gradwalk's imports apart from a program's own modules of the same name, such as random.py."""
+"""Keep gradwalk's imports apart from a program's modules of the same name, such as random.py."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pass reports to rank 0 from ranks that share no folder with it, through the process group's store.
+"""Pass reports to rank 0 from ranks that share no folder with it, through their group's store.
 
 A collective could hang. Nothing here waits for another rank.
 """
@@ -35,7 +35,7 @@ class StoreExchange:
         self._store.set(f"{self._prefix}/{status.rank}", f"{message} {len(starts)}")
 
     def receive(self, ranks: Iterable[int]) -> bool:
-        """Put what these ranks have sent into the folder. Returns whether there was anything new."""
+        """Put what these ranks have sent into the folder. Returns whether any of it was new."""
         is_news = False
         for rank in ranks:
             key = f"{self._prefix}/{rank}"

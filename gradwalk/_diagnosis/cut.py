@@ -107,7 +107,7 @@ class Cuts:
 
 
 def _without_block_of(first: Op, path: list[Op]) -> list[Op]:
-    """Inside the first cut's no_grad block, a second cut is one that would stay if the block went."""
+    """Inside the first cut's no_grad block, a second cut is one that would stay without it."""
     head, *rest = path
     blocks = [op.grad_mode_off and op.grad_mode_off.site for op in (first, head)]
     stays_off = head.engine or not first.grad_off or blocks[0] != blocks[1]

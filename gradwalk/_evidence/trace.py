@@ -139,7 +139,9 @@ class TraceEvidence:
             engine=op.engine,
             is_discrete=op.is_discrete,
             is_cut=op.is_cut,
-            grad_mode_off=GradModeOff(self._site(off.site), off.is_bare, off.lasted) if off else None,
+            grad_mode_off=GradModeOff(self._site(off.site), off.is_bare, off.lasted)
+            if off
+            else None,
         )
 
     def _site(self, number: int | None) -> Site:

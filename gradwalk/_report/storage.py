@@ -145,8 +145,7 @@ def _load_group(stored: Document, members: tuple[Finding, ...]) -> Group:
 
 
 def _from_version_1(document: Document) -> Document:
-    """Version 1 formed its groups anew when it was read, by their fix. What it had not seen, it said
-    only in a note."""
+    """Version 1 grouped findings by their fix, and told only in a note of what it had not seen."""
     findings = tuple(map(_load_finding, (*document["findings"], *document["failed_terms"])))
     variants: dict[str | None, int] = {}
     groups = by_root_cause(

@@ -50,7 +50,10 @@ def uncompiled(function: F) -> F:
 
 
 def without_backend() -> contextlib.AbstractContextManager[None]:
-    """Let Dynamo capture compiled code, but run its graphs as they are. Needs an `uncompiled` caller."""
+    """Let Dynamo capture compiled code, but run its graphs as they are.
+
+    The caller must be `uncompiled`.
+    """
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     stance = torch.compiler.set_stance(force_backend="eager")

@@ -120,7 +120,8 @@ def _frame_at(file: str, line: int, name: str) -> Callable[[Callable[[], Any]], 
     """A function that makes a call, and whose frame seems to be at this place."""
     code = _CALL.replace(co_filename=file, co_firstlineno=line, co_name=name)
     if sys.version_info >= (3, 11):
-        code = code.replace(co_qualname=name)
+        # The columns are those of _CALL and would mislead. 0xE8 says: same line, no columns.
+        code = code.replace(co_qualname=name, co_linetable=b"\xe8\x00" * (len(code.co_code) // 2))
     return types.FunctionType(code, globals())
 
 

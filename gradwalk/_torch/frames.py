@@ -48,8 +48,11 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def stack() -> list[FrameType]:
-    """The calling thread's frames, innermost first."""
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    """The frames above the caller's, innermost first.
+
+    Its own is left out: in one of its variables, that would be a cycle that keeps them all alive.
+    """
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
 
 
 def users_first(frames: Iterable[FrameType]) -> tuple[list[FrameType], list[FrameType]]:

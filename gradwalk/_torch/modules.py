@@ -18,24 +18,25 @@ def named_parameters(module: nn.Module) -> tuple[list[str], list[Tensor]]:
             pairs = list(module.named_parameters())
         return [name for name, _ in pairs], [parameter for _, parameter in pairs]
 
-    names: list[str] = []
-    parameters: list[Tensor] = []
-    ancestors: set[int] = set()
+    found: tuple[list[str], list[Tensor]] = ([], [])
+    _collect(module, "", set(), *found)
+    return found
 
-    def visit(owner: nn.Module, prefix: str) -> None:
-        for name, parameter in owner._parameters.items():
-            if parameter is not None:
-                names.append(prefix + name)
-                parameters.append(parameter)
-        if owner._modules:
-            ancestors.add(id(owner))  # a module may keep its parent as an attribute
-            for name, inner in owner._modules.items():
-                if inner is not None and id(inner) not in ancestors:
-                    visit(inner, f"{prefix}{name}.")
-            ancestors.remove(id(owner))
 
-    visit(module, "")
-    return names, parameters
+def _collect(
+    owner: nn.Module, prefix: str, ancestors: set[int], names: list[str], parameters: list[Tensor]
+) -> None:
+    """Not a closure: one that calls itself is a cycle, and would keep the parameters alive."""
+    for name, parameter in owner._parameters.items():
+        if parameter is not None:
+            names.append(prefix + name)
+            parameters.append(parameter)
+    if owner._modules:
+        ancestors.add(id(owner))  # a module may keep its parent as an attribute
+        for name, inner in owner._modules.items():
+            if inner is not None and id(inner) not in ancestors:
+                _collect(inner, f"{prefix}{name}.", ancestors, names, parameters)
+        ancestors.remove(id(owner))
 
 
 def is_lazy(value: object) -> bool:

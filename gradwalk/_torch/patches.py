@@ -68,9 +68,24 @@ def _swap_member(
     original: Any, module: nn.Module, name: str, new: Tensor, *rest: Any, **more: Any
 ) -> Any:
     old = original(module, name, new, *rest, **more)
-    if name in module._parameters:
+    if torch.compiler.is_dynamo_compiling():
+        _keep_noting_swaps()
+    elif name in module._parameters:
         _note_swap(module, old, new)
     return old
+
+
+_swaps_noted = Shared(lambda: wrapped(_named_member_accessor, "swap_tensor", _swap_member))
+
+
+def _keep_noting_swaps() -> bool:
+    """Code that was compiled through this patch is guarded on it, and would be compiled again."""
+    _swaps_noted.__enter__()
+    return True
+
+
+# As torch.compiler.assume_constant_result does, without importing Dynamo: it is run, not compiled.
+vars(_keep_noting_swaps)["_dynamo_marked_constant"] = True
 
 
 def _register_parameter(module: nn.Module, name: str, new: Tensor | None) -> None:
@@ -105,7 +120,7 @@ def tracing() -> Iterator[None]:
             patch(wrapped(block, "__enter__", _enter_block))
             patch(wrapped(block, "__exit__", _exit_block))
         patch(wrapped(torch.set_grad_enabled, "__init__", _set_grad_enabled))
-        patch(wrapped(_named_member_accessor, "swap_tensor", _swap_member))
+        patch(_swaps_noted)
         patch(wrapped(nn.Module, "_replicate_for_data_parallel", _replicate))
         patch(registry.register_module_parameter_registration_hook(_register_parameter))
         patch(registry.register_module_module_registration_hook(_register_module))

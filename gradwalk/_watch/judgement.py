@@ -15,7 +15,7 @@ _STEPS_TO_BE_GONE = 3
 
 
 class Judge:
-    """`judges_unheld` fails a parameter that is neither optimised nor reached, as a teacher's is."""
+    """`judges_unheld` fails a parameter that is neither optimised nor reached, as a teacher's."""
 
     def __init__(
         self,

@@ -95,7 +95,7 @@ class ParameterHistory:
             self.turn.miss = verdict
 
     def add_step(self, step: int, others_fill_grad: bool) -> None:
-        """`others_fill_grad`: other ranks may have filled .grad, which excuses no cut on this one."""
+        """`others_fill_grad`: other ranks may have filled .grad, which excuses no cut here."""
         turn, score, self.turn = self.turn, self.score, Turn()
         is_set_by_hand = turn.has_values and self.is_whole and not self.ever_reached
         reached = turn.reached or (is_set_by_hand and not (others_fill_grad and is_cut(turn.miss)))

@@ -49,12 +49,8 @@ class Pass:
         site: CallSite,
         frozen: dict[ParameterHistory, Verdict],
     ) -> None:
-        self._evidence, self._histories, self._site, self._frozen = (
-            evidence,
-            histories,
-            site,
-            frozen,
-        )
+        self._evidence, self._histories = evidence, histories
+        self._site, self._frozen = site, frozen
         self._diagnosis = Diagnosis(evidence)
         self._opaque: list[int] = []  # the inputs that the pass itself must settle
         self._probe: C.DeliveryProbe | None = None
@@ -78,9 +74,8 @@ class Pass:
             if earlier and earlier[0] == state:
                 return earlier[1]
             if history.turn.reached and not facts.fed and self._site.passes > 8:
-                return (
-                    unknown.partial_trace()
-                )  # as for an expert without a token: it does not matter
+                # An earlier pass reached it, as happens to an expert, so the cause does not matter.
+                return unknown.partial_trace()
         if facts.opaque and facts.fed:
             self._opaque.append(index)
         verdict = self._decide(index)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -66,11 +67,8 @@ class Watch:
         steps: int | None,
         ignore: Ignore,
     ) -> None:
-        self._program, self._history, self._ignore = (
-            Program(model, given),
-            LoopHistory(steps),
-            ignore,
-        )
+        self._program, self._history = Program(model, given), LoopHistory(steps)
+        self._ignore = ignore
         self._lock = threading.RLock()  # passes and steps may come from several threads
         self._process = self._thread = 0
         self._listening, self._awake = contextlib.ExitStack(), contextlib.ExitStack()
@@ -84,6 +82,7 @@ class Watch:
         self._frozen: dict[ParameterHistory, Verdict] = {}
         self._grad_calls = collections.deque[BackwardCall](maxlen=_MAX_GRAD_CALLS)
         self._passes_before_step = 0
+        self._unrelated = weakref.WeakSet[Optimizer]()  # so that their steps stay cheap
 
     @property
     def report(self) -> Report:
@@ -111,9 +110,11 @@ class Watch:
         with self._lock:
             self._end()
             self._listening.close()
+        # If another thread closed the trace, this one still has its callback.
+        C.set_traces_of_thread(C.traces_of_thread())
 
     def _guarded(self, action: Callable[..., Any]) -> Callable[..., Any]:
-        """Keeps a hook out of traces, profiles and compiled graphs, and its faults from the program."""
+        """Hides a hook from traces, profiles and the compiler, and its faults from the program."""
 
         def run(*args: Any) -> Any:
             with self._lock, paused():
@@ -121,8 +122,8 @@ class Watch:
                     return None if self._has_ended else action(*args)
                 except Exception as error:
                     self._history.fault = (
-                        f"gradwalk stopped watching after a fault of its own ({first_line(error)}). "
-                        "Please report it; audit() may work meanwhile."
+                        "gradwalk stopped watching after a fault of its own "
+                        f"({first_line(error)}). Please report it; audit() may work meanwhile."
                     )
                     with contextlib.suppress(Exception):
                         self._end()
@@ -188,7 +189,7 @@ class Watch:
         known.is_judged = True
         if self._wakes == _MAX_WAKES + 1:
             self._history.notes.append(
-                f"New parameters came more than {_MAX_WAKES} times; the later ones were not watched."
+                f"New parameters came more than {_MAX_WAKES} times; later ones were not watched."
             )
 
     def _rest_if_done(self) -> None:
@@ -288,9 +289,13 @@ class Watch:
         if known := program.find(optimizer):
             return known
         is_ours = self._is_ours() and not program.are_optimizers_given
-        return program.add(optimizer) if is_ours or program.trains_model(optimizer) else None
+        if is_ours or (optimizer not in self._unrelated and program.trains_model(optimizer)):
+            return program.add(optimizer)
+        self._unrelated.add(optimizer)
+        return None
 
     def _on_new_group(self, optimizer: Optimizer) -> None:
+        self._unrelated.discard(optimizer)
         if self._known(optimizer) is None:
             return
         known = self._program.add(optimizer)

@@ -1,27 +1,12 @@
-import socket
-import textwrap
 from pathlib import Path
 
 import pytest
 
 from gradwalk import Report
+from tests.commands.support import free_port, run
 from tests.support import LOOPBACK, python
 
 PROGRAMS = Path(__file__).with_name("programs")
-
-
-def run(*arguments, **options):
-    return python("-m", "gradwalk", "run", *arguments, check=False, **options)
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(code, name="train.py"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(textwrap.dedent(code))
-        return tmp_path / name
-
-    return write
 
 
 @pytest.mark.parametrize("cut", [[], ["--cut"]], ids=["healthy", "cut"])
@@ -138,13 +123,10 @@ def test_what_cannot_run_says_why_in_one_line(arguments):
 
 @pytest.mark.parametrize("find_unused", [[], ["--find"]])
 def test_under_torchrun_there_is_one_report(find_unused):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [
         *torchrun,
-        f"--master-port={port}",
+        f"--master-port={free_port()}",
         "-m",
         "gradwalk",
         "run",

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+
 from gradwalk._diagnosis.cut import Cut
 from gradwalk._diagnosis.verdict import Verdict, at, label
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
 from gradwalk._report.finding import Cause
 
+_MOVES = ("detach", "data", "set_", "to", "contiguous")
+
 
 def escapes(cut: Cut) -> Verdict | None:
     """The escape may follow a detach on its line, as in `h.detach().numpy()`."""
+    if launch := _launch(cut):
+        return _through_kernel(cut, launch)
     op = next((op for op in cut.line if op.kind == C.OpKind.ESCAPE), None)
     if op is None:
         return None
-    if op.name == "data_ptr":
-        return _through_kernel(cut, op)
     entry = cut.after(op)
     if entry is None or entry.site.instruction != op.site.instruction:
         return _through_python(cut, op, entry)
@@ -24,6 +28,13 @@ def escapes(cut: Cut) -> Verdict | None:
     through = f"an argument that {label(entry)} reads as a Python number"
     fix = "Write it with ops that take a tensor there."
     return cut.verdict(Cause.LEFT_TORCH, through, fix, "argument", op=op)
+
+
+def _launch(cut: Cut) -> Op | None:
+    """A library may detach or rewrap a kernel's arguments, on other lines of the same call."""
+    call = itertools.takewhile(lambda op: op.site.place == cut.op.site.place, cut.path)
+    before = itertools.takewhile(lambda op: op.kind != C.OpKind.COMPUTE or op.name in _MOVES, call)
+    return next((op for op in (*cut.line, *before) if op.name == "data_ptr"), None)
 
 
 def _through_kernel(cut: Cut, op: Op) -> Verdict:

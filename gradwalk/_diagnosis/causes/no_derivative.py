@@ -38,7 +38,8 @@ def edge_carries_nothing(case: Case, cuts: Cuts) -> Verdict | None:
         Cause.NON_DIFFERENTIABLE,
         f"Every path crosses an operator with no autograd formula ({node.name}), which passes "
         "nothing on.",
-        "Give the operator a backward with torch.library.register_autograd, or use one that has it.",
+        "Give the operator a backward with torch.library.register_autograd, or use one that "
+        "has it.",
         site_of(op),
         label(op) if op else node_label(node.name),
         variant="no-formula",
@@ -108,7 +109,10 @@ def _collective(op: Op) -> str:
 
 
 def _fix_for_collective(op: Op) -> str:
-    fix = "Use the function of the same name in torch.distributed.nn.functional, which has a backward."
+    fix = (
+        "Use the function of the same name in torch.distributed.nn.functional, which has a "
+        "backward."
+    )
     if "gather" in op.name:
         fix += " Or put this rank's own tensor back: `parts[rank] = local`."
     return fix

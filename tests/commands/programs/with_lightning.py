@@ -30,4 +30,5 @@ warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
 torch.manual_seed(0)
 data = torch.utils.data.DataLoader(torch.randn(20, 4), batch_size=4, shuffle=True)
-lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True).fit(Task(), data, data)
+ranks = {"devices": 2, "strategy": "ddp"} if "--ddp" in sys.argv else {}
+lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True, **ranks).fit(Task(), data, data)
