@@ -79,6 +79,7 @@ class GraphFacts:
     zeroer: NodeInfo | None  # passed zeros on
     opaque: NodeInfo | None  # a custom Function or compiled region, if every path has one
     raiser: NodeInfo | None  # would make the engine raise
+    withholder: NodeInfo | None  # was seen to hand on None or zeros, on some of the paths
     source: UsedSource | None
 
 class GraphQuery:
@@ -289,6 +290,7 @@ class InputHistory:
     gets_gradient: bool  # by the tape, .backward() brings it a tensor
     through_checkpoint: bool  # ... from inside a reentrant checkpoint
     has_uncut_path: bool
+    first_step: int | None  # the value after it on its best path
     cut: int | None  # the first on its best path
     before_cut: int | None  # the value that this cut leads from
     other_cut: int | None  # the value after the first cut on a path that is as good

@@ -278,6 +278,15 @@ def test_a_region_that_cannot_be_read_is_never_passed(monkeypatch):
     assert "zero_grad" not in str(w.report)
 
 
+def test_a_region_inside_a_reentrant_checkpoint_gets_no_wrong_cause():
+    model = Net(None)
+    block = torch.compile(lambda h: model.second(h.detach()), backend="aot_eager")
+    with watch(model) as w:
+        train(model, lambda x: checkpoint(block, model.first(x), use_reentrant=True), 3)
+    assert model.first.weight.grad is None
+    assert failures(w.report) == dict.fromkeys(["first.weight", "first.bias"], "undetermined")
+
+
 def test_a_compiled_model_on_the_meta_device():
     with torch.device("meta"):
         model, x = torch.compile(Net(detach)), torch.ones(3)

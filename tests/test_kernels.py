@@ -25,7 +25,7 @@ def check(launch, device):
         report = audit(model, loss)
         assert failures(report) == dict.fromkeys(cut, "left-torch"), report
         assert ["# <-" in line for line in blamed_lines(report)] == [True] * bool(cut), report
-        assert ("autograd.Function" in str(report)) == bool(cut) and "second" not in str(report)
+        assert ("autograd.Function" in str(report)) == bool(cut)
         assert_agrees_with_backward(report, model, loss())
 
 

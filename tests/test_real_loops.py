@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import gradwalk
 from gradwalk import _trace, audit, watch
@@ -144,6 +145,123 @@ def test_a_factor_that_starts_at_zero_is_waited_for(steps, warm_up):
             optimizer.param_groups[0]["lr"] = 0.01 * (index >= warm_up)
             step(optimizer, scale(model.a(X), model.gate) - 1)
     assert w.report.ok and ("zero for now" in str(w.report)) == (steps == 1)
+
+
+def in_a_reentrant_checkpoint(model, function):
+    def block(h):
+        return h + function(model.b(h), torch.ones(3))  # <-
+
+    return checkpoint(block, model.a(X), use_reentrant=True)
+
+
+def behind_a_fused_projection(model, function):
+    weight, bias = (
+        torch.cat([model.a.get_parameter(n), model.b.get_parameter(n)]) for n in ("weight", "bias")
+    )
+    first, second = nn.functional.linear(X, weight, bias).chunk(2, -1)
+    return first + function(second, torch.ones(3))  # <-
+
+
+def on_its_own(model, function):
+    return model.a(X) + function(model.b(X), torch.ones(3))  # <-
+
+
+@pytest.mark.parametrize(
+    "gradient", [lambda g: g, lambda g: None, torch.zeros_like], ids=["values", "none", "zeros"]
+)
+@pytest.mark.parametrize(
+    "forward", [in_a_reentrant_checkpoint, behind_a_fused_projection, on_its_own]
+)
+def test_a_loss_of_gradient_that_the_graph_hides(forward, gradient):
+    model, function = layers("a", "b"), function_returning(gradient)
+    optimizer, weights = sgd(model), list(model.parameters())
+    with unmoved(model) as idle, watch(model, optimizer) as w:
+        for _ in range(3):
+            if forward is on_its_own:
+                grads = torch.autograd.grad(
+                    forward(model, function).sum(), weights, allow_unused=True
+                )
+                for weight, grad in zip(weights, grads):
+                    weight.grad = grad
+                optimizer.step()
+            else:
+                step(optimizer, forward(model, function))
+    assert set(failures(w.report)) == set(idle) and len(idle) in (0, 2)
+    assert ["# <-" in line for line in blamed_lines(w.report)] == [True] * bool(idle)
+
+
+def test_a_zero_factor_inside_a_reentrant_checkpoint_is_no_fault_of_a_function():
+    model, sound = layers("a", "down", "up"), function_returning(lambda g: g)
+    nn.init.zeros_(model.up.weight)
+    optimizer = sgd(model)
+
+    def block(h):
+        return h + model.up(sound(model.down(h), torch.ones(3)))
+
+    with unmoved(model) as idle, watch(model, optimizer) as w:
+        for index in range(8):
+            optimizer.param_groups[0]["lr"] = 0.01 * (index >= 5)
+            step(optimizer, checkpoint(block, model.a(X), use_reentrant=True))
+    assert w.report.ok and not idle
+
+
+def test_zeros_at_every_step_are_mentioned():
+    model = layers("a", "b")
+    optimizer = sgd(model)
+    with unmoved(model) as idle, watch(model, optimizer) as w:
+        for _ in range(3):
+            h = model.a(X)
+            h.register_hook(torch.zeros_like)
+            step(optimizer, model.b(h))
+    assert {f.name for f in w.report.findings if "all zeros" in f.message} == idle != set()
+
+
+@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize(("steps", "thaw"), [(3, 1), (3, 20), (None, 20)])
+def test_a_layer_is_judged_once_it_is_unfrozen(steps, thaw, cut):
+    model = layers("a", "b")
+    optimizer = sgd(model)
+    with unmoved(model) as idle, watch(model, optimizer, steps=steps) as w:
+        for index in range(30):
+            h = model.a.requires_grad_(index >= thaw)(X)
+            step(optimizer, model.b(h.detach() if cut else h))
+    assert failures(w.report) == dict.fromkeys(idle, "detached") and bool(idle) == cut
+    assert all(finding.cause != "frozen" for finding in w.report.findings)
+
+
+def test_gradients_that_come_to_be_cleared_before_the_step():
+    model = layers("a")
+    optimizer = sgd(model)
+    with watch(model, optimizer, steps=None) as w:
+        for _ in range(5):
+            step(optimizer, model.a(X))
+        with unmoved(model) as idle:
+            for _ in range(5):
+                model.a(X).sum().backward()
+                optimizer.zero_grad()
+                optimizer.step()
+    assert failures(w.report) == dict.fromkeys(idle, "not-in-optimizer") != {}
+    assert w.report.groups[0].step == 6
+
+
+def test_a_late_cut_where_optimizers_step_inside_backward():
+    model = layers("a", "b")
+    optimizers = {weight: torch.optim.SGD([weight], lr=0.01) for weight in model.parameters()}
+
+    def update(weight):
+        optimizers[weight].step()
+        optimizers[weight].zero_grad()
+
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(update)
+    with watch(model, steps=None) as w:
+        for _ in range(5):
+            model.b(model.a(X)).sum().backward()
+        assert w.report.ok
+        with unmoved(model) as idle:
+            for _ in range(5):
+                model.b(model.a(X).detach()).sum().backward()
+    assert failures(w.report) == dict.fromkeys(idle, "detached") != {}
 
 
 def test_a_hook_that_drops_the_gradient_is_not_put_down_to_zero_grad():

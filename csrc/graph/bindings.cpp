@@ -119,6 +119,7 @@ void bind_graph(py::module_& module) {
       .def_readonly("zeroer", &GraphFacts::zeroer)
       .def_readonly("opaque", &GraphFacts::opaque)
       .def_readonly("raiser", &GraphFacts::raiser)
+      .def_readonly("withholder", &GraphFacts::withholder)
       .def_readonly("source", &GraphFacts::source);
 
   py::class_<GraphQuery>(module, "GraphQuery", py::module_local())

@@ -96,6 +96,7 @@ std::vector<GraphFacts> GraphQuery::facts(const py::list& inputs, py::handle nam
     if (!arrival.live) facts.zeroer = describe(*graph, arrival.zeroer);
     if (!arrival.plain) facts.opaque = describe(*graph, arrival.opaque);
     facts.raiser = describe(*graph, arrival.raiser);
+    facts.withholder = describe(*graph, arrival.withholder);
     if (arrival.fed || target.leaf.defined()) continue;
     if (const Edge* source = used_source(*graph, arrivals_, target.edge, dead)) {
       facts.source = describe_source(*source);

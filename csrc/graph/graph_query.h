@@ -34,7 +34,7 @@ std::optional<NodeInfo> describe(const Graph& graph, uint32_t vertex);
 struct GraphFacts {
   bool wants_gradient = false, fed = false, live = false, open = false, stale = false;
   bool used_elsewhere = false;
-  std::optional<NodeInfo> maker, dropper, zeroer, opaque, raiser;
+  std::optional<NodeInfo> maker, dropper, zeroer, opaque, raiser, withholder;
   std::optional<UsedSource> source;
 };
 

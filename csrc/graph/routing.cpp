@@ -27,6 +27,7 @@ Arrival feeding(const Graph& graph, const std::vector<Arrival>& arrivals, uint32
 
 /// Corrects what was expected to leave vertex `v` by what a backward pass showed.
 void apply(Delivery delivery, uint32_t v, Arrival& out) {
+  if (delivery != Delivery::AsExpected) out.withholder = v;
   if (delivery == Delivery::Nothing && out.fed) {
     out.fed = out.live = 0;
     out.dropper = v;
@@ -78,6 +79,7 @@ void Arrival::merge(const Arrival& other) {
   if (zeroer == kNone) zeroer = other.zeroer;
   if (opaque == kNone) opaque = other.opaque;
   if (raiser == kNone) raiser = other.raiser;
+  if (withholder == kNone) withholder = other.withholder;
 }
 
 std::vector<Arrival> route_gradients(const Graph& graph, const std::vector<Terms>& terms,

@@ -99,6 +99,7 @@ void bind_facts(py::module_& module) {
       .def_readonly("other_cut", &InputHistory::other_cut)
       .def_readonly("cut", &InputHistory::cut)
       .def_readonly("made", &InputHistory::made)
+      .def_readonly("first_step", &InputHistory::first_step)
       .def_readonly("first_use", &InputHistory::first_use)
       .def_readonly("last_result", &InputHistory::last_result)
       .def_readonly("escape", &InputHistory::escape)

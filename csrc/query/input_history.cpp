@@ -61,6 +61,7 @@ Path HistoryReader::find_paths(const std::vector<Id>& values, InputHistory& hist
     if (tape_.maker(values[i]).kind == OpKind::Enable) enabled = tape_.values[values[i]].op;
   }
   history.has_uncut_path = best.cuts == 0;
+  history.first_step = maybe(best.next);
   history.before_cut = maybe(best.before_cut);
   history.other_cut = maybe(best.other_cut);
   if (best.after_cut != kNoId) history.cut = tape_.values[best.after_cut].op;

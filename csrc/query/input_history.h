@@ -33,7 +33,7 @@ struct InputHistory {
   bool through_checkpoint = false;
   bool gets_values = false;
   bool has_uncut_path = false;
-  Maybe before_cut, other_cut;  // values
+  Maybe first_step, before_cut, other_cut;  // values
   Maybe cut, made, first_use, last_result, escape, lost_grad, source_use, changed_after_use,
       zeroed_by;  // ops
   std::optional<EarlyUse> early_use;

@@ -9,7 +9,7 @@ from typing import Any
 from gradwalk._diagnosis.causes import frozen, left_torch
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.findings import Draft
-from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._diagnosis.verdict import IDLE, Verdict
 from gradwalk._evidence.arguments import find_endpoints, requires_grad
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.subjects import Subject
@@ -17,7 +17,7 @@ from gradwalk._extension.load import C
 from gradwalk._report.finding import Cause
 
 #: These say where a parameter went, not what is wrong with the term.
-_BESIDE_THE_POINT = (None, Cause.UNUSED, Cause.DEAD_END, Cause.DERIVED_INPUT)
+_BESIDE_THE_POINT = (None, *IDLE, Cause.DERIVED_INPUT)
 
 
 def check(outputs: object) -> None:

@@ -40,6 +40,9 @@ class Verdict:
 
 REACHED = Verdict(status="reachable")
 
+#: The causes which say only that a tensor took no part, the more telling first. They are no cuts.
+IDLE = (Cause.DEAD_END, Cause.UNUSED)
+
 _SPELLINGS = {
     "": "requires_grad_()",
     "data": ".data",

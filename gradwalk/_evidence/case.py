@@ -124,6 +124,16 @@ class Case:
     def op_of(self, node: C.NodeInfo | None) -> Op | None:
         return self.evidence.trace.op_of(node) if node and self.evidence.trace else None
 
+    @functools.cached_property
+    def hidden_functions(self) -> list[Op]:
+        """The custom Functions on its path for which the graph has no node, only a checkpoint's."""
+        if not self.evidence.graph.has_checkpoint():
+            return []
+        trace, history = self.evidence.trace, self.history
+        if trace is None or history is None or history.first_step is None:
+            return []
+        return trace.hidden_functions(history.first_step)
+
     @property
     def gap(self) -> C.Gap | None:
         """Why its history cannot prove that something did not happen, if it has one and cannot."""

@@ -47,6 +47,12 @@ def strays(parameters: Sequence[Subject], optimizers: Iterable[Optimizer]) -> li
     return list(found.values())
 
 
+def count_trainable(optimizer: Optimizer) -> int | None:
+    """None if all are."""
+    flags = [tensor.requires_grad for tensor in held_by(optimizer)]
+    return None if all(flags) else sum(flags)
+
+
 def frozen_groups(optimizer: Optimizer) -> list[list[Tensor]]:
     """The optimizer's parameter groups that hold tensors, but none that is trainable."""
     groups = (group["params"] for group in optimizer.param_groups)

@@ -16,7 +16,7 @@ class Identity:
     """What a report says of a tensor, whatever the verdict. It does not hold the tensor."""
 
     name: str
-    values: int = 0
+    values: int = 0  # its number of elements; 0 if it is lazy
     aliases: list[str] = dataclasses.field(default_factory=list)  # a tied parameter's other names
     spellings: list[str] = dataclasses.field(default_factory=list)  # with what wrappers add
 

@@ -12,6 +12,7 @@ from gradwalk._extension.load import C
 from gradwalk._report.finding import Place
 
 _LONGEST_PATH = 24
+_FURTHEST_FUNCTION = 500  # ops
 
 
 class Site(NamedTuple):
@@ -121,6 +122,13 @@ class TraceEvidence:
     def path_through(self, value: int) -> list[Op]:
         """The op that made a value, and the path on from there."""
         return [self._op(self._query.maker(value)), *self.path(value)]
+
+    def hidden_functions(self, value: int) -> list[Op]:
+        """The calls of custom Functions inside reentrant checkpoints, on the path from a value."""
+        path = [self._query.maker(value), *self._query.path(value, _FURTHEST_FUNCTION)]
+        numbers = {op.call: None for op in path if op.context == C.Context.FUNCTION}
+        calls = (self.op(number) for number in numbers if number is not None)
+        return [call for call in calls if call.context == C.Context.CHECKPOINT]
 
     def next_cut(self, value: int) -> int | None:
         return self._query.next_cut(value)

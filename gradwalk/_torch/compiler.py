@@ -25,8 +25,9 @@ _FOLDERS = tuple(
 
 def never_compile(*codes: CodeType) -> None:
     for code in codes:
-        if hasattr(_FRAMES, "skip_code"):
+        if hasattr(_FRAMES, "skip_code"):  # which, unlike its successor, skips only the one frame
             _FRAMES.skip_code(code)
+            never_compile(*(inner for inner in code.co_consts if isinstance(inner, CodeType)))
         else:
             skip = _FRAMES._FrameAction.SKIP
             _FRAMES.set_code_exec_strategy(code, _FRAMES._FrameExecStrategy(skip, skip))

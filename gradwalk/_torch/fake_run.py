@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import re
 import sys
 import threading
@@ -86,7 +87,9 @@ def _run(graph: fx.GraphModule, args: Sequence[Any]) -> Any:
             function, positional = getattr(positional[0], node.target), positional[1:]
         elif node.op == "call_function":
             function = node.target
-            if isinstance(function, torch._ops.HigherOrderOperator):
+            if getattr(function, "__name__", "") == "_get_data_attr":  # Dynamo's word for .data
+                function = operator.attrgetter("data")
+            elif isinstance(function, torch._ops.HigherOrderOperator):
                 function = _INLINED.get(function.name(), function)
         else:
             member = _member(graph, node.target)

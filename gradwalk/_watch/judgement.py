@@ -90,11 +90,19 @@ def _when_reached(history: ParameterHistory, steps: int | None) -> Verdict:
             return score.cut_at_step
         if score.arrived:
             return unapplied.cleared_before_step(score.first_step)
+        if score.awaits_factor:
+            return REACHED.noting(reached.AWAITS_FACTOR)
+        if score.suspect:
+            return dataclasses.replace(score.suspect, step=score.first_step)
         if not score.had_grad:
             return dataclasses.replace(unknown.grad_stayed_none(), step=score.first_step)
         if not score.others_had_values:
             return dataclasses.replace(zeros.at_every_step(), step=score.first_step)
+        if score.steps >= _STEPS_TO_BE_GONE:
+            return REACHED.noting(reached.ALL_ZEROS)
     if steps is None:
+        if score.cleared_steps >= _STEPS_TO_BE_GONE:
+            return unapplied.cleared_before_step(history.next_step - score.cleared_steps)
         if history.unapplied_passes >= _STEPS_TO_BE_GONE:
             return unapplied.dropped_by_new_optimizer(history.next_step)
         # A cut that comes and goes is part of a schedule, so this must outlast the earlier gaps.

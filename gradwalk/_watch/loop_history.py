@@ -16,7 +16,7 @@ from gradwalk._evidence.subjects import Identity, Subject
 from gradwalk._torch import distributed, flags
 from gradwalk._torch.modules import lacks_values
 from gradwalk._watch import judgement
-from gradwalk._watch.parameter_history import ParameterHistory, Score, Turn, has_opaque_zeros
+from gradwalk._watch.parameter_history import ParameterHistory, Score, Turn
 from gradwalk._watch.program import KnownOptimizer, Member
 
 
@@ -34,6 +34,7 @@ class LoopHistory:
         self.most_steps = 0  # that were watched of any one optimizer or parameter
         self.idle_steps = 0  # before the first pass
         self.steps_in_backward = False
+        self.outside_models: list[str] = []  # the loss reaches them, and no optimizer holds them
         self.notes: list[str] = []
         self.fault = ""
         self._watched_steps = collections.Counter[KnownOptimizer]()  # since the watch last woke
@@ -87,7 +88,7 @@ class LoopHistory:
                 else:
                     batch.ask(tensor.grad, functools.partial(_note_values, turn))
 
-        behind_zeros = [h.turn for h, _ in due if has_opaque_zeros(h.turn.miss)]
+        behind_zeros = [h.turn for h, _ in due if h.turn.has_opaque_zeros]
         for history, tensor in due if behind_zeros else ():
             # A bias of zeros is added, and so stands in no gradient's way.
             if history.turn.reached and not history.identity.name.endswith("bias"):
@@ -123,6 +124,13 @@ class LoopHistory:
             self.most_steps, self._watched_steps[known], *(h.watched_steps for h in due)
         )
 
+    def add_missed_steps(self) -> None:
+        """After a pass with steps inside it. Those are taken only where a gradient arrives."""
+        for history in self.current:
+            is_missed = history.optimizer and history.optimizer.steps_in_backward
+            if is_missed and history.stepped_after != self.passes and not history.turn.reached:
+                history.add_step(history.next_step, others_fill_grad=False)
+
     def wake(self) -> None:
         """What happened before the watch rested says nothing of the step that comes next."""
         self._watched_steps.clear()
@@ -151,7 +159,7 @@ class LoopHistory:
         score = history.score
         if self.steps_in_backward and not history.ever_reached:
             return most < steps  # its optimizer steps only when a gradient arrives
-        return score.steps < steps or (score.awaits_factor and not score.steps_reached)
+        return score.steps < steps or (score.awaits_factor and not score.had_values)
 
 
 def _note_values(turn: Turn, has_values: bool | None) -> None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 
 from gradwalk._diagnosis.causes import zeros
-from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._diagnosis.verdict import IDLE, Verdict
 from gradwalk._evidence.subjects import Identity
 from gradwalk._report.finding import Cause
 from gradwalk._watch.program import KnownModel, KnownOptimizer
 
 #: How little each cause tells. A cut, which tells most, counts as 0.
-_VAGUENESS: dict[Cause | None, int] = {Cause.DEAD_END: 1, Cause.UNUSED: 2, Cause.UNDETERMINED: 3}
+_VAGUENESS: dict[Cause | None, int] = {
+    cause: n for n, cause in enumerate((*IDLE, Cause.UNDETERMINED), 1)
+}
 
 
 def is_cut(verdict: Verdict | None) -> bool:
@@ -24,11 +26,17 @@ class Turn:
 
     reached: bool = False
     miss: Verdict | None = None  # the most telling failure
-    arrived: bool = False  # .grad had values after some pass
+    suspect: Verdict | None = None  # may explain why .grad stayed empty or zero, though reached
+    was_filled: bool = False  # .grad was not None after some pass
+    arrived: bool = False  # ... and had values; only looked at until it has had some
     has_grad: bool = False  # .grad was not None at the step
     has_values: bool = False  # ... nor all zeros
     is_unread: bool = False  # .grad could not be read, and gets the benefit of the doubt
     was_zero_factor: bool = False  # some weight that learns was all zeros at the step
+
+    @property
+    def has_opaque_zeros(self) -> bool:
+        return any(v and v.variant == zeros.FROM_OPAQUE_NODE for v in (self.miss, self.suspect))
 
 
 @dataclasses.dataclass
@@ -39,6 +47,7 @@ class Score:
     steps_reached: int = 0
     miss: Verdict | None = None  # the most telling failure
     cut_at_step: Verdict | None = None  # in the last pass before a step
+    suspect: Verdict | None = None
     first_step: int | None = None
     arrived: bool = False
     had_grad: bool = False
@@ -49,6 +58,7 @@ class Score:
     gap: int = 0
     longest_gap: int = 0
     cut_in_gap: Verdict | None = None
+    cleared_steps: int = 0  # the latest in a row by which its .grad had been filled, and was None
 
 
 @dataclasses.dataclass(eq=False)
@@ -74,11 +84,14 @@ class ParameterHistory:
     optimizer: KnownOptimizer | None = None  # the last to step it
     stepped_id: int = 0  # the tensor that it stepped
     stepped_after: int = 0  # the pass
+    next_step: int = 1  # the number of the step after its last watched one
     unapplied_passes: int = 0  # reached it after another optimizer had taken over from its own
 
     @property
-    def next_step(self) -> int:
-        return 1 + (self.optimizer.earlier_steps + self.optimizer.steps if self.optimizer else 0)
+    def was_frozen(self) -> bool:
+        """At all its steps so far."""
+        miss = self.score.miss
+        return miss is not None and miss.cause is Cause.FROZEN and not self.score.steps_reached
 
     @property
     def miss(self) -> Verdict | None:
@@ -96,7 +109,9 @@ class ParameterHistory:
 
     def add_step(self, step: int, others_fill_grad: bool) -> None:
         """`others_fill_grad`: other ranks may have filled .grad, which excuses no cut here."""
-        turn, score, self.turn = self.turn, self.score, Turn()
+        if self.is_trainable and self.was_frozen:  # its training begins only now
+            self.score = Score()
+        turn, score, self.turn, self.next_step = self.turn, self.score, Turn(), step + 1
         is_set_by_hand = turn.has_values and self.is_whole and not self.ever_reached
         reached = turn.reached or (is_set_by_hand and not (others_fill_grad and is_cut(turn.miss)))
         self.watched_steps += 1
@@ -108,28 +123,21 @@ class ParameterHistory:
         score.had_values |= turn.has_values or (turn.is_unread and turn.reached)
         if turn.miss and _vagueness(turn.miss) < _vagueness(score.miss):
             score.miss = dataclasses.replace(turn.miss, step=step)
-        score.awaits_factor = turn.was_zero_factor and has_opaque_zeros(turn.miss)
+        score.suspect = score.suspect or turn.suspect
+        score.awaits_factor = turn.was_zero_factor and turn.has_opaque_zeros
+        is_cleared = reached and turn.was_filled and not (turn.has_grad or turn.is_unread)
+        score.cleared_steps = score.cleared_steps + 1 if is_cleared else 0
 
-        cut = (
-            dataclasses.replace(self.latest, step=step)
-            if self.latest and is_cut(self.latest)
-            else None
-        )
+        latest = self.latest
+        cut = dataclasses.replace(latest, step=step) if latest and is_cut(latest) else None
         score.cut_at_step = score.cut_at_step or cut
         if reached:
-            score.longest_gap, score.gap, score.cut_in_gap = (
-                max(score.longest_gap, score.gap),
-                0,
-                None,
-            )
+            score.longest_gap = max(score.longest_gap, score.gap)
+            score.gap, score.cut_in_gap = 0, None
         else:
             score.gap += 1
             score.cut_in_gap = (score.cut_in_gap or cut) if self.is_trainable else None
         self.unapplied_passes = 0
-
-
-def has_opaque_zeros(verdict: Verdict | None) -> bool:
-    return verdict is not None and verdict.variant == zeros.FROM_OPAQUE_NODE
 
 
 def _vagueness(verdict: Verdict | None) -> int:

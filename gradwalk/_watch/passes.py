@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from torch import Tensor
 
-from gradwalk._diagnosis.causes import unknown
+from gradwalk._diagnosis.causes import unknown, zeros
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.verdict import REACHED, Verdict
 from gradwalk._evidence import observed
@@ -16,7 +16,7 @@ from gradwalk._evidence.case import Case, Evidence
 from gradwalk._extension.load import C
 from gradwalk._torch import flags
 from gradwalk._torch.compiler import compiles_autograd
-from gradwalk._watch.parameter_history import ParameterHistory, Turn
+from gradwalk._watch.parameter_history import ParameterHistory
 
 
 @dataclasses.dataclass
@@ -39,6 +39,11 @@ class CallSite:
         return self.passes & (self.passes - 1) == 0
 
 
+def delivery_probe(graph: C.GraphQuery) -> C.DeliveryProbe | None:
+    """None under compiled autograd, which cannot trace a hook of ours."""
+    return None if compiles_autograd() else C.DeliveryProbe(graph, flags.may_read_devices())
+
+
 class Pass:
     """`frozen` keeps the verdicts on frozen parameters, which no later step changes."""
 
@@ -53,7 +58,7 @@ class Pass:
         self._site, self._frozen = site, frozen
         self._diagnosis = Diagnosis(evidence)
         self._opaque: list[int] = []  # the inputs that the pass itself must settle
-        self._probe: C.DeliveryProbe | None = None
+        self.probe: C.DeliveryProbe | None = None
         self.batch = flags.Batch()
         #: Optimizer steps that are taken inside this pass wait here, until it has been judged.
         self.steps: list[Callable[[], None]] = []
@@ -85,35 +90,50 @@ class Pass:
     def _decide(self, index: int, seen: observed.Observed | None = None) -> Verdict:
         return self._diagnosis.decide(Case(self._evidence, index, seen))
 
-    def probe(self) -> None:
+    def start(self) -> None:
         """Call if the engine is about to run this pass."""
-        if self._opaque and not compiles_autograd():  # which cannot trace a hook of ours
-            self._probe = C.DeliveryProbe(self._evidence.graph, self.batch.may_read)
+        if self._opaque or self._without_values():
+            self.probe = delivery_probe(self._evidence.graph)
+
+    def _without_values(self) -> list[int]:
+        """The inputs that seem to be reached, and have yet to show a gradient other than zeros."""
+        return [
+            index
+            for index, history in enumerate(self._histories)
+            if history.is_whole
+            and self._verdicts[index].is_sound
+            and not (history.score.had_values or history.turn.arrived)
+        ]
 
     def cancel(self) -> None:
-        if self._probe:
-            self._probe.finish()
+        if self.probe:
+            self.probe.finish()
 
     def finish(self, fills_grad: bool) -> None:
-        if self._probe:
-            self.batch.add(self._probe.finish(), self._settle)
-        for subject, history in zip(self._evidence.subjects, self._histories, strict=True):
-            is_news = history.is_whole and not (history.score.had_values or history.turn.arrived)
-            held = subject.held
-            if fills_grad and is_news and isinstance(held, Tensor) and held.grad is not None:
-                self.batch.ask(held.grad, functools.partial(_note_arrival, history.turn))
+        """Without `fills_grad`, it was a call of autograd.grad, and the step is about to come."""
+        if self.probe:
+            self.batch.add(self.probe.finish(), self._settle)
+        held = (subject.held for subject in self._evidence.subjects)
+        grads = [x.grad if isinstance(x, Tensor) and x.is_leaf else None for x in held]
+        arrived: dict[int, bool | None] = {}
+        for index in self._without_values():
+            if (grad := grads[index]) is not None:
+                self.batch.ask(grad, functools.partial(arrived.__setitem__, index))
         self.batch.read()
+        self._find_suspects([index for index in self._without_values() if not arrived.get(index)])
+        for index, history in enumerate(self._histories if fills_grad else ()):
+            history.turn.was_filled |= grads[index] is not None
+            history.turn.arrived |= bool(arrived.get(index))
         for history, verdict in zip(self._histories, self._verdicts, strict=True):
             history.add_pass(verdict)
         for step in self.steps:
             step()
 
     def _settle(self, values: list[bool]) -> None:
-        assert self._probe is not None
+        assert self.probe is not None
         evidence = self._evidence
-        self._probe.correct(evidence.graph, values)
-        delivered = evidence.graph.facts([evidence.inputs[index] for index in self._opaque], None)
-        for index, facts in zip(self._opaque, delivered, strict=True):
+        self.probe.correct(evidence.graph, values)
+        for index, facts in self._delivered(self._opaque):
             seen = observed.delivered(facts)
             is_unread = seen.gradient == "values" and not self.batch.may_read
             if is_unread and not self._verdicts[index].is_sound:
@@ -122,6 +142,12 @@ class Pass:
             self._verdicts[index] = verdict
             self._site.verdicts[history] = self._site.verdicts[history][0], verdict
 
+    def _delivered(self, indices: list[int]) -> Iterator[tuple[int, C.GraphFacts]]:
+        inputs = [self._evidence.inputs[index] for index in indices]
+        return zip(indices, self._evidence.graph.facts(inputs, None), strict=True)
 
-def _note_arrival(turn: Turn, has_values: bool | None) -> None:
-    turn.arrived |= bool(has_values)
+    def _find_suspects(self, indices: list[int]) -> None:
+        for index, facts in self._delivered(indices if self._site.is_due else []):
+            case, turn = Case(self._evidence, index), self._histories[index].turn
+            case.facts = facts
+            turn.suspect = turn.suspect or zeros.suspect(case)

@@ -29,6 +29,8 @@ class KnownOptimizer:
     earlier_steps: int = 0  # of the optimizer that it took over from
     successor: KnownOptimizer | None = None  # has stepped some of its parameters since it last did
     is_judged: bool = False  # so its steps need not wake the watch
+    steps_in_backward: bool = False
+    trainable: int | None = None  # how many of its tensors were, if some were frozen at its step
     has_new_group: bool = True  # since its last watched step
 
 
@@ -47,6 +49,7 @@ class Program:
         self.models = [KnownModel(lambda: model, "")] if model is not None else []
         self._optimizers = {id(each): KnownOptimizer(_constant(each)) for each in given or ()}
         self._strays: dict[int, tuple[object, str, KnownOptimizer]] = {}
+        self.other_labels: dict[int, str] = {}  # of modules that are not judged, by parameter id
         self.needs_search = True
 
     def live_models(self) -> list[nn.Module]:
@@ -105,6 +108,11 @@ class Program:
                 taken |= ids[id(root)]
                 label = variables.names.get(id(root)) or type(root).__name__
                 self.models.append(KnownModel(weakref.ref(root), self._unique(label)))
+        self.other_labels = {
+            key: variables.names.get(id(root)) or type(root).__name__
+            for root in roots
+            for key in ids[id(root)] - taken
+        }
 
     def _unique(self, label: str) -> str:
         labels = {known.label for known in self.models}

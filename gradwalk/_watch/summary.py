@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from gradwalk._diagnosis.causes import frozen
+from gradwalk._diagnosis.causes import frozen, unapplied
 from gradwalk._diagnosis.findings import Draft, Ignore
 from gradwalk._evidence.subjects import Identity
 from gradwalk._report.content import NOTHING_AUDITED, Content
@@ -24,6 +24,8 @@ def of_all_steps(loop: LoopHistory, program: Program, ignore: Ignore) -> Content
     )
     identities = _identities(histories, program)
     draft = Draft(ignore=ignore, scope=_scope(loop), notes=list(loop.notes))
+    if loop.outside_models:
+        draft.notes.append(unapplied.outside_models(loop.outside_models))
     is_empty = not loop.unregistered
     for history in histories:
         if verdict := judge.verdict(history):

@@ -31,7 +31,7 @@ from gradwalk._trace import RollingTrace, paused
 from gradwalk._watch import summary
 from gradwalk._watch.loop_history import LoopHistory
 from gradwalk._watch.parameter_history import ParameterHistory
-from gradwalk._watch.passes import CallSite, Pass
+from gradwalk._watch.passes import CallSite, Pass, delivery_probe
 from gradwalk._watch.program import KnownOptimizer, Program
 from gradwalk._watch.variables import Variables
 
@@ -80,7 +80,9 @@ class Watch:
         self._running: list[Pass] = []
         self._sites: dict[Hashable, CallSite] = {}
         self._frozen: dict[ParameterHistory, Verdict] = {}
-        self._grad_calls = collections.deque[BackwardCall](maxlen=_MAX_GRAD_CALLS)
+        self._grad_calls = collections.deque[tuple[BackwardCall, C.DeliveryProbe | None]](
+            maxlen=_MAX_GRAD_CALLS
+        )
         self._passes_before_step = 0
         self._unrelated = weakref.WeakSet[Optimizer]()  # so that their steps stay cheap
 
@@ -172,13 +174,16 @@ class Watch:
         judged = {
             id(member.subject.held)
             for member in self._program.members()
-            if member.key in histories and histories[member.key].score.steps
+            if member.key in histories
+            and histories[member.key].score.steps
+            and not histories[member.key].was_frozen
         }
         if self._program.is_model_given and not self._program.trains_model(optimizer):
             known.is_judged = True
         else:
             tensors = optimizers.held_by(optimizer)
             known.is_judged = all(id(t) in judged or not t.requires_grad for t in tensors)
+        known.trainable = optimizers.count_trainable(optimizer)
         if known.is_judged:
             return
         self._wakes += 1
@@ -221,14 +226,16 @@ class Watch:
             return None
         if not call.fills_grad:
             # A call of autograd.grad trains only if no backward pass follows it before the step.
-            if self._is_ours() and any(isinstance(tensor, nn.Parameter) for tensor in call.inputs):
-                self._grad_calls.append(call)
-            return None
+            if not (self._is_ours() and any(isinstance(x, nn.Parameter) for x in call.inputs)):
+                return None
+            probe = delivery_probe(C.GraphQuery(find_endpoints(call.outputs)))
+            self._grad_calls.append((call, probe))
+            return self._guarded(lambda _: probe and probe.finish())
         running = self._begin_pass(call)
         if running is None:
             return None
         self._grad_calls.clear()
-        running.probe()
+        running.start()
         self._running.append(running)
         return self._guarded(functools.partial(self._after_backward, running))
 
@@ -239,6 +246,8 @@ class Watch:
             running.cancel()
             return
         running.finish(fills_grad=True)
+        if running.steps and self._history.steps is None:
+            self._history.add_missed_steps()
         self._rest_if_done()
 
     def _begin_pass(self, call: BackwardCall) -> Pass | None:
@@ -273,6 +282,8 @@ class Watch:
     def _find_unregistered(self, evidence: Evidence, held: set[int]) -> None:
         leaves = optimizers.other_leaves(evidence.graph, evidence.subjects)
         leaves = [leaf for leaf in leaves if id(leaf) not in held]
+        labels = (self._program.other_labels.get(id(leaf)) for leaf in leaves)
+        self._history.outside_models = sorted(set(filter(None, labels)))
         names: dict[int, str] = {}
         for model in self._program.live_models() if leaves else ():
             names |= optimizers.attribute_names(model)
@@ -312,7 +323,9 @@ class Watch:
             self._history.look_at_grads(optimizer, self._running[-1].batch)
             return
         while self._grad_calls:
-            if late := self._begin_pass(self._grad_calls.popleft()):
+            call, probe = self._grad_calls.popleft()
+            if late := self._begin_pass(call):
+                late.probe = probe
                 late.finish(fills_grad=False)
         batch = flags.Batch()
         self._history.look_at_grads(optimizer, batch)
@@ -325,10 +338,14 @@ class Watch:
             return
         known.steps += 1
         if not self._is_awake:
-            if not known.is_judged:
+            is_thawed = (
+                known.trainable is not None
+                and known.trainable != optimizers.count_trainable(optimizer)
+            )
+            if is_thawed or not known.is_judged:
                 self._wake_if_new(optimizer, known)
         elif patches.in_backward() and self._running:
-            history.steps_in_backward = True
+            history.steps_in_backward = known.steps_in_backward = True
             self._running[-1].steps.append(
                 functools.partial(self._add_step, optimizer, known, False)
             )
@@ -340,6 +357,7 @@ class Watch:
 
     def _add_step(self, optimizer: Optimizer, known: KnownOptimizer, ran_closure: bool) -> None:
         self._history.add_step(optimizer, known, ran_closure)
+        known.trainable = optimizers.count_trainable(optimizer)
         self._sites.clear()
         # Else all that had a gradient would seem to feed the next loss, through the new weights.
         if recorder := self._recorder:

@@ -67,6 +67,17 @@ def test_a_warning_fails_only_on_request(script):
     assert run("--fail-on-warnings", program).returncode == 1
 
 
+def test_a_model_that_is_not_counted_is_named(script):
+    program = script("""
+        import torch
+        encoder, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(head.parameters())
+        head(encoder(torch.ones(2))).backward()
+        optimizer.step()
+    """)
+    assert "Not counted: encoder" in run(program).stderr
+
+
 def test_steps_all_finds_a_late_cut(script, tmp_path):
     program = script("""
         import torch

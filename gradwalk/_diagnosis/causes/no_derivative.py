@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from gradwalk._diagnosis.causes import unknown
+from gradwalk._diagnosis.causes import unknown, zeros
 from gradwalk._diagnosis.cut import Cut, Cuts
 from gradwalk._diagnosis.verdict import Verdict, label, node_label, site_of
 from gradwalk._evidence.case import Case
@@ -22,6 +22,9 @@ def engine_brought_none(case: Case, cuts: Cuts) -> Verdict | None:
         return unknown.no_cut_seen()
     if observed.ended_at.role == C.FunctionRole.COMPILED:
         return unknown.in_compiled_code()
+    if observed.ended_at.role == C.FunctionRole.REENTRANT:  # which hands on what its inside gave
+        lost_inside = unknown.in_compiled_code() if case.gap == C.Gap.COMPILED else None
+        return cuts.first(case) or zeros.suspect(case) or lost_inside or unknown.no_cut_seen()
     return _returns_none(observed.ended_at, case.op_of(observed.ended_at))
 
 

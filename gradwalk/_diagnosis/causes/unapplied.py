@@ -45,9 +45,16 @@ def dropped_by_new_optimizer(step: int | None) -> Verdict:
 def cleared_before_step(step: int | None) -> Verdict:
     return _unapplied(
         "cleared",
-        "A gradient arrived in its .grad, and at every step was gone again.",
+        "A gradient arrived in its .grad, and by the step was gone again.",
         "Call zero_grad() before backward(), not between that and step().",
         step,
+    )
+
+
+def outside_models(names: Iterable[str]) -> str:
+    return (
+        f"Not counted: {', '.join(names)}, which the loss reaches and no optimizer holds. Give "
+        "that to an optimizer if it is meant to train, and freeze it if not."
     )
 
 

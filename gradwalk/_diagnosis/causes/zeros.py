@@ -42,11 +42,41 @@ def zero_gradient(case: Case, cuts: Cuts) -> Verdict | None:
             "Check for a term that is added and subtracted again, and for hooks on the tensor.",
             "cancelled",
         )
+    if node.role == C.FunctionRole.REENTRANT:
+        return _inside_checkpoint(case.hidden_functions, case.op_of(node))
     op = case.op_of(node)
     name = label(op) if op else node_label(node.name)
     if "Softmax" in node.name or not facts.live:
         return _always(name, op)
     return _on_this_batch(node, name, op)
+
+
+def suspect(case: Case) -> Verdict | None:
+    """What is to blame if its .grad stays empty or zero, though a path to it seems sound."""
+    if calls := case.hidden_functions:
+        return _inside_checkpoint(calls, None)
+    node = case.facts.withholder
+    if node is None or node.role != C.FunctionRole.CUSTOM:
+        return None
+    op = case.op_of(node)
+    return _from_function(label(op) if op else node_label(node.name), op)
+
+
+def _inside_checkpoint(calls: list[Op], checkpoint: Op | None) -> Verdict:
+    if len(calls) == 1:
+        return _from_function(label(calls[0]), calls[0])
+    reason = "Its gradient is lost inside a reentrant checkpoint, whose nodes the graph hides."
+    fix = "Pass use_reentrant=False, and audit() with verify=True names the op."
+    return _zeros(reason, fix, FROM_OPAQUE_NODE, "checkpoint()", checkpoint)
+
+
+def _from_function(name: str, op: Op | None) -> Verdict:
+    reason = f"The backward of {name} got a gradient, and returned only zeros or None for it."
+    fix = (
+        "Return this argument's true gradient from backward. If that is computed by running "
+        "a model inside, audit the model by itself: a cut in it comes out as zeros."
+    )
+    return _zeros(reason, fix, FROM_OPAQUE_NODE, name, op)
 
 
 def _zeros(
@@ -82,15 +112,12 @@ def _always(name: str, op: Op | None) -> Verdict:
 
 
 def _on_this_batch(node: C.NodeInfo, name: str, op: Op | None) -> Verdict:
-    if node.role is not None:
+    if node.role == C.FunctionRole.COMPILED:
         reason = f"The backward of {name} got a gradient, and returned only zeros for it."
-        fix = (
-            "Return this argument's true gradient from backward. If that is computed by running "
-            "a model inside, audit the model by itself: a cut in it comes out as zeros."
-        )
-        if node.role == C.FunctionRole.COMPILED:
-            fix = "Audit the model uncompiled, with verify=True, to find the op that gives zeros."
+        fix = "Audit the model uncompiled, with verify=True, to find the op that gives zeros."
         return _zeros(reason, fix, FROM_OPAQUE_NODE, name, op)
+    if node.role is not None:
+        return _from_function(name, op)
     if re.search("Mul|[Mm]m|Convolution|Norm", node.name):
         reason = (
             f"The gradient turns to zeros at {name}, where the other factor is zero and gets no "
