@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CXX_FILES = $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint format benchmark operators sanitize matrix extension clean
+.PHONY: demo test lint format benchmark operators sanitize sanitize-threads matrix extension clean
 
 demo: extension
 	PYTHONPATH=. $(BIN)/python examples/demo.py
@@ -32,6 +32,9 @@ operators: extension
 
 sanitize: $(VENV)/ready
 	tools/sanitize.sh $(BIN)/python
+
+sanitize-threads: $(VENV)/ready
+	tools/sanitize-threads.sh $(BIN)/python
 
 matrix: $(VENV)/tools-ready
 	PATH="$(abspath $(VENV)/tools/bin):$$PATH" tools/matrix.sh $(TORCH)

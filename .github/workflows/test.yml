@@ -16,7 +16,7 @@ jobs:
       matrix:
         target:
           - demo test
-          - operators sanitize
+          - operators sanitize sanitize-threads
           - matrix TORCH=2.6:3.10
           - matrix TORCH=2.9:3.12
           - matrix TORCH=2.11:3.13

@@ -17,7 +17,8 @@ BackwardScan::BackwardScan(const Tape& tape, const Sites& sites, const std::vect
   }
 }
 
-void BackwardScan::visit(Id number) {
+/// Flattened, since it runs for every op, and each search does little for one step.
+[[gnu::flatten]] void BackwardScan::visit(Id number) {
   // Following every read to every value would be quadratic for an op such as unbind. But whether a
   // step is cut depends on only two bits of its value, so the best of each kind stands for all.
   Id best[4] = {kNoId, kNoId, kNoId, kNoId};

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from gradwalk._commands import outcome, shadowing
+from gradwalk._commands import run_report, shadowing
 from gradwalk._commands.output import ErrorStream
 from gradwalk._commands.run_folder import RunFolder, State, Status
 from gradwalk._report.content import NOTHING_AUDITED, Content
@@ -162,9 +162,9 @@ class Process:
         """A root that is itself a rank, as under Lightning, is killed when another rank dies."""
         statuses = self._folder.statuses()
         if any(status.pid == os.getppid() and status.size > 1 for status in statuses):
-            content = outcome.combined(self._folder, statuses, has_died=True)
-            outcome.announce(self._folder, content, self.stream)
-            outcome.write_files(self._folder, content, self.stream)
+            content = run_report.combined(self._folder, statuses, has_died=True)
+            run_report.announce(self._folder, content, self.stream)
+            run_report.write_files(self._folder, content, self.stream)
 
     def _report(self, supervisor: Supervisor | None, has_died: bool, is_interrupted: bool) -> int:
         folder = self._folder
@@ -172,21 +172,21 @@ class Process:
         if statuses and all(status.is_passed_on for status in statuses):
             return 0
         if statuses:
-            content = outcome.combined(folder, statuses, has_died)
+            content = run_report.combined(folder, statuses, has_died)
         elif supervisor:
-            content = supervisor.report._content.lacking(*[outcome.DIED] * has_died)
+            content = supervisor.report._content.lacking(*[run_report.DIED] * has_died)
         else:
             sentence = "Nothing was audited, since the program never imported torch."
             content = Content(
                 (), "parameter", missing=(NOTHING_AUDITED if self._started_in else sentence,)
             )
         if is_interrupted:
-            content = outcome.as_interrupted(content)
+            content = run_report.as_interrupted(content)
         # Of a program that died before it began to train, the traceback says all.
         if statuses or not has_died or (supervisor and supervisor.has_begun):
-            outcome.announce(folder, content, self.stream)
-        is_written = outcome.write_files(folder, content, self.stream)
-        return outcome.exit_code(content, folder.options) or (0 if is_written else 2)
+            run_report.announce(folder, content, self.stream)
+        is_written = run_report.write_files(folder, content, self.stream)
+        return run_report.exit_code(content, folder.options) or (0 if is_written else 2)
 
     def _statuses_when_children_are_done(self, seconds: float) -> list[Status]:
         deadline = time.monotonic() + seconds

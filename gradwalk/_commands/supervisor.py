@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
-from gradwalk._commands import outcome
+from gradwalk._commands import run_report
 from gradwalk._commands.output import ErrorStream
 from gradwalk._commands.run_folder import RunFolder, State, Status
 from gradwalk._commands.store_exchange import StoreExchange
@@ -130,15 +130,18 @@ class Supervisor(Watch):
 
     def _show_if_all_are_heard(self, even_all_clear: bool) -> None:
         statuses = self._folder.statuses()
-        if any(map(outcome.unheard_ranks, outcome.jobs(statuses))) and not self._history.fault:
+        if (
+            any(map(run_report.unheard_ranks, run_report.jobs(statuses)))
+            and not self._history.fault
+        ):
             return
         has_news = any(status.has_news for status in statuses)
         if has_news or even_all_clear or len(statuses) == 1:
-            content = outcome.combined(self._folder, statuses, has_died=False)
+            content = run_report.combined(self._folder, statuses, has_died=False)
             # An optimizer whose turn has not come is no news yet.
             if has_news or (even_all_clear and content.ok):
-                outcome.announce(self._folder, content, self._stream)
-            outcome.write_files(self._folder, content, self._stream)
+                run_report.announce(self._folder, content, self._stream)
+            run_report.write_files(self._folder, content, self._stream)
 
     def _publish(self, state: State) -> None:
         content, status = self.report._content, self._status

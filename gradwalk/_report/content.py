@@ -88,7 +88,7 @@ class Content:
     @property
     def has_remarks(self) -> bool:
         """Whether it says more than its headline and scope do. Ties are not worth a remark."""
-        return sum(label != "tied" for label, _ in self.asides()) > bool(self.scope)
+        return sum(label != "tied" for label, _ in self.remarks()) > bool(self.scope)
 
     def _failures(self) -> str:
         failed = [finding for finding in self.findings if not finding.ok]
@@ -125,7 +125,7 @@ class Content:
         rest = " or ".join(_EXCUSES[label] for label in labels if label)
         return f"{reached:,} of {total} {verb} a gradient, and the rest are {rest}"
 
-    def asides(self) -> list[tuple[str, str]]:
+    def remarks(self) -> list[tuple[str, str]]:
         """What is worth knowing but is no failure, as (label, text)."""
         excused, noted = dict[str, list[Finding]](), dict[str, list[Finding]]()
         for finding in self.findings:

@@ -27,7 +27,7 @@ def page(content: Content) -> str:
     mood = "failed" if content.groups else "unknown" if content.missing else "ok"
     sections = [
         f'<h1 class="{mood}">{escape(content.headline)}</h1>',
-        *_asides(content),
+        *_remarks(content),
         *(["<h2>Root causes</h2>"] if content.groups else []),
         *(_cause(content, group) for group in content.groups),
         *(["<h2>Warnings</h2>"] if content.warnings else []),
@@ -56,10 +56,10 @@ def framed(content: Content) -> str:
     )
 
 
-def _asides(content: Content) -> Iterator[str]:
-    rows = [f"<dt>{label}</dt><dd>{escape(words)}</dd>" for label, words in content.asides()]
+def _remarks(content: Content) -> Iterator[str]:
+    rows = [f"<dt>{label}</dt><dd>{escape(words)}</dd>" for label, words in content.remarks()]
     if rows:
-        yield f'<dl class="asides">{"".join(rows)}</dl>'
+        yield f'<dl class="remarks">{"".join(rows)}</dl>'
 
 
 def _cause(content: Content, group: Group, classes: str = "card") -> str:

@@ -34,12 +34,12 @@ def _lines(content: Content) -> Iterator[Line]:
     if content.terms:
         yield []
         yield from _terms(content)
-    if asides := content.asides():
+    if remarks := content.remarks():
         yield []
-        extra = len(asides) - _ASIDES - len(content.all_notes)
+        extra = len(remarks) - _ASIDES - len(content.all_notes)
         if extra > 0:
-            asides[_ASIDES : _ASIDES + extra] = [("note", f"and {extra:,} more, in the findings")]
-        for label, words in asides:
+            remarks[_ASIDES : _ASIDES + extra] = [("note", f"and {extra:,} more, in the findings")]
+        for label, words in remarks:
             yield from _field(label, words, "dim", indent=0)
 
 
