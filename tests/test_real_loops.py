@@ -190,6 +190,23 @@ def test_a_loss_of_gradient_that_the_graph_hides(forward, gradient):
     assert ["# <-" in line for line in blamed_lines(w.report)] == [True] * bool(idle)
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_call_of_autograd_grad_that_cannot_be_probed_is_no_fault(batched):
+    model, sound = layers("a"), function_returning(lambda g: g)
+    optimizer, weights = sgd(model), list(model.parameters())
+    with unmoved(model) as idle, watch(model, optimizer) as w:
+        for _ in range(3):
+            loss = sound(model.a(X), torch.ones(3)).sum()
+            seed = torch.ones(2) if batched else None
+            grads = torch.autograd.grad(loss, weights, seed, is_grads_batched=batched)
+            if not batched:
+                loss /= 2
+            for weight, grad in zip(weights, grads):
+                weight.grad = grad[0] if batched else grad
+            optimizer.step()
+    assert w.report.ok and not idle
+
+
 def test_a_zero_factor_inside_a_reentrant_checkpoint_is_no_fault_of_a_function():
     model, sound = layers("a", "down", "up"), function_returning(lambda g: g)
     nn.init.zeros_(model.up.weight)

@@ -12,10 +12,13 @@ from gradwalk._diagnosis.causes import unknown, zeros
 from gradwalk._diagnosis.decide import Diagnosis
 from gradwalk._diagnosis.verdict import REACHED, Verdict
 from gradwalk._evidence import observed
+from gradwalk._evidence.arguments import find_endpoints
 from gradwalk._evidence.case import Case, Evidence
 from gradwalk._extension.load import C
 from gradwalk._torch import flags
 from gradwalk._torch.compiler import compiles_autograd
+from gradwalk._torch.modules import is_batched
+from gradwalk._torch.patches import BackwardCall
 from gradwalk._watch.parameter_history import ParameterHistory
 
 
@@ -39,9 +42,22 @@ class CallSite:
         return self.passes & (self.passes - 1) == 0
 
 
-def delivery_probe(graph: C.GraphQuery) -> C.DeliveryProbe | None:
+def _delivery_probe(graph: C.GraphQuery) -> C.DeliveryProbe | None:
     """None under compiled autograd, which cannot trace a hook of ours."""
     return None if compiles_autograd() else C.DeliveryProbe(graph, flags.may_read_devices())
+
+
+class GradCall:
+    """A call of autograd.grad. It is probed as it runs, and judged only if a step follows."""
+
+    def __init__(self, call: BackwardCall) -> None:
+        graph = C.GraphQuery(find_endpoints(call.outputs))
+        self.call, self.size, self.probe = call, graph.size(), _delivery_probe(graph)
+
+    def finish(self, error: BaseException | None) -> None:
+        # With is_grads_batched, the flags are batched too, and cannot be read outside the call.
+        if self.probe and any(map(is_batched, self.probe.finish())):
+            self.probe = None
 
 
 class Pass:
@@ -58,7 +74,7 @@ class Pass:
         self._site, self._frozen = site, frozen
         self._diagnosis = Diagnosis(evidence)
         self._opaque: list[int] = []  # the inputs that the pass itself must settle
-        self.probe: C.DeliveryProbe | None = None
+        self._probe: C.DeliveryProbe | None = None
         self.batch = flags.Batch()
         #: Optimizer steps that are taken inside this pass wait here, until it has been judged.
         self.steps: list[Callable[[], None]] = []
@@ -93,7 +109,12 @@ class Pass:
     def start(self) -> None:
         """Call if the engine is about to run this pass."""
         if self._opaque or self._without_values():
-            self.probe = delivery_probe(self._evidence.graph)
+            self._probe = _delivery_probe(self._evidence.graph)
+
+    def adopt(self, earlier: GradCall) -> None:
+        """Call if the pass has run already. A write in place may since have changed its graph."""
+        if earlier.size == self._evidence.graph.size():
+            self._probe = earlier.probe
 
     def _without_values(self) -> list[int]:
         """The inputs that seem to be reached, and have yet to show a gradient other than zeros."""
@@ -106,13 +127,13 @@ class Pass:
         ]
 
     def cancel(self) -> None:
-        if self.probe:
-            self.probe.finish()
+        if self._probe:
+            self._probe.finish()
 
     def finish(self, fills_grad: bool) -> None:
         """Without `fills_grad`, it was a call of autograd.grad, and the step is about to come."""
-        if self.probe:
-            self.batch.add(self.probe.finish(), self._settle)
+        if self._probe:
+            self.batch.add(self._probe.finish(), self._settle)
         held = (subject.held for subject in self._evidence.subjects)
         grads = [x.grad if isinstance(x, Tensor) and x.is_leaf else None for x in held]
         arrived: dict[int, bool | None] = {}
@@ -130,9 +151,9 @@ class Pass:
             step()
 
     def _settle(self, values: list[bool]) -> None:
-        assert self.probe is not None
+        assert self._probe is not None
         evidence = self._evidence
-        self.probe.correct(evidence.graph, values)
+        self._probe.correct(evidence.graph, values)
         for index, facts in self._delivered(self._opaque):
             seen = observed.delivered(facts)
             is_unread = seen.gradient == "values" and not self.batch.may_read

@@ -31,7 +31,7 @@ from gradwalk._trace import RollingTrace, paused
 from gradwalk._watch import summary
 from gradwalk._watch.loop_history import LoopHistory
 from gradwalk._watch.parameter_history import ParameterHistory
-from gradwalk._watch.passes import CallSite, Pass, delivery_probe
+from gradwalk._watch.passes import CallSite, GradCall, Pass
 from gradwalk._watch.program import KnownOptimizer, Program
 from gradwalk._watch.variables import Variables
 
@@ -80,9 +80,7 @@ class Watch:
         self._running: list[Pass] = []
         self._sites: dict[Hashable, CallSite] = {}
         self._frozen: dict[ParameterHistory, Verdict] = {}
-        self._grad_calls = collections.deque[tuple[BackwardCall, C.DeliveryProbe | None]](
-            maxlen=_MAX_GRAD_CALLS
-        )
+        self._grad_calls = collections.deque[GradCall](maxlen=_MAX_GRAD_CALLS)
         self._passes_before_step = 0
         self._unrelated = weakref.WeakSet[Optimizer]()  # so that their steps stay cheap
 
@@ -228,9 +226,8 @@ class Watch:
             # A call of autograd.grad trains only if no backward pass follows it before the step.
             if not (self._is_ours() and any(isinstance(x, nn.Parameter) for x in call.inputs)):
                 return None
-            probe = delivery_probe(C.GraphQuery(find_endpoints(call.outputs)))
-            self._grad_calls.append((call, probe))
-            return self._guarded(lambda _: probe and probe.finish())
+            self._grad_calls.append(GradCall(call))
+            return self._guarded(self._grad_calls[-1].finish)
         running = self._begin_pass(call)
         if running is None:
             return None
@@ -323,9 +320,9 @@ class Watch:
             self._history.look_at_grads(optimizer, self._running[-1].batch)
             return
         while self._grad_calls:
-            call, probe = self._grad_calls.popleft()
-            if late := self._begin_pass(call):
-                late.probe = probe
+            earlier = self._grad_calls.popleft()
+            if late := self._begin_pass(earlier.call):
+                late.adopt(earlier)
                 late.finish(fills_grad=False)
         batch = flags.Batch()
         self._history.look_at_grads(optimizer, batch)
@@ -338,11 +335,8 @@ class Watch:
             return
         known.steps += 1
         if not self._is_awake:
-            is_thawed = (
-                known.trainable is not None
-                and known.trainable != optimizers.count_trainable(optimizer)
-            )
-            if is_thawed or not known.is_judged:
+            trainable = None if known.trainable is None else optimizers.count_trainable(optimizer)
+            if trainable != known.trainable or not known.is_judged:
                 self._wake_if_new(optimizer, known)
         elif patches.in_backward() and self._running:
             history.steps_in_backward = known.steps_in_backward = True
