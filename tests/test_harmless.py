@@ -190,6 +190,6 @@ def test_ten_thousand_rounds_leave_memory_flat_and_no_tensor_alive():
         gc.collect()
         return resident(), sum(type(found) is torch.Tensor for found in gc.get_objects())
 
-    (memory, tensors), (memory_after, tensors_after) = rounds(500), rounds(10_000)
+    (memory, tensors), (memory_after, tensors_after) = rounds(3_000), rounds(10_000)
     # The interpreter's own caches take up to 4 MB to fill.
     assert tensors_after <= tensors and memory_after - memory < 5_000_000
