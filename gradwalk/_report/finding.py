@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -48,9 +49,7 @@ class Place:
     source: str = ""
 
     def __str__(self) -> str:
-        installed = re.split(r"(?:site|dist)-packages[/\\]", self.file)
-        here = os.path.join(os.path.abspath(os.curdir), "")
-        return f"{installed[-1].removeprefix(here)}:{self.line}"
+        return f"{_shortened(self.file, os.getcwd())}:{self.line}"
 
     @property
     def heading(self) -> str:
@@ -59,6 +58,13 @@ class Place:
     @property
     def listing(self) -> str:
         return f"{self.line:>6} | {self.source}" if self.source else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _shortened(file: str, folder: str) -> str:
+    """From its package on, or else relative to the folder."""
+    installed: str = re.split(r"(?:site|dist)-packages[/\\]", file)[-1]
+    return installed.removeprefix(os.path.join(folder, ""))
 
 
 @dataclasses.dataclass(frozen=True)
