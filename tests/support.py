@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from tests import fork_server
+
 ROOT = Path(__file__).resolve().parent.parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -30,18 +32,18 @@ def engine_reaches(outputs, inputs):
     return [x.requires_grad and next(grads) is not None for x in inputs]
 
 
-def python(*arguments, cwd=None, env=None, check=True, timeout=300, **options):
-    """Run this interpreter with the checkout importable."""
+def python(*arguments, cwd=None, env=None, check=True, timeout=300, fresh=False, **options):
+    """Run a program with the checkout importable.
+
+    Unless it is `fresh`, its interpreter has imported torch already, and any modules in `preload`.
+    """
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env={**os.environ, "PYTHONPATH": path, **(env or {})},
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-        **options,
-    )
+    words, env = list(map(str, arguments)), {**os.environ, "PYTHONPATH": path, **(env or {})}
+    if fresh:
+        options |= {"cwd": cwd, "env": env, "timeout": timeout}
+        result = subprocess.run([sys.executable, *words], capture_output=True, text=True, **options)
+    else:
+        result = fork_server.run(words, cwd, env, timeout, **options)
     assert not check or result.returncode == 0, f"exit {result.returncode}\n{result.stderr[-4000:]}"
     return result
 

@@ -47,7 +47,7 @@ def start(source, **env):
 
 def test_importing_compiles_nothing(tmp_path):
     code = "import sys, gradwalk; assert 'torch' not in sys.modules; gradwalk.reachable"
-    assert run_code(code, env={"GRADWALK_CACHE_DIR": str(tmp_path)}).stderr == ""
+    assert run_code(code, env={"GRADWALK_CACHE_DIR": str(tmp_path)}, fresh=True).stderr == ""
     assert not list(tmp_path.iterdir())
 
 
@@ -82,7 +82,9 @@ def test_without_a_home_or_an_activated_environment(source, tmp_path):
         (tools / tool).symlink_to(build.shutil.which(tool))
     pytest.importorskip("ninja")
     env = {"GRADWALK_CACHE_DIR": "", "XDG_CACHE_HOME": "", "HOME": str(source)}
-    result = python("-c", LOAD, source, env={**env, "TMPDIR": str(tmp_path), "PATH": str(tools)})
+    result = python(
+        "-c", LOAD, source, env={**env, "TMPDIR": str(tmp_path), "PATH": str(tools)}, fresh=True
+    )
     assert result.stdout.startswith(f"{tmp_path}/gradwalk-{os.getuid()}/")
 
 

@@ -72,7 +72,10 @@ def test_reports_and_the_start_of_a_run_need_no_torch():
     names = [name for name in modules() if name.startswith("_report.") and "__" not in name]
     starts = ("_commands.launch", "_commands.pytest_plugin", "_commands.pytest_watching")
     imported = ", ".join(f"gradwalk.{name}" for name in (*names, *starts))
-    assert run_code(f"import sys, {imported}; print('torch' in sys.modules)").stdout == "False\n"
+    assert (
+        run_code(f"import sys, {imported}; print('torch' in sys.modules)", fresh=True).stdout
+        == "False\n"
+    )
 
 
 def test_torch_is_patched_in_one_place():

@@ -98,4 +98,4 @@ def test_steps_all_finds_a_late_cut(script, tmp_path):
 def test_a_local_module_named_like_one_of_ours(script):
     script("print('mine')", "argparse.py")
     script("print('mine too')", "random.py")
-    assert run(script("import argparse, random")).stdout == "mine\nmine too\n"
+    assert run(script("import argparse, random"), fresh=True).stdout == "mine\nmine too\n"

@@ -219,4 +219,4 @@ def test_a_child_keeps_its_own_sitecustomize_and_imports_no_torch(script, tmp_pa
         subprocess.run([sys.executable, "-c", code])
     """)
     path = os.pathsep.join([str(tmp_path / "site"), str(ROOT)])
-    assert run(program, env={"PYTHONPATH": path}).stdout == "True False\n"
+    assert run(program, env={"PYTHONPATH": path}, fresh=True).stdout == "True False\n"

@@ -46,14 +46,17 @@ def test_the_program_sees_what_python_would_give_it(script, tmp_path, target):
         sys.exit(7)
     """
     script(code, "package/__main__.py")
-    arguments, options = [*target, "--steps", "-m", "x y"], {"cwd": tmp_path, "input": "typed"}
+    arguments, options = (
+        [*target, "--steps", "-m", "x y"],
+        {"cwd": tmp_path, "input": "typed", "fresh": True},
+    )
     result, plain = run(*arguments, **options), python(*arguments, check=False, **options)
     assert (result.returncode, result.stdout) == (7, plain.stdout)
 
 
 def test_another_error_is_shown_as_python_shows_it(script):
     program = script("import torch\ndef fail(): raise KeyError('x')\nfail()")
-    result, plain = run(program), python(program, check=False)
+    result, plain = run(program, fresh=True), python(program, check=False, fresh=True)
     assert (result.returncode, result.stderr) == (plain.returncode, plain.stderr)
 
 
