@@ -39,7 +39,7 @@ libraries: extension
 	$(BIN)/python -m pytest tests/libraries
 
 operators: extension
-	$(BIN)/python -m tests.operator_sweep
+	$(BIN)/python -m tests.csrc.operator_sweep
 
 sanitize: $(VENV)/ready
 	tools/sanitize.sh $(BIN)/python

@@ -15,7 +15,7 @@ from torch import nn
 
 import gradwalk
 from benchmarks import graphs, measure, walk
-from gradwalk._diagnosis.findings import Ignore
+from gradwalk._causes.findings import Ignore
 from gradwalk._extension.load import C
 from gradwalk._watch.watcher import Watch
 

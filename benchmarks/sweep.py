@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import torch
 
-from gradwalk._commands.audit_config import audit_plan
-from gradwalk._commands.audit_pass import Audited, Request, keeping
-from gradwalk._models import pretrained
-from gradwalk._models.batch import tensors_in
+from gradwalk._hf import pretrained
+from gradwalk._hf.batch import tensors_in
+from gradwalk._hosts.audit.config import audit_plan
+from gradwalk._hosts.audit.forward import Audited, Request, keeping
 from gradwalk._report.errors import CannotRun, first_line
 
 #: Mappings of models without a head, and of a modality that `audit` makes no batch for.

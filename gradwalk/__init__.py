@@ -34,7 +34,7 @@ __all__ = [
 
 def load_ipython_extension(ipython: object) -> None:
     """`%load_ext gradwalk` calls this, which adds the `%%gradwalk` cell magic."""
-    from gradwalk._commands import magic
+    from gradwalk._hosts.ipython import magic
 
     magic.register(ipython)
 

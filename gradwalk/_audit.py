@@ -10,11 +10,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwalk._diagnosis import ddp, one_pass
-from gradwalk._diagnosis import optimizers as optimizer_checks
-from gradwalk._diagnosis import terms as loss_terms
-from gradwalk._diagnosis.decide import Diagnosis
-from gradwalk._diagnosis.findings import Draft, Ignore
+from gradwalk._causes import ddp, one_pass
+from gradwalk._causes import optimizers as optimizer_checks
+from gradwalk._causes import terms as loss_terms
+from gradwalk._causes.decide import Diagnosis
+from gradwalk._causes.findings import Draft, Ignore
 from gradwalk._evidence import optimizers
 from gradwalk._evidence.arguments import Endpoint, flatten_outputs
 from gradwalk._evidence.case import Evidence

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from gradwalk._diagnosis import one_pass
-from gradwalk._diagnosis.decide import Diagnosis
-from gradwalk._diagnosis.findings import Draft
+from gradwalk._causes import one_pass
+from gradwalk._causes.decide import Diagnosis
+from gradwalk._causes.findings import Draft
 from gradwalk._evidence.arguments import Endpoint, flatten_outputs
 from gradwalk._evidence.case import Case, Evidence
 from gradwalk._evidence.subjects import Subject, described, subjects_of

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from gradwalk._diagnosis.verdict import label, node_label
+from gradwalk._causes.verdict import label, node_label
 from gradwalk._evidence.arguments import Endpoint, flatten_outputs
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C

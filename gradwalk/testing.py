@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from gradwalk._diagnosis.decide import Diagnosis
+from gradwalk._causes.decide import Diagnosis
 from gradwalk._evidence.arguments import flatten_outputs, requires_grad
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.subjects import Subject, subjects_of

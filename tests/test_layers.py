@@ -10,12 +10,12 @@ PACKAGE, CSRC = ROOT / "gradwalk", ROOT / "csrc"
 
 #: A module may import from its own layer and from those after it.
 LAYERS = [
-    ["__main__", "_commands"],
+    ["__main__", "_hosts"],
     ["_watch"],
     ["testing", "_audit", "_benchmark", "_explain", "_memory", "_queries", "_trace"],
-    ["_diagnosis"],
+    ["_causes"],
     ["_evidence"],
-    ["_models"],
+    ["_hf"],
     ["_report"],
     ["_torch"],
     ["_extension"],
@@ -70,7 +70,7 @@ def test_there_is_no_cycle():
 
 def test_reports_and_the_start_of_a_run_need_no_torch():
     names = [name for name in modules() if name.startswith("_report.") and "__" not in name]
-    starts = ("_commands.launch", "_commands.pytest_plugin", "_commands.pytest_watching")
+    starts = ("_hosts.run.launch", "_hosts.pytest.plugin", "_hosts.pytest.watching")
     imported = ", ".join(f"gradwalk.{name}" for name in (*names, *starts))
     assert (
         run_code(f"import sys, {imported}; print('torch' in sys.modules)", fresh=True).stdout
@@ -81,7 +81,7 @@ def test_reports_and_the_start_of_a_run_need_no_torch():
 def test_torch_is_patched_in_one_place():
     patchers = {module for module, others in imports().items() if "_torch.wrapping" in others}
     # The other two patch only the standard library.
-    assert patchers == {"_torch.patches", "_torch.handoffs", "_commands.process"}
+    assert patchers == {"_torch.patches", "_torch.handoffs", "_hosts.run.process"}
     for module in patchers - {"_torch.patches"}:
         names = imported_names(modules()[module])
         assert not [name for name in names if name.partition(".")[0] == "torch"]
@@ -93,8 +93,8 @@ def test_only_the_families_of_causes_make_verdicts():
         for module, file in modules().items()
         if re.search(r"\bVerdict\(", file.read_text(encoding="utf-8"))
     }
-    outside = {module for module in makers if not module.startswith("_diagnosis.causes.")}
-    assert outside == {"_diagnosis.verdict", "_diagnosis.cut"}
+    outside = {module for module in makers if not module.startswith("_causes.rules.")}
+    assert outside == {"_causes.verdict", "_causes.cut"}
 
 
 def test_the_cpp_folders_include_only_those_below_them():

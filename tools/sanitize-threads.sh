@@ -18,5 +18,5 @@ END
 chmod +x "$python"
 
 "$python" -c 'import sys, gradwalk._extension.load as load; sys.executable = sys.argv[1]; load.extension()' "$python"
-"$python" -m pytest -q --capture=sys tests/test_threads.py
-"$python" -m pytest -q --capture=sys tests/test_threads.py --simulated-device
+"$python" -m pytest -q --capture=sys tests/torch_/test_threads.py
+"$python" -m pytest -q --capture=sys tests/torch_/test_threads.py --simulated-device

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwalk._diagnosis.findings import Ignore
+from gradwalk._causes.findings import Ignore
 from gradwalk._evidence.arguments import Endpoint
 from gradwalk._evidence.faults import Fault
 from gradwalk._evidence.subjects import parameters_of

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._causes.verdict import Verdict
 from gradwalk._evidence import optimizers
 from gradwalk._evidence.faults import Fault
 from gradwalk._extension.load import C

@@ -9,8 +9,8 @@ from types import FrameType
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwalk._diagnosis.decide import Diagnosis
-from gradwalk._diagnosis.findings import Draft
+from gradwalk._causes.decide import Diagnosis
+from gradwalk._causes.findings import Draft
 from gradwalk._evidence.arguments import Endpoint, find_endpoints
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.subjects import Subject, parameters_of

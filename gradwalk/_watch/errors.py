@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from gradwalk._diagnosis import failures
-from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._causes import failures
+from gradwalk._causes.verdict import Verdict
 from gradwalk._evidence import faults
 from gradwalk._evidence.arguments import find_endpoints
 from gradwalk._evidence.faults import Fault

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwalk._diagnosis import failures
-from gradwalk._diagnosis.causes import non_finite
-from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._causes import failures
+from gradwalk._causes.rules import non_finite
+from gradwalk._causes.verdict import Verdict
 from gradwalk._evidence import finite, optimizers, source
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.finite import FiniteCheck, Holds, Origin

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from gradwalk._diagnosis.causes import reached, stand_ins, unapplied, unknown, zeros
-from gradwalk._diagnosis.verdict import REACHED, Verdict, at
+from gradwalk._causes.rules import reached, stand_ins, unapplied, unknown, zeros
+from gradwalk._causes.verdict import REACHED, Verdict, at
 from gradwalk._report.finding import Cause
 from gradwalk._watch.parameter_history import ParameterHistory
 

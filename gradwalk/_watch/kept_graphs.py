@@ -10,8 +10,8 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from gradwalk._diagnosis.causes import kept
-from gradwalk._diagnosis.verdict import Verdict, site_of
+from gradwalk._causes.rules import kept
+from gradwalk._causes.verdict import Verdict, site_of
 from gradwalk._evidence import source
 from gradwalk._evidence.arguments import Endpoint
 from gradwalk._evidence.trace import Recording, Site

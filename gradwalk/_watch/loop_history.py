@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._causes.verdict import Verdict
 from gradwalk._evidence import optimizers
 from gradwalk._evidence.arguments import requires_grad
 from gradwalk._evidence.subjects import Identity, Subject

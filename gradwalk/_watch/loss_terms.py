@@ -6,8 +6,8 @@ import dataclasses
 
 from torch import Tensor
 
-from gradwalk._diagnosis.idle_terms import IdleTerms
-from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._causes.idle_terms import IdleTerms
+from gradwalk._causes.verdict import Verdict
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.trace import Recording
 

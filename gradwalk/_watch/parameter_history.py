@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from gradwalk._diagnosis.causes import zeros
-from gradwalk._diagnosis.verdict import IDLE, Verdict
+from gradwalk._causes.rules import zeros
+from gradwalk._causes.verdict import IDLE, Verdict
 from gradwalk._evidence.subjects import Identity
 from gradwalk._report.finding import Cause
 from gradwalk._watch.program import KnownModel, KnownOptimizer

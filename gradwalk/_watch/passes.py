@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from torch import Tensor
 
-from gradwalk._diagnosis.causes import unknown, zeros
-from gradwalk._diagnosis.decide import Diagnosis
-from gradwalk._diagnosis.verdict import REACHED, Verdict
+from gradwalk._causes.decide import Diagnosis
+from gradwalk._causes.rules import unknown, zeros
+from gradwalk._causes.verdict import REACHED, Verdict
 from gradwalk._evidence import observed
 from gradwalk._evidence.arguments import find_endpoints
 from gradwalk._evidence.case import Case, Evidence
@@ -73,7 +73,7 @@ class Pass:
     ) -> None:
         self.evidence, self._histories = evidence, histories
         self._site, self._frozen = site, frozen
-        self._diagnosis = Diagnosis(evidence)
+        self._causes = Diagnosis(evidence)
         self._opaque: list[int] = []  # the inputs that the pass itself must settle
         self._probe: C.DeliveryProbe | None = None
         self.batch = flags.Batch()
@@ -107,7 +107,7 @@ class Pass:
         return verdict
 
     def _decide(self, index: int, seen: observed.Observed | None = None) -> Verdict:
-        return self._diagnosis.decide(Case(self.evidence, index, seen))
+        return self._causes.decide(Case(self.evidence, index, seen))
 
     def start(self) -> None:
         """Call if the engine is about to run this pass."""

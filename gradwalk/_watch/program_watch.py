@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gradwalk._diagnosis.findings import Draft, Ignore
+from gradwalk._causes.findings import Draft, Ignore
 from gradwalk._evidence.faults import Fault
 from gradwalk._report.content import Content
 from gradwalk._torch import patches

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from gradwalk._diagnosis.causes import frozen, unapplied
-from gradwalk._diagnosis.findings import Draft, Ignore
-from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._causes.findings import Draft, Ignore
+from gradwalk._causes.rules import frozen, unapplied
+from gradwalk._causes.verdict import Verdict
 from gradwalk._evidence.subjects import Identity
 from gradwalk._report.content import NOTHING_AUDITED, Content
 from gradwalk._report.finding import Cause

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwalk._diagnosis.causes import unapplied
-from gradwalk._diagnosis.findings import Ignore
-from gradwalk._diagnosis.verdict import Verdict
+from gradwalk._causes.findings import Ignore
+from gradwalk._causes.rules import unapplied
+from gradwalk._causes.verdict import Verdict
 from gradwalk._evidence import optimizers
 from gradwalk._evidence.arguments import Endpoint, find_endpoints
 from gradwalk._evidence.case import Evidence

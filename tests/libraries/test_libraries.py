@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands.support import reported
+from tests.hosts.support import reported
 
 HERE = Path(__file__).with_name("programs")
 

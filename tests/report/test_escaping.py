@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradwalk
-from gradwalk._commands.output import ErrorStream
+from gradwalk._hosts.output import ErrorStream
 
 #: A colour, a window title, the one-byte CSI, a carriage return, a backspace and a bidi override.
 CODES = "\x1b[31m\x1b]0;x\x07\x9b2J\r\x08\u202e"

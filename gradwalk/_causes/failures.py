@@ -1,0 +1,124 @@
+"""Verdicts on a backward pass as a whole: it would raise, or it gives NaN or Inf."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradwalk._causes.rules import freed, in_place, non_finite, raising
+from gradwalk._causes.verdict import Verdict, at
+from gradwalk._evidence import finite
+from gradwalk._evidence.faults import Fault
+from gradwalk._evidence.subjects import Subject
+from gradwalk._evidence.trace import Site
+from gradwalk._extension.load import C
+from gradwalk._report.finding import Cause
+from gradwalk._report.names import Folder
+
+_LISTED_PLACES = 3
+
+
+class Failure(NamedTuple):
+    verdict: Verdict
+    inputs: Sequence[int] = ()  # those that lie behind it
+
+
+def of_faults(faults: Iterable[Fault]) -> list[Failure]:
+    return _merged(Failure(_of_fault(fault), fault.inputs) for fault in faults)
+
+
+def _of_fault(fault: Fault) -> Verdict:
+    kind = fault.obstacle.kind
+    if kind == C.ObstacleKind.MODIFIED:
+        return in_place.modified(fault)
+    if kind == C.ObstacleKind.FREED:
+        return freed.freed(fault)
+    if kind == C.ObstacleKind.EVAL_MODE:
+        return raising.in_eval_mode(fault)
+    return raising.no_derivative(fault)
+
+
+def kind_of_error(error: BaseException | str) -> str | None:
+    """The name of the ObstacleKind that the engine complains of, if it is one."""
+    signs = {
+        "MODIFIED": ("modified by an inplace operation",),
+        "FREED": ("through the graph a second time",),
+        "EVAL_MODE": ("can only be called in training mode",),
+        "NO_FORMULA": ("derivative for", "@once_differentiable", "support double backward"),
+    }
+    text = str(error)
+    return next((kind for kind, texts in signs.items() if any(t in text for t in texts)), None)
+
+
+def of_error_alone(error: BaseException | str) -> Verdict:
+    match kind_of_error(error):
+        case "MODIFIED":
+            return in_place.by_error_alone(str(error))
+        case "FREED":
+            return freed.without_history()
+        case "EVAL_MODE":
+            return raising.in_eval_mode(None)
+    return raising.by_error_alone(str(error))
+
+
+def of_origins(
+    origins: Iterable[finite.Origin], subjects: Sequence[Subject], last_step: Site | None = None
+) -> list[Failure]:
+    return _merged(Failure(_of_origin(o, subjects, last_step), o.inputs) for o in origins)
+
+
+def _of_origin(origin: finite.Origin, subjects: Sequence[Subject], step: Site | None) -> Verdict:
+    op = origin.op
+    if op and op.kind == C.OpKind.SOURCE and not origin.is_in_derivative:
+        weights = [s for s in subjects if isinstance(s.value, torch.nn.Parameter)]
+        found = finite.non_finite([subject.value for subject in weights])
+        if bad := [weights[i] for i, holds in found.items() if holds & origin.made]:
+            return in_weights(weights, bad, step)
+    return non_finite.from_origin(origin)
+
+
+def in_weights(weights: Sequence[Subject], bad: Sequence[Subject], step: Site | None) -> Verdict:
+    names = Folder(s.name for s in weights).summary([s.name for s in bad])
+    is_half = any(getattr(s.held, "dtype", None) == torch.float16 for s in bad)
+    return non_finite.in_weights(names, step, is_half)
+
+
+def _merged(failures: Iterable[Failure]) -> list[Failure]:
+    """One for each line to edit. One write may spoil what several lines have saved."""
+    alike: dict[object, list[Failure]] = {}
+    for failure in failures:
+        verdict = failure.verdict
+        site = verdict.site
+        by_line = site.place and verdict.cause in (Cause.MODIFIED_IN_PLACE, Cause.FREED_GRAPH)
+        key = verdict.cause, site.place, site.library, "" if by_line else verdict.variant
+        alike.setdefault(key, []).append(failure)
+    return [
+        Failure(_with_other_savers(group), [index for each in group for index in each.inputs])
+        for group in alike.values()
+    ]
+
+
+def _with_other_savers(group: Sequence[Failure]) -> Verdict:
+    first = group[0].verdict
+    if not first.variant.startswith("clone"):  # any other fix removes the write itself
+        return first
+    lines = dict.fromkeys(dict(each.verdict.places).get("saved") for each in group)
+    others = [at(Site(line)) for line in list(lines)[1:] if line][:_LISTED_PLACES]
+    note = f"It is also saved{' and'.join(others)}, where it needs a copy too."
+    return first.noting(note) if others else first
+
+
+def applied(failures: Iterable[Failure], verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """The verdicts on the inputs, where a gradient that seemed to arrive meets a failure."""
+    revised = list(verdicts)
+    for failure in failures:
+        for index in failure.inputs:
+            own = verdicts[index]
+            if own.status == "reachable":
+                unverified = [note for note in own.notes if note.startswith("Not verified")]
+                verdict = dataclasses.replace(failure.verdict, verified=own.verified)
+                revised[index] = verdict.noting(*unverified)
+    return revised

@@ -1,0 +1,242 @@
+"""Verdicts in, a report's content out. Every finding and group is put together here."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from gradwalk._causes.rules import stand_ins
+from gradwalk._causes.verdict import Verdict
+from gradwalk._evidence import source
+from gradwalk._evidence.subjects import Identity
+from gradwalk._report.content import Content
+from gradwalk._report.finding import (
+    Cause,
+    Detail,
+    Finding,
+    Group,
+    makes_backward_raise,
+    message_lines,
+    names_of,
+)
+from gradwalk._report.grouping import Member, by_root_cause, group_of
+from gradwalk._report.names import Folder
+
+_OUTCOMES = {
+    "reachable": "gets a gradient",
+    "unreachable": "gets no gradient",
+    "unknown": "may get no gradient",
+}
+
+
+class Ignore:
+    """The `ignore` argument: fnmatch patterns for parameters that are unused on purpose."""
+
+    def __init__(self, patterns: object) -> None:
+        is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+        self._patterns: list[Any] = list(patterns) if is_many else [patterns]  # type: ignore[call-overload]
+        for pattern in self._patterns:
+            if not isinstance(pattern, str):
+                raise TypeError(
+                    f"ignore is or holds a {type(pattern).__name__}. "
+                    'Pass name patterns, as in ignore=["pooler.*"].'
+                )
+
+    def matches(self, names: Sequence[str]) -> bool:
+        """Takes all the names of one parameter."""
+        return any(fnmatch.fnmatchcase(n, pattern) for pattern in self._patterns for n in names)
+
+    def without_prefix(self, prefix: str, names: Sequence[str]) -> Ignore:
+        """For names that lack their model's variable. A pattern that fits as it is stays so: in a
+        model called `model`, "model.*" may well mean its child of that name."""
+
+        def fits(pattern: str) -> bool:
+            return any(fnmatch.fnmatchcase(name, pattern) for name in names)
+
+        pairs = ((pattern, pattern.removeprefix(prefix)) for pattern in self._patterns)
+        return Ignore([short if fits(short) and not fits(full) else full for full, short in pairs])
+
+    def unmatched(self, findings: Sequence[Finding]) -> list[str]:
+        notes = []
+        for pattern in self._patterns:
+            if not any(_matches(finding, pattern) for finding in findings):
+                wider = (
+                    p
+                    for p in (f"{pattern}.*", f"*{pattern}*")
+                    if any(_matches(f, p) for f in findings)
+                )
+                hint = next((f" Did you mean {p!r}?" for p in wider), "")
+                notes.append(f"The ignore pattern {pattern!r} matches no parameter.{hint}")
+        return notes
+
+
+def _matches(finding: Finding, pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for name in names_of(finding))
+
+
+class _Entry(NamedTuple):
+    identity: Identity
+    verdict: Verdict
+    label: str  # what the message calls it
+
+
+@dataclasses.dataclass
+class Draft:
+    """Collects all that a report is to say.
+
+    In an audit, parameters that are ignored are no failure; nor are frozen ones, unless all are.
+    Nor is what `# gradwalk: ignore` marks as meant, unless it makes backward raise.
+    """
+
+    noun: str = "parameter"
+    is_audit: bool = True
+    ignore: Ignore | None = None
+    terms: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    scope: str = ""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    missing: list[str] = dataclasses.field(default_factory=list)
+    #: What is wrong with a pass as a whole. It is a group even if no finding has its verdict.
+    failures: list[Verdict] = dataclasses.field(default_factory=list)
+    warnings: list[Verdict] = dataclasses.field(default_factory=list)
+    honours_comments: bool = True
+    _entries: list[_Entry] = dataclasses.field(default_factory=list)
+    _failed_terms: list[_Entry] = dataclasses.field(default_factory=list)
+
+    def add(self, identity: Identity, verdict: Verdict, label: str = "") -> None:
+        self._entries.append(_Entry(identity, verdict, label or identity.name))
+
+    def add_failed_term(self, name: str, verdict: Verdict) -> None:
+        self._failed_terms.append(_Entry(Identity(name), verdict, f"The loss term {name!r}"))
+
+    def warn(self, about: Sequence[Identity], verdict: Callable[[str], Verdict]) -> None:
+        """`verdict` is given the folded names of the parameters, which must have been added."""
+        ignore = self.ignore or Ignore(())
+        if names := [
+            i.name for i in about if not ignore.matches([i.name, *i.aliases, *i.spellings])
+        ]:
+            folder = Folder(entry.identity.name for entry in self._entries)
+            self.warnings.append(verdict(folder.summary(names)))
+
+    def finish(self) -> Content:
+        joined = stand_ins.with_outdated_optimizer([entry.verdict for entry in self._entries])
+        self._entries = [
+            entry if verdict is entry.verdict else entry._replace(verdict=verdict)
+            for entry, verdict in zip(self._entries, joined, strict=True)
+        ]
+        any_trainable = any(entry.verdict.cause is not Cause.FROZEN for entry in self._entries)
+        findings = [self._excused(_finding(entry), any_trainable) for entry in self._entries]
+        failed_terms = [_finding(entry, "trains nothing") for entry in self._failed_terms]
+        failed_terms = [self._unless_marked(finding) for finding in failed_terms]
+        pairs = zip(findings + failed_terms, self._entries + self._failed_terms, strict=True)
+        notes = list(self.notes)
+        if self.is_audit and findings:
+            notes += [] if any_trainable else ["No parameter of the model is trainable."]
+            notes += self.ignore.unmatched(findings) if self.ignore else []
+        groups = by_root_cause(
+            Member(finding, entry.verdict.variant, entry.verdict.step, dict(entry.verdict.places))
+            for finding, entry in pairs
+            if not finding.ok
+        )
+        known = {(g.cause, g._detail.place, g._variant) for g in groups}
+        alone = [v for v in self.failures if (v.cause, v.site.place, v.variant) not in known]
+        groups = (*self._groups(alone), *groups)
+        # A cut that fails some parameters needs no warning besides.
+        blamed = {place for g in groups for place in (g._detail.place, g._detail.root) if place}
+        warnings = [
+            warning
+            for warning in (self.warnings if any_trainable else ())
+            if not (warning.places and {warning.site.place, warning.root} & blamed)
+        ]
+        return Content(
+            findings=tuple(findings),
+            noun=self.noun,
+            groups=groups,
+            warnings=self._groups(warnings),
+            terms=self.terms,
+            failed_terms=tuple(failed_terms),
+            scope=self.scope,
+            notes=tuple(notes),
+            missing=tuple(self.missing),
+        )
+
+    def _groups(self, verdicts: Iterable[Verdict]) -> tuple[Group, ...]:
+        found: dict[object, Group] = {}
+        for verdict in verdicts:
+            cause, detail = verdict.cause or Cause.UNDETERMINED, _detail(verdict)
+            more = {"step": verdict.step, "places": dict(verdict.places)}
+            group = group_of(cause, verdict.fix, detail, _variant=verdict.variant, **more)
+            if makes_backward_raise(group) or not self._is_marked(detail):
+                where = detail.root or (detail.place, detail.library)
+                found.setdefault((cause, where, verdict.variant), group)
+        return tuple(found.values())
+
+    def _is_marked(self, detail: Detail) -> bool:
+        lines = (detail.place, detail.library, detail.root)
+        return self.honours_comments and any(map(source.is_marked_as_meant, lines))
+
+    def _unless_marked(self, finding: Finding) -> Finding:
+        if finding.ok or finding.status == "unknown" or not self._is_marked(finding._detail):
+            return finding
+        return _ignored(finding)
+
+    def _excused(self, finding: Finding, any_trainable: bool) -> Finding:
+        finding = self._unless_marked(finding)
+        if finding.ok or not self.is_audit:
+            return finding
+        if finding._detail.untrained or (finding.cause is Cause.FROZEN and any_trainable):
+            return dataclasses.replace(finding, ok=True)
+        if self.ignore and self.ignore.matches(names_of(finding)):
+            return _ignored(finding)
+        return finding
+
+
+def _ignored(finding: Finding) -> Finding:
+    detail = dataclasses.replace(finding._detail, ignored=True)
+    return dataclasses.replace(finding, ok=True, _detail=detail)
+
+
+def _detail(verdict: Verdict, identity: Identity | None = None) -> Detail:
+    identity = identity or Identity("")
+    return Detail(
+        reason=verdict.reason,
+        notes=verdict.notes,
+        place=verdict.site.place,
+        library=verdict.site.library,
+        root=verdict.root,
+        way=verdict.way,
+        aliases=tuple(identity.aliases),
+        spellings=tuple(identity.spellings),
+        values=identity.values,
+        untrained=verdict.is_untrained,
+    )
+
+
+def _finding(entry: _Entry, outcome: str = "") -> Finding:
+    identity, verdict, label = entry
+    detail, place = _detail(verdict, identity), verdict.site.place
+    is_reachable = verdict.status == "reachable"
+    has_values = verdict.cause in (None, Cause.NON_LEAF, Cause.NOT_IN_OPTIMIZER)
+    if not outcome and verdict.cause is Cause.NON_FINITE:
+        outcome = "gets a gradient that is NaN or Inf"
+    elif not outcome:
+        outcome = (
+            "gets a gradient of zeros"
+            if is_reachable and not has_values
+            else _OUTCOMES[verdict.status]
+        )
+    opening = f"{label} {outcome}. {verdict.reason}".strip()
+    return Finding(
+        name=identity.name,
+        status=verdict.status,
+        ok=is_reachable and verdict.cause in (None, Cause.NON_LEAF),
+        cause=verdict.cause,
+        op=verdict.op,
+        file=place.file if place else None,
+        line=place.line if place else None,
+        message="\n".join(message_lines(opening, detail, verdict.site.module)),
+        fix=verdict.fix,
+        verified=verdict.verified,
+        _detail=detail,
+    )

@@ -1,0 +1,96 @@
+"""A gradient arrives, or could, and no optimizer applies it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from gradwalk._causes.verdict import Verdict
+from gradwalk._evidence.subjects import Subject, described
+from gradwalk._report.finding import Cause
+from gradwalk._torch.distributed import any_in_fsdp
+
+MASTERS = (
+    "No optimizer holds it, but one steps other tensors whose .grad is set by hand. They were "
+    "taken for its master copies."
+)
+
+
+def _unapplied(variant: str, reason: str, fix: str, step: int | None = None) -> Verdict:
+    cause = Cause.NOT_IN_OPTIMIZER
+    return Verdict(cause, reason, fix, status="reachable", variant=variant, step=step)
+
+
+def not_held(step: int | None = None) -> Verdict:
+    return _unapplied(
+        "not-held",
+        "A gradient arrives, but no optimizer applies it.",
+        "Give it to the optimizer, building that after the last change to the model. If it is "
+        "not meant to train, freeze it.",
+        step,
+    )
+
+
+def dropped_by_new_optimizer(step: int | None) -> Verdict:
+    return _unapplied(
+        "dropped",
+        "A gradient arrives, but the optimizer that took over from its first one does not hold it.",
+        "Give it to the new optimizer too. A generator or filter() of parameters is used up by "
+        "the first optimizer, so make it a list. If it is no longer meant to train, freeze it.",
+        step,
+    )
+
+
+def cleared_before_step(step: int | None) -> Verdict:
+    return _unapplied(
+        "cleared",
+        "A gradient arrived in its .grad, and by the step was gone again.",
+        "Call zero_grad() before backward(), not between that and step().",
+        step,
+    )
+
+
+def outside_models(names: Iterable[str]) -> str:
+    return (
+        f"Not counted: {', '.join(names)}, which the loss reaches and no optimizer holds. Give "
+        "that to an optimizer if it is meant to train, and freeze it if not."
+    )
+
+
+def left_out() -> Verdict:
+    return Verdict(
+        Cause.LEFT_OUT,
+        "Its optimizer stepped, but no backward pass had it among its `inputs`.",
+        "Add it to `inputs`, or leave that argument out. If it is not meant to train, freeze it.",
+    )
+
+
+def unregistered(
+    leaves: Iterable[Tensor], names: dict[int, str]
+) -> tuple[list[tuple[Subject, Verdict]], list[str]]:
+    """Verdicts and notes on leaves that get a gradient, and that no model or optimizer knows."""
+    verdict = _unapplied(
+        "unregistered",
+        "A gradient arrives, but no optimizer applies it. The model has not registered it, so "
+        "model.parameters() leaves it out.",
+        "Keep layers in nn.ModuleList or nn.ModuleDict, and tensors in nn.Parameter with no "
+        ".to() after it; or pass it to the optimizer yourself. If it is not meant to train, "
+        "freeze it.",
+    )
+    found: list[tuple[Subject, Verdict]] = []
+    plain = []
+    for leaf in (leaf for leaf in leaves if not any_in_fsdp([leaf])):
+        if id(leaf) in names:
+            found.append((Subject.of(names[id(leaf)], leaf), verdict))
+        elif isinstance(leaf, nn.Parameter):
+            subject = Subject.of(f"unregistered.{len(found)}", leaf)
+            found.append((subject, verdict.noting(f"One is a {described(leaf)}.")))
+        else:
+            plain.append(leaf)
+    notes = [
+        f"The loss also reaches a {described(leaf)} that no optimizer holds. "
+        "That is right for an input, and wrong for a weight."
+        for leaf in plain[:1]
+    ]
+    return found, notes

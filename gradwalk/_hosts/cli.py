@@ -1,0 +1,114 @@
+"""Arguments in, exit code out. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import gradwalk
+from gradwalk._extension.build import BuildError
+from gradwalk._hosts import flags
+from gradwalk._report.errors import CannotRun, first_line
+from gradwalk._report.escaping import printable_lines
+
+TASKS = ("causal-lm", "masked-lm", "seq2seq-lm", "image-classification")
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        flags.check_files(options)
+        if options.command == "run":
+            from gradwalk._hosts.run.launch import Launch
+
+            launch = Launch(options)
+        elif options.command == "audit":
+            from gradwalk._hosts.audit.command import audit_command
+
+            return audit_command(options)
+        else:
+            from gradwalk._extension.load import extension
+
+            print(f"gradwalk: ready, using {extension().__file__}")
+            return 0
+    except KeyboardInterrupt:
+        return 130
+    except BuildError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except Exception as error:  # never 1, which means findings
+        sentence = str(error) if isinstance(error, CannotRun) else first_line(error)
+        print(f"gradwalk: {printable_lines(sentence)}", file=sys.stderr)
+        return 2
+    return launch.run()
+
+
+def _parser() -> argparse.ArgumentParser:
+    summary = (gradwalk.__doc__ or "").partition("\n")[0]
+    parser = argparse.ArgumentParser(prog="gradwalk", description=summary)
+    parser.add_argument("--version", action="version", version=f"gradwalk {gradwalk.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    reports = argparse.ArgumentParser(add_help=False)
+    flags.add_for_reports(reports)
+
+    run = commands.add_parser(
+        "run",
+        parents=[reports],
+        allow_abbrev=False,
+        usage="gradwalk run [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        help="run a training program as python would, and audit its first steps",
+    )
+    flags.add_for_watching(run)
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"
+    )
+
+    audit = commands.add_parser(
+        "audit",
+        parents=[reports],
+        allow_abbrev=False,
+        help="audit a model, without its weights",
+        epilog="Exit codes: 0 clean, 1 findings, 2 could not run.",
+    )
+    audit.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a name on the Hub, a folder, a config.json or a PEFT adapter's folder; or "
+        "FILE.py:FUNCTION or MODULE:FUNCTION, which returns (model, loss_function)",
+    )
+    audit.add_argument("--task", choices=TASKS, help="default: the class that the config names")
+    audit.add_argument(
+        "--lora",
+        metavar="TARGETS",
+        help="add LoRA to these modules, as in q_proj,v_proj or all-linear",
+    )
+    audit.add_argument(
+        "--checkpointing", action="store_true", help="turn on activation checkpointing"
+    )
+    audit.add_argument(
+        "--memory", action="store_true", help="show the memory that is kept for backward"
+    )
+    audit.add_argument("--batch", type=_count, metavar="N", help="samples in the batch")
+    audit.add_argument("--tokens", type=_count, metavar="N", help="tokens in each sample")
+    audit.add_argument(
+        "--dtype", choices=DTYPES, help="of the weights (default: bfloat16, or as they were saved)"
+    )
+    audit.add_argument(
+        "--weights", action="store_true", help="use real weights, and not the meta device"
+    )
+    audit.add_argument(
+        "--trust-remote-code", action="store_true", help="run code that comes with the model"
+    )
+
+    commands.add_parser("build", help="compile the C++ extension now, not on first use")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)

@@ -1,0 +1,209 @@
+"""gradwalk's part in one process of a run: start watching it, and report when it ends.
+
+Nothing here imports torch before the program has.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from gradwalk._hosts import shadowing
+from gradwalk._hosts.output import ErrorStream
+from gradwalk._hosts.run import report as run_report
+from gradwalk._hosts.run.folder import RunFolder, State, Status
+from gradwalk._report.content import NOTHING_AUDITED, Content
+from gradwalk._report.errors import first_line
+
+if TYPE_CHECKING:
+    from gradwalk._hosts.run.supervisor import Supervisor
+
+#: How long the root, once the program is over, waits for children that are still watching.
+_SECONDS_FOR_CHILDREN = 10
+
+
+def join_as_child(path: str) -> None:
+    with contextlib.suppress(OSError):  # the run is over
+        process = Process(RunFolder(path), is_root=False)
+        process.on_torch()
+        atexit.register(process.end)
+
+
+class Process:
+    """A child is watched only from its first optimizer or backward pass on, since most never train.
+
+    A forked child inherits this object, and counts as a new process.
+    """
+
+    def __init__(self, folder: RunFolder, is_root: bool) -> None:
+        self._folder, self._root = folder, os.getpid() if is_root else None
+        self._stream = ErrorStream() if is_root else None
+        self._patches = contextlib.ExitStack()  # never closed
+        self._supervisor: Supervisor | None = None
+        self._started_in = self._ended_in = 0  # process ids
+        self._error: BaseException | None = None
+        self._has_failed = self._has_patched_exits = False
+
+    @property
+    def stream(self) -> ErrorStream:
+        self._stream = self._stream or ErrorStream()
+        return self._stream
+
+    def on_torch(self) -> None:
+        with self._contained(), shadowing.own_imports():
+            from gradwalk._torch import patches
+
+            self._patches.enter_context(patches.after_new_group(self._start_if_new))
+            self._patches.enter_context(patches.around_backward(lambda _: self._start_if_new(None)))
+        if self._root is not None:
+            self._start_if_new(None)
+
+    def _start_if_new(self, optimizer: Any) -> None:
+        if self._started_in == os.getpid():
+            return
+        loading = sys.modules.get("torch.utils.data")
+        if loading and loading.get_worker_info():
+            return
+        self._started_in, self._supervisor = os.getpid(), None
+        self._error, self._has_failed = None, False
+        with self._contained(), shadowing.own_imports():
+            from gradwalk._hosts.run.supervisor import Supervisor
+
+            self._patch_exits()
+            self._supervisor = Supervisor(self._folder, self.stream).__enter__()
+            if optimizer is not None:
+                self._supervisor.notice(optimizer)
+
+    @contextlib.contextmanager
+    def _contained(self) -> Iterator[None]:
+        """A fault of gradwalk's leaves the program alone, and the report incomplete."""
+        try:
+            yield
+        except Exception as error:
+            sentence = f"gradwalk could not watch, after a fault of its own: {first_line(error)}"
+            with contextlib.suppress(OSError):  # the run may be over, and its folder gone
+                key = self._folder.put_content(Content((), "parameter", missing=(sentence,)))
+                name = f"fault-{os.getpid()}"
+                self._folder.put_status(
+                    Status(name, os.getpid(), time.time(), state=State.ENDED, content=key)
+                )
+                if self._folder.claim(sentence):
+                    self.stream.say(sentence)
+
+    def _patch_exits(self) -> None:
+        """To hear how the process ends, where no `except` of ours is around the program."""
+        from gradwalk._torch.wrapping import wrapped
+
+        def exit_at_once(original: Any, /, status: int) -> None:
+            try:
+                if self._started_in == os.getpid():
+                    status = self.end(self._error, failed=status != 0) or status
+            finally:
+                original(status)
+
+        def exit_(original: Any, status: object = None, /) -> None:
+            self._has_failed = status not in (None, 0)
+            self._error = (sys.exc_info()[1] or self._error) if self._has_failed else None
+            original(status)
+
+        def on_error(original: Any, kind: Any, error: BaseException, traceback: Any) -> None:
+            self._error, self._has_failed = error, True
+            original(kind, error, traceback)
+
+        def on_thread_error(original: Any, args: Any) -> None:
+            thread = args.thread.ident if args.thread else None
+            is_failure = not issubclass(args.exc_type, SystemExit)
+            if is_failure and self._supervisor and self._supervisor.has_trained_on(thread):
+                self._error, self._has_failed = args.exc_value, True
+            original(args)
+
+        if not self._has_patched_exits:
+            self._has_patched_exits = True
+            patches: list[tuple[object, str, Any]] = [
+                (os, "_exit", exit_at_once),
+                (threading, "excepthook", on_thread_error),
+            ]
+            if self._root != os.getpid():
+                patches += [(sys, "exit", exit_), (sys, "excepthook", on_error)]
+            for owner, name, around in patches:
+                self._patches.enter_context(wrapped(owner, name, around))
+
+    def end(self, error: BaseException | None = None, failed: bool = False) -> int:
+        """Returns the exit code that gradwalk asks for, in the place of the program's 0."""
+        pid, has_died = os.getpid(), failed or self._has_failed
+        if self._ended_in == pid:
+            return 0
+        self._ended_in = pid
+        supervisor = self._supervisor if self._started_in == pid else None
+        with self._contained():
+            if supervisor:
+                supervisor.finish(error or self._error, has_died)
+        try:
+            if pid == self._root:
+                code = self._report(supervisor, has_died, isinstance(error, KeyboardInterrupt))
+                return 0 if failed else code
+            if supervisor and has_died:
+                self._report_for_root()
+        except Exception as fault:
+            if pid == self._root:
+                self.stream.say(f"could not report: {first_line(fault)}")
+                return 2 if self._folder.options.strict and not failed else 0
+        finally:
+            if pid == self._root:
+                self._folder.remove()
+        return 0
+
+    def _report_for_root(self) -> None:
+        """A root that is itself a rank, as under Lightning, is killed when another rank dies."""
+        statuses = self._folder.statuses()
+        if any(status.pid == os.getppid() and status.size > 1 for status in statuses):
+            content = run_report.combined(self._folder, statuses, has_died=True)
+            run_report.announce(self._folder, content, self.stream)
+            run_report.write_files(self._folder, content, self.stream)
+
+    def _report(self, supervisor: Supervisor | None, has_died: bool, is_interrupted: bool) -> int:
+        folder = self._folder
+        statuses = self._statuses_when_children_are_done(1 if has_died else _SECONDS_FOR_CHILDREN)
+        if statuses and all(status.is_passed_on for status in statuses):
+            return 0
+        if statuses:
+            content = run_report.combined(folder, statuses, has_died)
+        elif supervisor:
+            content = supervisor.report._content.lacking(*[run_report.DIED] * has_died)
+        else:
+            sentence = "Nothing was audited, since the program never imported torch."
+            content = Content(
+                (), "parameter", missing=(NOTHING_AUDITED if self._started_in else sentence,)
+            )
+        if is_interrupted:
+            content = run_report.as_interrupted(content)
+        # Of a program that died before it began to train, the traceback says all.
+        if statuses or not has_died or (supervisor and supervisor.has_begun):
+            run_report.announce(folder, content, self.stream)
+        is_written = run_report.write_files(folder, content, self.stream)
+        return run_report.exit_code(content, folder.options) or (0 if is_written else 2)
+
+    def _statuses_when_children_are_done(self, seconds: float) -> list[Status]:
+        deadline = time.monotonic() + seconds
+        while True:
+            statuses = self._folder.statuses()
+            busy = (s for s in statuses if s.state in (State.WATCHING, State.ONGOING))
+            if time.monotonic() > deadline or not any(_is_running(status.pid) for status in busy):
+                return statuses
+            time.sleep(0.02)
+
+
+def _is_running(pid: int) -> bool:
+    if pid in (0, os.getpid()):
+        return False
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

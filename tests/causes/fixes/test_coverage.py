@@ -1,0 +1,57 @@
+"""No fix text is added without a test that follows it."""
+
+import ast
+import re
+
+from tests.causes.fixes import test_cuts, test_loops, test_unknown
+from tests.support import ROOT
+
+#: How a reason or a note begins. Any other sentence in causes/ counts as advice.
+NO_ADVICE = re.compile(
+    r"(An?|The|This|That|It|Its|Every|Each|No|None|One|Part|These|Integer|On|At|In|Autograd|FSDP|"
+    r"Grad|With|Dropping|Never|Read only|Not counted)\b"
+)
+
+#: Words of a fix, and the test that follows it, where that needs ranks, a GPU or its own set-up.
+FOLLOWED_ELSEWHERE = {
+    "torch.distributed.nn.functional": "each_collectives_fix_works",
+    "Do the exchange in a custom": "each_collectives_fix_works",
+    "To differentiate it twice": "test_a_cudnn_lstm_that_cannot_be_differentiated",
+    "Call .train() on the RNN": "test_cudnns_node_in_eval_mode",
+    "Pass the wrapped model itself": "fsdp1_in_each_layout",
+    "If it is a state that is carried over": "test_a_state_that_is_first_carried_late",
+    "without .item() or float()": "test_a_constant_term_is_computed_from_the_model_instead",
+    "Compute it from the model's output": "test_a_constant_term_is_computed_from_the_model_instead",
+}
+#: These name no edit, or answer a node that the tested releases of torch do not make.
+NOT_FOLLOWED = ("Look for in-place changes after the trace", "torch.backends.mkldnn.flags")
+
+
+def advice():
+    for path in sorted((ROOT / "gradwalk/_causes/rules").glob("*.py")):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        skipped = {id(n.value) for n in nodes if isinstance(n, ast.Expr)}  # docstrings
+        skipped |= {id(part) for n in nodes if isinstance(n, ast.JoinedStr) for part in n.values}
+        for node in nodes:
+            if isinstance(node, ast.Constant | ast.JoinedStr) and id(node) not in skipped:
+                parts = node.values if isinstance(node, ast.JoinedStr) else [node]
+                text = "".join(str(p.value) if isinstance(p, ast.Constant) else "{}" for p in parts)
+                if re.match(r" ?[A-Z][a-z]* ", text) and not NO_ADVICE.match(text.strip()):
+                    yield text
+
+
+def test_every_fix_is_followed_by_some_test():
+    said = [case.says for tests in (test_cuts, test_loops, test_unknown) for case in tests.fix]
+    texts = list(advice())
+    assert len(texts) > 100
+    said += [*FOLLOWED_ELSEWHERE, *NOT_FOLLOWED]
+
+    def is_followed(text):
+        return any(words in text or words.startswith(text.partition("{}")[0]) for words in said)
+
+    assert [text for text in texts if not is_followed(text)] == []
+
+
+def test_the_other_tests_exist():
+    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    assert [name for name in FOLLOWED_ELSEWHERE.values() if f"def {name}(" not in sources] == []
