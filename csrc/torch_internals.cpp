@@ -179,7 +179,7 @@ bool is_opaque_wrapper(const at::Tensor& tensor) {
 int64_t grad_transform_level(const at::Tensor& tensor) {
   if (!tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) return 0;
   // Through Python, since the wrapper's header needs a library that torch's wheels leave out.
-  const auto level = py::module_::import("torch._C._functorch").attr("maybe_get_level");
+  const py::object level = py::module_::import("torch._C._functorch").attr("maybe_get_level");
   return std::max<int64_t>(level(wrap(tensor)).cast<int64_t>(), 0);
 }
 

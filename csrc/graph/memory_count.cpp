@@ -19,8 +19,9 @@ void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Te
   const py::object object = internals::wrap(tensor);
   py::list parts;
   if (py::hasattr(object, "__tensor_flatten__")) {
-    for (const py::handle name : object.attr("__tensor_flatten__")()[py::int_(0)])
-      parts.append(object.attr(name));
+    // pybind11's `a[i]` and `a.attr(n)` do not own `a`, so a loop over one needs a variable for it.
+    const py::tuple flattened = object.attr("__tensor_flatten__")();
+    for (const py::handle name : flattened[0]) parts.append(object.attr(name));
   } else if (tensor.is_sparse()) {
     parts.append(object.attr("_indices")());
     parts.append(object.attr("_values")());
