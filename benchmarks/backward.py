@@ -15,9 +15,9 @@ from torch import nn
 
 import gradwalk
 from benchmarks import graphs, measure, walk
-from gradwalk._causes.findings import Ignore
 from gradwalk._extension.load import C
-from gradwalk._watch.watcher import Watch
+from gradwalk._session.finders import Everywhere
+from gradwalk._watch import Watch
 
 CASES = Path(__file__).parent.parent / "tests" / "backward" / "cases"
 KINDS = {
@@ -126,7 +126,7 @@ def anomaly_mode_names_the_line(path: str) -> bool:
 
 def gradwalk_names_the_line(path: str) -> bool:
     sys.argv = [path]
-    watch = Watch(None, None, None, Ignore(()))
+    watch = Watch(Everywhere(), None)
     with watch, contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(RuntimeError):
         runpy.run_path(path, run_name="__main__")
     lines = [group.line for group in (*watch.report.groups, *watch.report.warnings)]

@@ -1,5 +1,8 @@
 #include "torch_internals.h"
 
+#include <ATen/NestedTensorImpl.h>
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/Backtrace.h>
 #include <c10/util/thread_name.h>
@@ -183,11 +186,38 @@ int64_t grad_transform_level(const at::Tensor& tensor) {
   return std::max<int64_t>(level(wrap(tensor)).cast<int64_t>(), 0);
 }
 
-bool is_distributed_or_fake(const at::Tensor& tensor) {
-  if (!tensor.unsafeGetTensorImpl()->is_python_dispatch()) return false;
-  WithGil gil;
-  const std::string home = py::str(py::type::handle_of(wrap(tensor)).attr("__module__"));
-  return starts_with(home, "torch.distributed") || starts_with(home, "torch._subclasses");
+at::Tensor stored_values(const at::Tensor& tensor) {
+  const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  if (!tensor.defined() || is_transform_wrapper(impl) || is_opaque_wrapper(tensor)) return {};
+  if (!impl->is_python_dispatch()) {
+    if (impl->is_sparse()) return static_cast<const at::SparseTensorImpl*>(impl)->values();
+    if (impl->is_sparse_compressed())
+      return static_cast<const at::SparseCsrTensorImpl*>(impl)->values();
+    if (impl->is_nested())
+      return static_cast<const at::native::NestedTensorImpl*>(impl)->get_unsafe_storage_as_tensor();
+    return tensor.is_complex() ? tensor : at::Tensor();
+  }
+  if (!tensor.is_floating_point()) return {};
+  const WithGil gil;
+  const py::object object = wrap(tensor);
+  const auto own = [&](const char* name) {
+    PyObject* found = PyObject_GenericGetAttr(object.ptr(), py::str(name).ptr());
+    if (!found) PyErr_Clear();
+    return py::reinterpret_steal<py::object>(found);
+  };
+  const std::string_view kind = Py_TYPE(object.ptr())->tp_name;
+  py::object inner;
+  if (kind == "DTensor" || kind == "NestedTensor") {
+    inner = own(kind == "DTensor" ? "_local_tensor" : "_values");
+  } else if (const py::object attributes = own("__dict__")) {
+    // With a second tensor, such as a mask or a scale, the first does not tell what it holds.
+    for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(attributes)) {
+      if (!is_tensor(value)) continue;
+      if (inner || unpack(value).scalar_type() != tensor.scalar_type()) return {};
+      inner = py::reinterpret_borrow<py::object>(value);
+    }
+  }
+  return inner && is_tensor(inner) ? unpack(inner) : at::Tensor();
 }
 
 bool has_plain_floats(const at::Tensor& tensor) {
@@ -316,6 +346,11 @@ PyTypeObject* function_named(const char* name) {
     }
   }
   return newest;
+}
+
+PyObject* engine_method() {
+  const py::object type = py::module_::import("torch._C").attr("_ImperativeEngine");
+  return py::object(type.attr("run_backward")).ptr();
 }
 
 int running_backward() {

@@ -111,8 +111,9 @@ bool is_opaque_wrapper(const at::Tensor& tensor);
 /// The level of the running torch.func.grad that owns this tensor's graph, or 0. Needs the GIL.
 int64_t grad_transform_level(const at::Tensor& tensor);
 
-/// Whether an op on it might communicate, or gives no values: a DTensor or a FakeTensor.
-bool is_distributed_or_fake(const at::Tensor& tensor);
+/// The plain tensor that holds the values of a sparse, nested or wrapping one; a complex one
+/// itself; else undefined. Runs no op and none of the program's code, but may take the GIL.
+at::Tensor stored_values(const at::Tensor& tensor);
 
 /// Whether it holds real floats in strided memory, and an op on it would run no code but a kernel.
 bool has_plain_floats(const at::Tensor& tensor);
@@ -155,6 +156,8 @@ PyTypeObject* function_named(const char* name);
 
 // The engine.
 
+/// The method through which Python starts every pass. Its class holds it for good. Needs the GIL.
+PyObject* engine_method();
 /// The id of the backward pass that this thread is working on, or -1.
 int running_backward();
 bool backward_keeps_graph();

@@ -106,32 +106,77 @@ class GraphQuery:
     ) -> list[list[int]]:
         """For each term, the inputs to which it can send a gradient other than zeros."""
 
+# csrc/values: the numbers in tensors. Results that are on a device come with a Batch's `read`.
+
+class ValueChecks:
+    """See csrc/values/value_checks.h. What a tensor holds is given as the bits of finite.Holds."""
+
+    def __init__(self, tensors: list[Any], /) -> None:
+        """Checks each, under its position. What is no tensor is left out."""
+    def unread(self) -> list[Tensor]: ...
+    def resolve(self, elements: list[int], /) -> None: ...
+    def found(self) -> int: ...
+    def non_finite(self) -> dict[int, int]: ...
+    def is_nonzero(self, key: int, /) -> bool | None:
+        """None for a tensor that is empty, or could not be read."""
+
+class Checksums:
+    results: list[int | None]  # by position; None for what could not be read
+    def __init__(self, tensors: list[Any], /) -> None: ...
+    def unread(self) -> list[Tensor]: ...
+    def resolve(self, elements: list[int], /) -> None: ...
+
+CHECKSUM_OF_NOTHING: int
+
+def ban_kernels(is_banned: bool, /) -> None: ...
+def may_run_ops() -> bool:
+    """False in a CUDA graph's capture, and where a mode or a tracer would see them."""
+
+# csrc/probe: a backward pass, edge by edge.
+
 class Ending:
     node: NodeInfo | None  # where the gradient was last seen
     awaits_factor: bool  # all that stands in its way is a factor that is zero now, but learns
 
-class BackwardProbe:
-    """For a pass of gradwalk's own. Until `finish`, passes leave retained gradients alone."""
+class GradientOrigin:
+    node: NodeInfo  # got finite gradients, and handed on one that is not
+    argument: int  # the one of its op that this gradient is for
+    consumer: NodeInfo | None  # of the op that used its result
+    made: int
+    by_hook: bool  # or a hook on its result did, before the node ran
+    is_half: bool  # that gradient is float16
+    saved_non_finite: bool  # the node still has its tensors, and one on the CPU is not finite
+    inputs: list[int]
 
-    def __init__(self, graph: GraphQuery, watch: bool, /) -> None: ...
+class EdgeProbe:
+    """See csrc/probe/edge_probe.h. Read its `checks` before asking what it has seen."""
+
+    def __init__(self, graph: GraphQuery, suspects: list[int] = ..., /) -> None:
+        """`suspects` are for a pass of gradwalk's own; see csrc/probe/cancellation.h."""
     def finish(self) -> None: ...
-    def endings(self, inputs: list[Endpoint], /) -> list[Ending]:
-        """After a watched pass: where each input's gradient ended."""
+    def checks(self) -> ValueChecks: ...
+    def has_seen_pass(self) -> bool: ...
+    def correct(self, graph: GraphQuery, /) -> None:
+        """From now on, the graph's `facts` say what its opaque nodes delivered."""
+    def origins(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[GradientOrigin]: ...
+    def endings(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[Ending]: ...
+    def cancelled(self) -> list[int]: ...
+    def cancellers(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[NodeInfo | None]: ...
+
+def has_float16(graph: GraphQuery, /) -> bool: ...
+def saved_factors(graph: GraphQuery, node: NodeInfo, /) -> list[Tensor]:
+    """Those of a product; none for any other node."""
+
+def listen_to_engine(listener: Callable[..., Any] | None, /) -> None:
+    """See csrc/probe/engine_hook.h."""
+
+def is_another_pass_running() -> bool: ...
 
 class GradientSink:
     """Until `finish`, autograd.grad gives zeros for these leaves, and `look` gets the gradients."""
 
     def __init__(self, inputs: list[Endpoint], look: Callable[[int, Tensor], None], /) -> None: ...
     def finish(self) -> None: ...
-
-class DeliveryProbe:
-    """For a pass of the program's: what do its opaque nodes hand on?"""
-
-    def __init__(self, graph: GraphQuery, makes_flags: bool, /) -> None: ...
-    def finish(self) -> list[Tensor]:
-        """Returns flags, which are still on their devices."""
-    def correct(self, graph: GraphQuery, flags: list[bool], /) -> None:
-        """From now on, the graph's `facts` say what was delivered."""
 
 # csrc/record: writing a trace.
 
@@ -169,14 +214,15 @@ class Recorder:
     def note_step(self, tensors: list[Tensor], /) -> None:
         """An optimizer has written them. From now on they count as from before the trace."""
     def set_checking(self, checking: Checking, /) -> None: ...
-    def checks(self) -> FiniteChecks:
+    def checks(self) -> ValueChecks:
         """By value."""
     def ops(self) -> int: ...
     def ops_of_first_thread(self) -> int: ...
     def is_truncated(self) -> bool: ...
     def has_regions(self) -> bool: ...
-    def modules(self) -> list[weakref.ref[nn.Module]]:
-        """Those that ran."""
+    def has_run(self, op: str, /) -> bool: ...
+    def modules(self, start: int = 0) -> list[weakref.ref[nn.Module]]:
+        """Those that ran, in the order of their first ops."""
 
 class CompiledRegion:
     """The ops of a region, from a run on fake tensors; see csrc/record/compiled_region.h."""
@@ -212,8 +258,24 @@ def note_grad_mode_off(bare: bool, /) -> None: ...
 def note_swap(old: Tensor, new: Tensor, module: nn.Module, /) -> None: ...
 def note_replica(replica: nn.Module, original: nn.Module, /) -> None: ...
 def swap_unpinned(t1: Tensor, t2: Tensor, swap: Callable[[Tensor, Tensor], None], /) -> None: ...
+
+# csrc/record/interpreter_bindings.cpp.
+
+def attributes_of(value: object, /) -> dict[Any, Any]:
+    """Its own __dict__, whatever its class says of that; empty if it has none."""
+
+def limit_sigterm(seconds: int, /) -> None:
+    """After a SIGTERM, the process dies within this time even if Python's handler never runs."""
+
+def call_then(
+    function: Callable[..., _T], then: Callable[[Any], None], /, *args: Any, **kwargs: Any
+) -> _T:
+    """Calls `function`, and afterwards `then` with its first argument."""
+
+def as_method(function: Callable[..., Any], /) -> object: ...
 def frame_variables(frame: FrameType, /) -> dict[str, Any]: ...
-def call_unprofiled(function: Callable[..., _T], /, *arguments: object) -> _T: ...
+def call_unseen(function: Callable[..., _T], /, *arguments: object) -> _T:
+    """No trace, profiler or debugger hears of the call."""
 
 # csrc/query: reading a trace. Ops, values, sites and frames go by number.
 
@@ -291,6 +353,7 @@ class Op:
     inference: bool
     engine: bool  # it ran in a backward pass
     is_discrete: bool  # the value that it made is integer or boolean
+    is_boolean: bool
     has_zero_derivative: bool
     creates_graph: bool  # it is part of a backward pass that has create_graph=True
     is_cut: bool  # on a path: the step through it is a cut
@@ -340,9 +403,11 @@ class TraceQuery:
     def __init__(
         self, recorder: Recorder, outputs: list[Endpoint], inputs: list[Endpoint], /
     ) -> None: ...
-    def follow_numbers(
-        self, shown: dict[int, list[int]], possible: dict[int, list[int]], /
-    ) -> None: ...
+    def about(self, leaves: list[Endpoint], /) -> TraceQuery: ...
+    def site_of_grad_change(self, leaf: Tensor, /) -> int | None: ...
+    def caller_of(self, module: int, /) -> int | None:
+        """The user's frame that a module was first called from."""
+    def follow_numbers(self, links: dict[int, list[int]], /) -> None: ...
     def focus(self, value: int, /) -> None:
         """From now on, paths lead to this value in the place of the outputs."""
     def inputs_behind_outputs(self) -> list[list[int]]: ...
@@ -436,45 +501,6 @@ def version_counter(tensor: Tensor, /) -> int:
 
 def has_grad_fn(tensor: Tensor, /) -> bool:
     """Unlike `tensor.grad_fn`, it makes no Python object for the node."""
-
-class FiniteChecks:
-    """See csrc/finite_checks.h. What a tensor holds is given as the bits of finite.Holds."""
-
-    def __init__(self, tensors: list[Any], /) -> None:
-        """Checks each, under its position. What is no tensor is left out."""
-    def unread(self) -> list[Tensor]: ...
-    def found(self) -> int: ...
-    def resolve(self, elements: list[int], /) -> None: ...
-    def non_finite(self) -> dict[int, int]: ...
-
-def ban_kernels(is_banned: bool, /) -> None: ...
-
-class GradientOrigin:
-    node: NodeInfo  # got finite gradients, and handed on one that is not
-    consumer: NodeInfo | None  # of the op that used its result
-    made: int
-    by_hook: bool  # or a hook on its result did, before the node ran
-    is_half: bool  # that gradient is float16
-    saved_non_finite: bool  # the node still has its tensors, and one on the CPU is not finite
-    inputs: list[int]
-
-class FiniteProbe:
-    def __init__(self, graph: GraphQuery, /) -> None: ...
-    def finish(self) -> None: ...
-    def checks(self) -> FiniteChecks: ...
-    def origins(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[GradientOrigin]: ...
-
-class CancellationProbe:
-    """See csrc/graph/cancellation_probe.h."""
-
-    def __init__(self, graph: GraphQuery, suspects: list[int], /) -> None: ...
-    def finish(self) -> None: ...
-    def cancelled(self) -> list[int]: ...
-    def blame(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[NodeInfo | None]: ...
-
-def has_float16(graph: GraphQuery, /) -> bool: ...
-def saved_factors(graph: GraphQuery, node: NodeInfo, /) -> list[Tensor]:
-    """Those of a product; none for any other node."""
 
 class ValueOrigin:
     op: int  # made the first value that is not finite

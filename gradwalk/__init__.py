@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from gradwalk._report.memory import Memory
     from gradwalk._report.report import Report
     from gradwalk._trace import Trace, trace
-    from gradwalk._watch.watcher import watch
+    from gradwalk._watch import watch
 else:
     # Loaded on first use, so that `gradwalk run` does not import torch before the program has set
     # the environment variables that torch reads.
@@ -64,7 +64,7 @@ else:
         "_report.memory": ("Memory",),
         "_report.report": ("Report",),
         "_trace": ("Trace", "trace"),
-        "_watch.watcher": ("watch",),
+        "_watch": ("watch",),
     }
 
     def __getattr__(name: str) -> object:

@@ -10,23 +10,27 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwalk._causes import ddp, one_pass
-from gradwalk._causes import optimizers as optimizer_checks
+from gradwalk._causes import ddp
 from gradwalk._causes import terms as loss_terms
 from gradwalk._causes.decide import Diagnosis
 from gradwalk._causes.findings import Draft, Ignore
+from gradwalk._checks.judgement import judged
 from gradwalk._evidence import optimizers
 from gradwalk._evidence.arguments import Endpoint, flatten_outputs
 from gradwalk._evidence.case import Evidence
-from gradwalk._evidence.subjects import Subject, check_model, parameters_of
+from gradwalk._evidence.state import buffers_kept, undisturbed
+from gradwalk._evidence.subjects import Subject, check_model
+from gradwalk._evidence.variables import Variables
 from gradwalk._extension.load import C
+from gradwalk._log.records import Role
 from gradwalk._memory import counted
 from gradwalk._report import merging, storage
 from gradwalk._report.content import Content
 from gradwalk._report.report import Report
-from gradwalk._torch import cuda_kernels, distributed
+from gradwalk._session import prediction
+from gradwalk._session.finders import Given, Scene
+from gradwalk._torch import cuda_kernels, distributed, frames
 from gradwalk._torch.compiler import uncompiled
-from gradwalk._torch.state import buffers_kept, undisturbed
 from gradwalk._trace import CheckingTrace, Trace, call_traced, paused, recorder_of
 
 
@@ -120,19 +124,20 @@ def _judge(
     whole: bool,
 ) -> list[Subject]:
     """Returns the parameters."""
-    parameters = parameters_of(model)
-    subjects = parameters + optimizers.strays(parameters, given or ())
-    evidence = Evidence(roots, subjects, recorder, whole, [model], checked_values=whole)
+    loop = prediction.new_loop(recorder)
+    finder, graph = Given(model, given), C.GraphQuery(roots)
+    finder.begin(loop.log, loop.roster)
+    leaves = graph.leaves()
+    if given is not None:
+        finder.search(Scene(Variables(frames.stack()), [], leaves))
+    for holder, optimizer in loop.roster.holders().items():
+        loop.roster.match_masters(holder, optimizer)
+    bound = loop.roster.everything() | loop.roster.owning(leaves)
+    evidence = Evidence(roots, [*bound.values()], recorder, whole, [model], whole, graph)
     diagnosis = Diagnosis(evidence)
-    by_edges = diagnosis.verdicts(verify)
-    verdicts = one_pass.with_failures(draft, evidence, by_edges, C.Demand.EVERYTHING)
-    held = optimizers.held_ids(*given or ())
-    applied = [i for i, subject in enumerate(subjects) if given is None or id(subject.held) in held]
-    one_pass.warn_of_idle_terms(draft, evidence, applied)
-    if given is None:
-        for subject, verdict in zip(subjects, verdicts, strict=True):
-            draft.add(subject, verdict)
-    else:
-        optimizer_checks.judge(draft, model, given, evidence, verdicts, len(parameters))
-    draft.notes += [*diagnosis.notes, *ddp.advice(model, parameters, by_edges)]
+    verdicts = diagnosis.verdicts(verify)
+    prediction.predict(loop, bound, evidence, verdicts, C.Demand.EVERYTHING)
+    judged(loop.log, draft)
+    parameters = [subject for weight, subject in bound.items() if weight.role is Role.PARAMETER]
+    draft.notes += [*diagnosis.notes, *ddp.advice(model, parameters, verdicts)]
     return parameters

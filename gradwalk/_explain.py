@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from torch import nn
 
-from gradwalk._causes import one_pass
-from gradwalk._causes.decide import Diagnosis
-from gradwalk._causes.findings import Draft
-from gradwalk._evidence.arguments import Endpoint, flatten_outputs
-from gradwalk._evidence.case import Case, Evidence
-from gradwalk._evidence.subjects import Subject, described, subjects_of
-from gradwalk._extension.load import C
-from gradwalk._report.content import Content
+from gradwalk._evidence.arguments import flatten_outputs
+from gradwalk._evidence.subjects import subjects_of
 from gradwalk._report.report import Report
+from gradwalk._session.prediction import explained
 from gradwalk._torch.compiler import uncompiled
 from gradwalk._trace import Trace, paused, recorder_of
 
@@ -40,31 +33,3 @@ def explain(
     subjects = subjects_of(inputs)
     with paused():
         return Report(explained(roots, subjects, recorder, verify, isinstance(inputs, nn.Module)))
-
-
-def explained(
-    outputs: list[Endpoint],
-    subjects: Sequence[Subject],
-    recorder: C.Recorder | None,
-    verify: bool = False,
-    are_parameters: bool = False,
-    whole: bool = False,
-    honours_comments: bool = True,
-) -> Content:
-    evidence = Evidence(outputs, subjects, recorder, whole)
-    diagnosis = Diagnosis(evidence)
-    draft = Draft("parameter" if are_parameters else "input", is_audit=False)
-    draft.honours_comments = honours_comments
-    verdicts = diagnosis.verdicts(verify)
-    verdicts = one_pass.with_failures(draft, evidence, verdicts, C.Demand.GRAD_OF_INPUTS)
-    if are_parameters:
-        one_pass.warn_of_idle_terms(draft, evidence, list(range(len(subjects))))
-    for index, verdict in enumerate(verdicts):
-        subject = subjects[index]
-        label = subject.name
-        if not subject.is_named:
-            home = Case(evidence, index).home if verdict.cause else None
-            label += f" ({home.name if home else described(subject.value)})"
-        draft.add(subject, verdict, label)
-    draft.notes += diagnosis.notes
-    return draft.finish()

@@ -51,7 +51,7 @@ def counted(
     kernels: Iterable[str] | None = None,
 ) -> Memory:
     """`kernels` are those of CUDA's that stood in on the meta device; None if none could."""
-    recording = Recording(recorder, [], []) if recorder else None
+    recording = Recording(recorder) if recorder else None
     ran = [m for ref in (recording.modules if recording else ()) if (m := ref()) is not None]
     models = outermost([model, *(m for m in ran if m is not model)] if model is not None else ran)
     count = C.MemoryShares(outputs, _weights(models), recording.query if recording else None)

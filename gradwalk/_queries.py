@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from gradwalk._evidence.arguments import ENDPOINT, Endpoint, flatten_outputs, parse_inputs
 from gradwalk._extension.load import C
+from gradwalk._frameworks.fsdp import any_in_fsdp
 from gradwalk._torch.compiler import uncompiled
-from gradwalk._torch.distributed import any_in_fsdp
 
 
 class HiddenGraphWarning(UserWarning):

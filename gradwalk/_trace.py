@@ -35,6 +35,7 @@ class Trace:
         self._checking: C.Checking | None = None
         self._recorder: C.Recorder | None = None
         self._thread = 0
+        self._is_shared = True  # calls that are given no trace may take this one
 
     @property
     def ops(self) -> int:
@@ -102,14 +103,19 @@ class CheckingTrace(Trace):
 class RollingTrace(CheckingTrace):
     """For a loop of any length: when it is full, it starts again empty, on the same threads."""
 
-    def __init__(self, max_ops: int) -> None:
+    def __init__(self, max_ops: int, is_shared: bool) -> None:
         super().__init__(max_ops)
+        self._is_shared = is_shared
         self._threads_left: set[int] = set()
 
     @property
     def recorder(self) -> C.Recorder:
         assert self._recorder is not None
         return self._recorder
+
+    @property
+    def has_begun(self) -> bool:
+        return self._recorder is not None
 
     def leave_thread(self) -> None:
         """Until `return_to_thread`, the ops of the calling thread cost what they would untraced."""
@@ -160,7 +166,7 @@ def trace(max_ops: int = DEFAULT_MAX_OPS) -> Trace:
 def recorder_of(given: object) -> C.Recorder | None:
     """The recorder behind a `trace=` argument, where None means this thread's newest open trace."""
     if given is None:
-        mine = [each for each in _open if each._thread == threading.get_ident()]
+        mine = [each for each in _open if each._is_shared and each._thread == threading.get_ident()]
         return mine[-1]._recorder if mine else None
     if not isinstance(given, Trace):
         raise TypeError(

@@ -8,9 +8,9 @@ from gradwalk._causes.decide import Diagnosis
 from gradwalk._evidence.arguments import flatten_outputs, requires_grad
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.subjects import Subject, subjects_of
-from gradwalk._explain import explained
 from gradwalk._report.names import Folder, counted
 from gradwalk._report.report import Report
+from gradwalk._session.prediction import explained
 from gradwalk._torch.compiler import uncompiled
 from gradwalk._trace import Trace, paused, recorder_of
 

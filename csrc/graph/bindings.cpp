@@ -5,9 +5,6 @@
 
 #include "../gil.h"
 #include "arguments.h"
-#include "backward_probe.h"
-#include "delivery_probe.h"
-#include "gradient_sink.h"
 #include "graph_query.h"
 #include "module_parameters.h"
 
@@ -24,12 +21,6 @@ std::array<py::handle, 3> hidden_by_members;
 py::handle& member(HiddenBy value) {
   return hidden_by_members[static_cast<size_t>(value)];
 }
-
-/// Where a gradient ended in a probed pass.
-struct Ending {
-  std::optional<NodeInfo> node;
-  bool awaits_factor;
-};
 
 py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle names) {
   check_same_transform(outputs, inputs, names);
@@ -59,17 +50,6 @@ py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle name
   return py::make_tuple(answers, member(checkpoint                 ? HiddenBy::Checkpoint
                                         : result.stale_accumulator ? HiddenBy::StaleAccumulator
                                                                    : HiddenBy::Nothing));
-}
-
-std::vector<Ending> endings(const BackwardProbe& probe, const py::list& inputs) {
-  const auto blames = probe.blame();
-  std::vector<Ending> found;
-  for (const Target& target : targets_of(inputs, py::none())) {
-    const uint32_t port = probe.graph().port_of(target.edge);
-    const auto one = port == kNone ? BackwardProbe::Blame{} : blames[port];
-    found.push_back({describe(probe.graph(), one.vertex), one.awaits_factor});
-  }
-  return found;
 }
 
 }  // namespace
@@ -177,35 +157,6 @@ void bind_graph(py::module_& module) {
            })
       .def("facts", &GraphQuery::facts)
       .def("trained_by", &GraphQuery::trained_by);
-
-  py::class_<BackwardProbe>(module, "BackwardProbe", py::module_local())
-      .def(py::init(
-          [](const GraphQuery& self, bool watch) { return new BackwardProbe(self.graph, watch); }))
-      .def("finish", &BackwardProbe::finish)
-      .def("endings", &endings);
-  py::class_<GradientSink>(module, "GradientSink", py::module_local())
-      .def(py::init([](const py::list& inputs, py::function look) {
-        return new GradientSink(targets_of(inputs, py::none()), std::move(look));
-      }))
-      .def("finish", &GradientSink::finish);
-  py::class_<Ending>(module, "Ending", py::module_local())
-      .def_readonly("node", &Ending::node)
-      .def_readonly("awaits_factor", &Ending::awaits_factor);
-
-  py::class_<DeliveryProbe>(module, "DeliveryProbe", py::module_local())
-      .def(py::init([](const GraphQuery& query, bool makes_flags) {
-        return new DeliveryProbe(query.graph, makes_flags);
-      }))
-      .def("finish",
-           [](DeliveryProbe& self) {
-             py::list flags;
-             for (const at::Tensor& flag : self.finish()) flags.append(internals::wrap(flag));
-             return flags;
-           })
-      .def("correct",
-           [](const DeliveryProbe& self, GraphQuery& query, const std::vector<bool>& flags) {
-             query.correct(self.deliveries(flags));
-           });
 }
 
 }  // namespace gradwalk

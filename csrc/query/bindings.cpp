@@ -78,6 +78,7 @@ void bind_facts(py::module_& module) {
       .def_readonly("inference", &OpInfo::inference)
       .def_readonly("engine", &OpInfo::engine)
       .def_readonly("is_discrete", &OpInfo::is_discrete)
+      .def_readonly("is_boolean", &OpInfo::is_boolean)
       .def_readonly("is_cut", &OpInfo::is_cut)
       .def_readonly("creates_graph", &OpInfo::creates_graph)
       .def_readonly("has_zero_derivative", &OpInfo::has_zero_derivative)
@@ -124,10 +125,9 @@ void bind_queries(py::module_& module) {
 
   py::class_<TraceQuery>(module, "TraceQuery", py::module_local())
       .def(py::init<std::shared_ptr<Recorder>, const py::list&, const py::list&>())
-      .def("follow_numbers",
-           [](TraceQuery& self, FrameLinks shown, FrameLinks possible) {
-             self.follow_numbers({std::move(shown), std::move(possible)});
-           })
+      .def("follow_numbers", &TraceQuery::follow_numbers)
+      .def("about", &TraceQuery::about)
+      .def("site_of_grad_change", &TraceQuery::site_of_grad_change)
       .def("focus", &TraceQuery::focus)
       .def("inputs_behind_outputs", &TraceQuery::inputs_behind_outputs)
       .def("forward_op", &TraceQuery::forward_op)
@@ -145,6 +145,8 @@ void bind_queries(py::module_& module) {
       .def("site", [](const TraceQuery& self, Id number) { return self.sites()[number]; })
       .def("frame",
            [](const TraceQuery& self, Id number) { return self.sites().frames.at(number); })
+      .def("caller_of",
+           [](const TraceQuery& self, Id module) { return maybe(self.sites().callers.at(module)); })
       .def("gap", &TraceQuery::gap)
       .def("last_number_entry",
            [](const TraceQuery& self) { return maybe(self.feeders().last_number_entry); })

@@ -3,11 +3,8 @@
 
 #include "../bindings.h"
 #include "../graph/arguments.h"
-#include "../graph/cancellation_probe.h"
-#include "../graph/finite_probe.h"
 #include "../graph/held_graph.h"
 #include "../graph/missing_formulas.h"
-#include "../graph/zero_signs.h"
 #include "fault_search.h"
 
 namespace gradwalk {
@@ -66,49 +63,6 @@ void bind_obstacles(py::module_& module) {
 }
 
 void bind_finiteness(py::module_& module) {
-  py::class_<FiniteChecks, std::shared_ptr<FiniteChecks>>(module, "FiniteChecks",
-                                                          py::module_local())
-      .def(py::init([](const py::list& tensors) {
-        auto checks = std::make_shared<FiniteChecks>();
-        for (size_t i = 0; i < tensors.size(); ++i) {
-          if (internals::is_tensor(tensors[i])) checks->check(i, internals::unpack(tensors[i]));
-        }
-        return checks;
-      }))
-      .def("unread",
-           [](FiniteChecks& self) {
-             py::list tensors;
-             for (const at::Tensor& each : self.unread()) tensors.append(internals::wrap(each));
-             return tensors;
-           })
-      .def("found", &FiniteChecks::found)
-      .def("resolve", &FiniteChecks::resolve)
-      .def("non_finite", [](const FiniteChecks& self) {
-        py::dict found;
-        const auto results = self.found() ? self.results() : std::vector<NonFinite>();
-        for (size_t key = 0; key < results.size(); ++key) {
-          if (results[key] % FiniteChecks::kUnchecked) found[py::int_(key)] = results[key];
-        }
-        return found;
-      });
-  module.def("ban_kernels", [](bool is_banned) { FiniteChecks::are_kernels_banned = is_banned; });
-
-  py::class_<GradientOrigin>(module, "GradientOrigin", py::module_local())
-      .def_readonly("node", &GradientOrigin::node)
-      .def_readonly("consumer", &GradientOrigin::consumer)
-      .def_readonly("made", &GradientOrigin::made)
-      .def_readonly("by_hook", &GradientOrigin::by_hook)
-      .def_readonly("is_half", &GradientOrigin::is_half)
-      .def_readonly("saved_non_finite", &GradientOrigin::saved_non_finite)
-      .def_readonly("inputs", &GradientOrigin::inputs);
-  py::class_<FiniteProbe>(module, "FiniteProbe", py::module_local())
-      .def(py::init([](const GraphQuery& query) { return new FiniteProbe(query.graph); }))
-      .def("finish", &FiniteProbe::finish)
-      .def("checks", &FiniteProbe::checks)
-      .def("origins", [](const FiniteProbe& self, const GraphQuery& query, const py::list& inputs) {
-        return self.checks()->found() ? self.origins(query.ports_of(inputs))
-                                      : std::vector<GradientOrigin>();
-      });
   py::class_<ValueOrigin>(module, "ValueOrigin", py::module_local())
       .def_readonly("op", &ValueOrigin::op)
       .def_readonly("made", &ValueOrigin::made)
@@ -116,32 +70,6 @@ void bind_finiteness(py::module_& module) {
       .def_readonly("use", &ValueOrigin::use)
       .def_readonly("nan_maker", &ValueOrigin::nan_maker)
       .def_readonly("nan_maker_got", &ValueOrigin::nan_maker_got);
-}
-
-void bind_zeros(py::module_& module) {
-  py::class_<CancellationProbe>(module, "CancellationProbe", py::module_local())
-      .def(py::init([](const GraphQuery& query, const std::vector<uint32_t>& suspects) {
-        return new CancellationProbe(query.graph, suspects);
-      }))
-      .def("finish", &CancellationProbe::finish)
-      .def("cancelled", &CancellationProbe::cancelled)
-      .def("blame",
-           [](const CancellationProbe& self, const GraphQuery& query, const py::list& inputs) {
-             const std::vector<uint32_t> blamed = self.blame();
-             std::vector<std::optional<NodeInfo>> nodes;
-             for (const uint32_t port : query.ports_of(inputs))
-               nodes.push_back(describe(*query.graph, port == kNone ? kNone : blamed.at(port)));
-             return nodes;
-           });
-  module.def("has_float16", [](const GraphQuery& query) { return has_float16(*query.graph); });
-  module.def("saved_factors", [](const GraphQuery& query, const NodeInfo& node) {
-    const uint32_t vertex = query.graph->vertex_of(reinterpret_cast<const Node*>(node.address));
-    py::list factors;
-    if (vertex == kNone) return factors;
-    for (const at::Tensor& factor : saved_factors((*query.graph)[vertex]))
-      factors.append(internals::wrap(factor.tensor_data()));
-    return factors;
-  });
 }
 
 void bind_warnings(py::module_& module) {
@@ -174,7 +102,6 @@ void bind_warnings(py::module_& module) {
 void bind_failures(py::module_& module) {
   bind_obstacles(module);
   bind_finiteness(module);
-  bind_zeros(module);
   bind_warnings(module);
 }
 

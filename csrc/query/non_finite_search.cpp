@@ -5,7 +5,7 @@
 namespace gradwalk::trace {
 namespace {
 
-constexpr NonFinite kNotChecked = FiniteChecks::kUnchecked;
+constexpr NonFinite kNotChecked = ValueChecks::kUnchecked;
 
 }  // namespace
 

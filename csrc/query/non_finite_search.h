@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "../finite_checks.h"
 #include "../tape/tape.h"
+#include "../values/value_checks.h"
 
 namespace gradwalk::trace {
 

@@ -41,22 +41,14 @@ void NumberLinker::link_escape(const Op& op, Id frame, const Numbers& numbers, C
   if (by_source != entry_by_frame_.end()) paths.link(op.first_value, by_source->second, 1);
   for (const float left : numbers) {
     const auto equal = entry_by_number_.find(left);
-    if (equal == entry_by_number_.end() || is_familiar(left)) continue;
-    const Id entry_frame = sites_[tape_.maker(equal->second).site].near;
-    if (is_possible(entry_frame, frame) || is_possible(kNoId, frame))
+    if (equal != entry_by_number_.end() && !is_familiar(left))
       paths.link(op.first_value, equal->second, 2);
   }
 }
 
-bool NumberLinker::is_possible(Id entry_frame, Id escape_frame) const {
-  const auto found = links_.possible.find(entry_frame);
-  return found != links_.possible.end() &&
-         std::binary_search(found->second.begin(), found->second.end(), escape_frame);
-}
-
 /// The earliest entry wins, so that no cut is skipped which lies between it and a later one.
 void NumberLinker::note_entry(const Op& op, Id value, Id frame, const Numbers& numbers) {
-  if (const auto found = links_.shown.find(frame); found != links_.shown.end()) {
+  if (const auto found = links_.find(frame); found != links_.end()) {
     for (const Id escape : found->second) entry_by_frame_[escape] = value;
   }
   if (op.takes_number && frame != kNoId && sites_[op.site].inner == kNoId) entry_in_call_ = value;

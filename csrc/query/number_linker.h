@@ -8,17 +8,11 @@
 
 namespace gradwalk::trace {
 
-/// For a frame at which Python data entered torch, the frames at which it may have left, in order.
-using FrameLinks = std::unordered_map<Id, std::vector<Id>>;
-
-struct NumberLinks {
-  FrameLinks shown;  ///< by the source code
-  /// The source only leaves it open. Under kNoId are those escapes whose source cannot be read.
-  FrameLinks possible;
-};
+/// For a frame at which Python data entered torch, those at which the source shows that it left.
+using NumberLinks = std::unordered_map<Id, std::vector<Id>>;
 
 /// A link is made because one call did both, because the source code shows it or, least surely,
-/// because the source allows it and the two numbers are equal.
+/// because the two numbers are equal, and unlikely to be so by chance.
 class NumberLinker {
  public:
   NumberLinker(const Tape& tape, const Sites& sites, const NumberLinks& links)
@@ -31,7 +25,6 @@ class NumberLinker {
   using Numbers = c10::SmallVector<float, 2>;
 
   void link_escape(const Op& op, Id frame, const Numbers& numbers, CutSearch& paths);
-  bool is_possible(Id entry_frame, Id escape_frame) const;
   void note_entry(const Op& op, Id value, Id frame, const Numbers& numbers);
 
   const Tape& tape_;

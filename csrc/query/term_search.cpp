@@ -46,10 +46,7 @@ TermSearch::TermSearch(const Tape& tape, const Sites& sites, const std::vector<I
   if (terms.empty()) return;
   drop_straight_through();
   for (const Id value : trained_terms_) set(value, kFeedsTrained);
-  for (Id value = tape.values.size(); value-- > first_;) {
-    if (!has(value, kFeedsTrained)) continue;
-    for (const Id source : sources_of(value)) set(source, kFeedsTrained);
-  }
+  spread_back(kFeedsTrained);
 }
 
 /// A gradient that a layer of the model is run on has become data, as an adversarial example is.
@@ -246,30 +243,65 @@ void TermSearch::add_gradients(const Visit& visit) {
   }
 }
 
-/// Where a summand stands in the loss both with its gradient and without, the line is an estimator
-/// such as `hard - soft.detach() + soft`, and all of its constants are meant.
-void TermSearch::drop_straight_through() {
-  std::vector<Id> lines;
-  for (const IdleTerm& term : terms) {
-    std::vector<Id> stack(term.gradient || term.escape ? 0 : 1, term.value);
-    ska::flat_hash_set<Id> seen;
-    while (!stack.empty() && !has(stack.back(), kSummand)) {
-      const Id value = stack.back();
-      stack.pop_back();
-      for (const Id summand : summands_of(value).value_or(Values())) {
-        if (seen.insert(summand).second) stack.push_back(summand);
-      }
+/// The summand of the loss that this constant is a weighted sum of, or kNoId.
+Id TermSearch::twin_of(Id constant) const {
+  std::vector<Id> stack{constant};
+  ska::flat_hash_set<Id> seen;
+  while (!stack.empty() && !has(stack.back(), kSummand)) {
+    const Id value = stack.back();
+    stack.pop_back();
+    for (const Id summand : summands_of(value).value_or(Values())) {
+      if (seen.insert(summand).second) stack.push_back(summand);
     }
-    if (!stack.empty()) lines.push_back(tape_.ops[term.added].site);
   }
+  return stack.empty() ? kNoId : stack.back();
+}
+
+/// Whether a constant is made only from what an estimator is made from. All is made from the
+/// parameters, so those count only for a step function of them.
+bool TermSearch::is_hard_part(Id constant) const {
+  std::vector<Id> stack{constant};
+  ska::flat_hash_set<Id> seen;
+  bool has_step = false, has_parameter = false;
+  while (!stack.empty()) {
+    const Id value = stack.back();
+    stack.pop_back();
+    if (has(value, kTrains)) {
+      if (!has(value, kFeedsEstimator)) return false;
+      has_parameter |= has(value, kParameter) && !has(value, kSummand);
+      continue;
+    }
+    has_step |= tape_.values[value].discrete || has_zero_derivative(tape_, tape_.maker(value));
+    for (const Id source : sources_of(value)) {
+      if (has(source, kDepends) && seen.insert(source).second) stack.push_back(source);
+    }
+  }
+  return has_step || !has_parameter;
+}
+
+/// Hands a flag on to all that its bearers are computed from.
+void TermSearch::spread_back(Flag flag) {
+  for (Id value = tape_.values.size(); value-- > first_;) {
+    if (!has(value, flag)) continue;
+    for (const Id source : sources_of(value)) set(source, flag);
+  }
+}
+
+/// A summand that stands in the loss both with its gradient and without is an estimator, as `soft`
+/// is in `hard - soft.detach() + soft`. Both constants are then meant.
+void TermSearch::drop_straight_through() {
+  ska::flat_hash_set<Id> twins;
+  for (const IdleTerm& term : terms) {
+    const Id soft = term.gradient || term.escape ? kNoId : twin_of(term.value);
+    if (soft == kNoId) continue;
+    set(soft, kFeedsEstimator);
+    twins.insert(term.value);
+  }
+  if (!twins.empty()) spread_back(kFeedsEstimator);
   const auto is_meant = [&](const IdleTerm& term) {
-    const Id site = tape_.ops[term.added].site;
-    return !term.gradient && std::any_of(lines.begin(), lines.end(), [&](Id line) {
-      return line == site || sites_.on_one_line(line, site);
-    });
+    if (twins.empty() || term.gradient || term.escape) return false;
+    return twins.count(term.value) || is_hard_part(term.value);
   };
-  std::sort(lines.begin(), lines.end());
-  lines.erase(std::unique(lines.begin(), lines.end()), lines.end());
   terms.erase(std::remove_if(terms.begin(), terms.end(), is_meant), terms.end());
 
   ska::flat_hash_set<uint64_t> places;

@@ -42,6 +42,7 @@ class TermSearch {
     kSummand = 16,  ///< ... of the loss, with a gradient
     kSeen = 32,
     kFeedsTrained = 64,
+    kFeedsEstimator = 128,
   };
   using Values = c10::SmallVector<Id, 4>;
   struct Visit {
@@ -64,6 +65,9 @@ class TermSearch {
   void take_apart(const std::vector<Id>& roots);
   void add_term(const Visit& visit, Id escape = kNoId);
   void add_gradients(const Visit& visit);
+  Id twin_of(Id constant) const;
+  bool is_hard_part(Id constant) const;
+  void spread_back(Flag flag);
   void drop_straight_through();
 
   const Tape& tape_;

@@ -21,6 +21,7 @@ TraceQuery::TraceQuery(std::shared_ptr<const Recorder> recorder, const py::list&
   const Recorder::Lock held = recorder_->lock();
   tape_ = recorder_->tables().tape.continuation();
   recorded_ops_ = tape_.ops.size();
+  recorded_values_ = tape_.values.size();
   TensorLookup lookup(recorder_->tables(), tape_, recorder_->is_recording());
   for (size_t i = 0; i < roots.size(); ++i) {
     const bool is_whole = lookup.add_output(impl_or_null(outputs[i]), roots[i], outputs_);
@@ -33,6 +34,45 @@ TraceQuery::TraceQuery(std::shared_ptr<const Recorder> recorder, const py::list&
     inputs_.push_back({tensor ? lookup.value_of(tensor) : lookup.value_of(edge),
                        !edge.is_valid() || type_of(*edge.function).kind == Kind::Accumulator});
   }
+}
+
+TraceQuery::TraceQuery(const TraceQuery& other)
+    : recorder_(other.recorder_),
+      tape_(other.tape_),
+      recorded_ops_(other.recorded_ops_),
+      recorded_values_(other.recorded_values_),
+      outputs_(other.outputs_),
+      outputs_are_whole_(other.outputs_are_whole_),
+      value_of_output_(other.value_of_output_) {}
+
+std::unique_ptr<TraceQuery> TraceQuery::about(const py::list& leaves) const {
+  std::vector<const TensorImpl*> tensors;
+  for (const py::handle leaf : leaves) tensors.push_back(impl_or_null(leaf));
+  std::unique_ptr<TraceQuery> query(new TraceQuery(*this));
+  const Recorder::Lock held = recorder_->lock();
+  const TensorTables& tables = recorder_->tables();
+  for (const TensorImpl* tensor : tensors) {
+    const TensorState* state = tables.tensors.find(tensor);
+    Id value = state ? state->value : kNoId;
+    while (value != kNoId && value >= recorded_values_) value = tables.tape.values[value].previous;
+    query->inputs_.push_back({value, true});
+  }
+  return query;
+}
+
+std::optional<Id> TraceQuery::site_of_grad_change(py::handle leaf) const {
+  const at::Tensor& tensor = internals::unpack(leaf);
+  const at::Tensor grad = tensor.grad();
+  const Recorder::Lock held = recorder_->lock();
+  const uintptr_t counter =
+      grad.defined() ? internals::version_counter_of(grad.unsafeGetTensorImpl()) : 0;
+  for (size_t i = tape_.writes.size(); counter && i-- > 0;) {
+    const Op& op = tape_.ops[tape_.writes[i].op];
+    if (tape_.writes[i].counter == counter &&
+        one_of(plain(tape_.names[op.name]), {"zero", "_foreach_zero", "fill"}))
+      return maybe(op.site);
+  }
+  return maybe(recorder_->site_of_grad_set(tensor.unsafeGetTensorImpl()));
 }
 
 const BackwardScan& TraceQuery::scan() const {
@@ -84,6 +124,7 @@ OpInfo TraceQuery::describe(Id number) const {
               maybe(op.site), maybe(op.call),
               op.grad_off,    op.inference,
               op.engine,      tape_.values[op.first_value].discrete};
+  info.is_boolean = tape_.values[op.first_value].boolean;
   info.has_zero_derivative = has_zero_derivative(tape_, op);
   if (const NodeRun* run = run_of(number))
     info.creates_graph = tape_.passes[run->pass].creates_graph;

@@ -33,6 +33,7 @@ struct OpInfo {
   std::optional<GradModeOffInfo> grad_mode_off;
   bool has_zero_derivative = false;
   bool creates_graph = false;
+  bool is_boolean = false;
 };
 
 /// It sees the trace as it was when the query was made. Every function needs the GIL.
@@ -41,6 +42,10 @@ class TraceQuery {
   TraceQuery(std::shared_ptr<const Recorder> recorder, const py::list& outputs,
              const py::list& inputs);
 
+  /// The same question about other leaves, which are looked up as they were when it was first put.
+  std::unique_ptr<TraceQuery> about(const py::list& leaves) const;
+  /// Where the .grad of a leaf was last filled with zeros or, failing that, assigned to.
+  std::optional<Id> site_of_grad_change(py::handle leaf) const;
   /// Searches again, letting numbers that left torch come back as `links` and the tape suggest.
   void follow_numbers(const NumberLinks& links);
   /// From now on, the question is about this one value in the place of the outputs.
@@ -84,6 +89,8 @@ class TraceQuery {
   bool made_after_trace(const Node& node) const;
 
  private:
+  TraceQuery(const TraceQuery& other);  // without its inputs
+
   struct Input {
     Id value;
     bool is_leaf;
@@ -99,7 +106,7 @@ class TraceQuery {
 
   std::shared_ptr<const Recorder> recorder_;
   Tape tape_;  ///< see Note [Queries only read]
-  Id recorded_ops_;
+  Id recorded_ops_, recorded_values_;
   std::vector<Id> outputs_;
   std::vector<Input> inputs_;
   bool outputs_are_whole_ = true;

@@ -99,8 +99,23 @@ void bind_recorder(py::module_& module) {
       .def("ops", &Recorder::ops)
       .def("ops_of_first_thread", &Recorder::ops_of_first_thread)
       .def("is_truncated", &Recorder::is_truncated)
+      .def("has_run",
+           [](const Recorder& self, const std::string& op) {
+             const Recorder::Lock held = self.lock();
+             const auto& names = self.tables().tape.names;
+             for (size_t i = 0; i < names.size(); ++i) {
+               if (names[i] == op) return true;
+             }
+             return false;
+           })
       .def("has_regions", &Recorder::has_regions)
-      .def("modules", [](const Recorder& self) { return self.sites().modules; });
+      .def(
+          "modules",
+          [](const Recorder& self, size_t start) {
+            const auto& all = self.sites().modules;
+            return std::vector(all.begin() + std::min(start, all.size()), all.end());
+          },
+          py::arg("start") = 0);
 }
 
 void bind_regions(py::module_& module) {
@@ -154,15 +169,6 @@ void bind_recording(py::module_& module) {
   });
   module.def("note_no_grad_block", [](int change) {
     tell_listeners([&](Recorder& trace) { trace.note_no_grad_block(change); });
-  });
-
-  module.def("frame_variables", [](py::handle frame) {
-    if (!PyFrame_Check(frame.ptr())) throw py::type_error("expected a frame");
-    return variables_of(reinterpret_cast<PyFrameObject*>(frame.ptr()));
-  });
-  module.def("call_unprofiled", [](const py::function& function, const py::args& arguments) {
-    const NotProfiled guard;
-    return function(*arguments);
   });
 }
 

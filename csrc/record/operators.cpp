@@ -79,6 +79,10 @@ Operator* Operators::find(const at::RecordFunction& record, Tape& tape) {
   op.checks_updates = op.kind == OpKind::Compute && !moves_by_index(name);
   op.checks_reads = (op.kind == OpKind::Compute && name != "embedding") || is_cast(name) ||
                     op.kind == OpKind::Escape || rearrangement_of(name) == Rearrangement::Join;
+  // What these are given is still being written by a collective.
+  if (one_of(name, {"wait_tensor", "_wrap_tensor_autograd"}))
+    op.checks_reads = op.checks_updates = false;
+  if (name.find("add") != name.npos) op.beta = schema->argumentIndexWithName("beta").value_or(-1);
   for (const c10::Argument& argument : schema->arguments()) {
     op.arguments.push_back(access_to(argument, op.arguments.size(), name, op.kind));
   }

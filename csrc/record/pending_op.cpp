@@ -57,6 +57,12 @@ void PendingOp::start(const Target& target, const Operator& what, const at::Reco
   for (size_t i = 0; i < std::min(values.size(), what.arguments.size()); ++i) {
     if (what.arguments[i] != Access::ShapeOnly) collect(target, values[i], what.arguments[i], -1);
   }
+  const bool ignores_first = what.beta >= 0 && what.beta < static_cast<int>(values.size()) &&
+                             values[what.beta].isScalar() && values[what.beta].toScalar().equal(0);
+  if (ignores_first && !arguments_.empty()) {
+    arguments_[0].read = {Role::Structure, arguments_[0].read.value()};
+    arguments_[0].given = nullptr;
+  }
   op_ = target.thread.begin_op(what.kind, what.name, site);
   op_.takes_number = takes_number_;
   operator_ = &what;
@@ -92,7 +98,7 @@ void PendingOp::collect(const Target& target, const c10::IValue& value, Access a
   }
 }
 
-void PendingOp::check_arguments(FiniteChecks& checks) const {
+void PendingOp::check_arguments(ValueChecks& checks) const {
   for (const Argument& argument : arguments_) {
     const bool is_wanted = argument.access == Access::Updates
                                ? operator_->checks_updates

@@ -1,7 +1,7 @@
 /// An operator between its start, when its arguments can be read, and its end.
 #pragma once
 
-#include "../finite_checks.h"
+#include "../values/value_checks.h"
 #include "tensor_tracker.h"
 
 namespace gradwalk::trace {
@@ -31,7 +31,7 @@ class PendingOp {
 
   void start(const Target& target, const Operator& what, const at::RecordFunction& record, Id site);
   /// Call after `start`, with no lock held, while the record's inputs are still there.
-  void check_arguments(FiniteChecks& checks) const;
+  void check_arguments(ValueChecks& checks) const;
   void finish(const Target& target, const at::RecordFunction& record);
   void clear();
 

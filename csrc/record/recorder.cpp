@@ -179,7 +179,7 @@ void Recorder::note_node_run(const Node& node) {
   if (tape.runs.size() > 2 * max_ops_) count_ops(max_ops_ + 1);
 }
 
-/// A FiniteProbe sees more of an ordinary backward pass, for less. An optimizer's update only
+/// An EdgeProbe sees more of an ordinary backward pass, for less. An optimizer's update only
 /// spreads what the gradients hold.
 bool Recorder::wants_checks(const Op& op) const {
   const Checking checking = checking_;
@@ -313,6 +313,16 @@ void Recorder::note_requires_grad(const TensorImpl* tensor) {
   record_at(locate(), [&](RecordedThread& thread, Id site) {
     tracker_.note_requires_grad(thread, tensor, site);
   });
+}
+
+void Recorder::note_grad_set(const TensorImpl* tensor) {
+  const Id site = locate();
+  if (site != SiteLocator::kCompiling && is_recording()) grad_sets_[tensor] = site;
+}
+
+Id Recorder::site_of_grad_set(const TensorImpl* tensor) const {
+  const auto found = grad_sets_.find(tensor);
+  return found == grad_sets_.end() ? kNoId : found->second;
 }
 
 void Recorder::note_swap(const TensorImpl* old, const TensorImpl* fresh, py::handle module) {

@@ -33,6 +33,8 @@ class Recorder {
   Lock lock() const { return Lock(mutex_); }
   const TensorTables& tables() const { return tables_; }
   const Sites& sites() const { return locator_.sites(); }
+  /// Where its .grad was last assigned to, or kNoId. Needs the GIL.
+  Id site_of_grad_set(const TensorImpl* tensor) const;
   bool is_open() const { return !closed_; }
   bool is_truncated() const { return truncated_; }
   bool is_recording() const { return !closed_ && !truncated_; }
@@ -46,7 +48,7 @@ class Recorder {
   /// By value. Tracing alone launches no kernel, so values are checked only on request.
   enum class Checking : uint8_t { Nothing, ExceptUpdates, Everything };
   void set_checking(Checking checking) { checking_ = checking; }
-  const std::shared_ptr<FiniteChecks>& checks() const { return checks_; }
+  const std::shared_ptr<ValueChecks>& checks() const { return checks_; }
 
   // The life of a trace. `close` and `report_full` need the GIL.
   void begin_thread();
@@ -83,6 +85,7 @@ class Recorder {
   /// Call before a tensor's requires_grad or data is set.
   void note_tensor(const TensorImpl* tensor);
   void note_requires_grad(const TensorImpl* tensor);
+  void note_grad_set(const TensorImpl* tensor);
   void note_swap(const TensorImpl* old, const TensorImpl* fresh, py::handle module);
   void note_replica(py::handle replica, py::handle original);
   void note_grad_mode_off(bool bare);
@@ -126,12 +129,13 @@ class Recorder {
   std::atomic<bool> closed_ = false, truncated_ = false, has_on_full_;
   std::atomic<bool> missed_compiled_code_ = false, missed_transform_ = false, has_regions_ = false;
   std::atomic<Checking> checking_ = Checking::Nothing;
-  const std::shared_ptr<FiniteChecks> checks_ = std::make_shared<FiniteChecks>();
+  const std::shared_ptr<ValueChecks> checks_ = std::make_shared<ValueChecks>();
 
   // Guarded by the GIL.
   SiteLocator locator_;
   py::object on_full_;
   ska::flat_hash_map<std::string, FunctionRole> roles_by_name_;
+  ska::flat_hash_map<const TensorImpl*, Id> grad_sets_;
 
   // Guarded by the mutex.
   mutable std::mutex mutex_;

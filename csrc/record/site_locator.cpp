@@ -123,12 +123,18 @@ Id SiteLocator::module_number(py::handle module) {
   py::object weak = weak_reference(module);
   if (!weak) return kNoId;
   sites_.modules.push_back(std::move(weak));
+  sites_.callers.push_back(kNoId);
   return module_numbers_[module.ptr()] = sites_.modules.size() - 1;
 }
 
 void SiteLocator::note_replica(py::handle replica, py::handle original) {
   Replica pair{weak_reference(replica), weak_reference(original)};
   if (pair.replica && pair.original) replicas_[replica.ptr()] = std::move(pair);
+}
+
+StackFrame SiteLocator::users_frame_above(StackFrame frame) {
+  while (frame && owner_of(frame.code()) != Owner::User) frame = frame.caller();
+  return frame;
 }
 
 Id SiteLocator::locate(StackFrame frame) {
@@ -145,6 +151,7 @@ Id SiteLocator::locate(StackFrame frame) {
       const Id module = module_number(frame.first_argument("self"));
       if (site.module == kNoId) site.module = module;
       wants_module = sites_.modules.size() > known;
+      if (wants_module) sites_.callers[module] = frame_number(users_frame_above(frame));
     } else if (owner == Owner::Plumbing && site.near == kNoId) {
       via = frame;
       if (!inner) inner = frame;

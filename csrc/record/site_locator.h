@@ -60,6 +60,7 @@ class SiteLocator {
     return frame ? frame_number(frame.code(), frame.offset()) : kNoId;
   }
   static int line_at(Code& code, int offset);
+  StackFrame users_frame_above(StackFrame frame);
   Id site_number(const Site& site);
 
   Owners owners_;

@@ -76,7 +76,7 @@ inline Value first_value(bool grad, bool discrete = false) {
 
 /// A value into which the tensor's `previous` one flows.
 inline Value next_value(Id previous, bool grad, const TensorImpl* tensor) {
-  return {kNoId, previous, kNoId, true, grad, is_discrete(tensor)};
+  return {kNoId, previous, kNoId, true, grad, is_discrete(tensor), tensor->dtype() == at::kBool};
 }
 
 }  // namespace gradwalk::trace

@@ -2,37 +2,13 @@
 
 #include <opcode.h>
 
+#include "../method_hook.h"
 #include "threads.h"
-
-// Note [Hooks that Python cannot see]
-// torch.compile and __torch_function__ recognise Tensor.data and its like by identity, so replacing
-// those attributes would change what programs do. Each descriptor therefore stays, and only the C
-// function that it points to is exchanged.
 
 namespace gradwalk::trace {
 namespace {
 
-template <class Definition>
-struct Hook {
-  Definition** slot = nullptr;
-  Definition* original = nullptr;
-  Definition ours{};
-
-  /// Returns the copy of the definition that now stands in its place, to be edited.
-  Definition& install(Definition** where) {
-    if (*where != &ours) {
-      original = *(slot = where);
-      ours = *original;
-      *slot = &ours;
-    }
-    return ours;
-  }
-  void remove() {
-    if (slot && *slot == &ours) *slot = original;
-  }
-};
-
-Hook<PyGetSetDef> data_hook, requires_grad_hook;
+Hook<PyGetSetDef> data_hook, requires_grad_hook, grad_hook;
 Hook<PyMethodDef> requires_grad_method_hook, tolist_hook, numpy_hook, storage_hook, data_ptr_hook;
 Hook<PyMethodDef> dlpack_hooks[2];
 
@@ -75,6 +51,12 @@ int set_data(PyObject* self, PyObject* value, void* closure) {
                  });
 }
 
+int set_grad(PyObject* self, PyObject* value, void* closure) {
+  return observe(
+      nothing, [&] { return grad_hook.original->set(self, value, closure); },
+      [&](Recorder& recorder, int) { recorder.note_grad_set(impl_of(self)); });
+}
+
 template <class Call>
 auto observe_requires_grad(PyObject* self, Call call) {
   return observe([&](Recorder& recorder) { recorder.note_tensor(impl_of(self)); }, call,
@@ -85,12 +67,6 @@ template <class Call>
 PyObject* observe_escape(PyObject* self, const char* name, Call call) {
   return observe(nothing, call,
                  [&](Recorder& recorder, PyObject*) { recorder.note_escape(name, impl_of(self)); });
-}
-
-PyObject* call_with_keywords(const Hook<PyMethodDef>& hook, PyObject* self, PyObject* args,
-                             PyObject* kwargs) {
-  const auto method = reinterpret_cast<void (*)()>(hook.original->ml_meth);
-  return reinterpret_cast<PyCFunctionWithKeywords>(method)(self, args, kwargs);
 }
 
 int set_requires_grad(PyObject* self, PyObject* value, void* closure) {
@@ -184,22 +160,6 @@ PyGetSetDef* hook_property(Hook<PyGetSetDef>& hook, const char* name) {
   return &hook.install(&reinterpret_cast<PyGetSetDescrObject*>(property)->d_getset);
 }
 
-/// Where a method or function that is written in C keeps its definition; else null.
-PyMethodDef** definition_of(PyObject* callable) {
-  if (Py_IS_TYPE(callable, &PyMethodDescr_Type))
-    return &reinterpret_cast<PyMethodDescrObject*>(callable)->d_method;
-  return PyCFunction_Check(callable) ? &reinterpret_cast<PyCFunctionObject*>(callable)->m_ml
-                                     : nullptr;
-}
-
-template <class Function>
-void hook_call(Hook<PyMethodDef>& hook, PyObject* callable, int convention, Function function) {
-  PyMethodDef** slot = definition_of(callable);
-  if (!slot || (*slot)->ml_flags != convention) return;
-  hook.install(slot).ml_meth =
-      reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
-}
-
 }  // namespace
 
 void install_tensor_hooks() {
@@ -209,6 +169,7 @@ void install_tensor_hooks() {
   }
   if (PyGetSetDef* flag = hook_property(requires_grad_hook, "requires_grad"))
     flag->set = set_requires_grad;
+  if (PyGetSetDef* grad = hook_property(grad_hook, "grad")) grad->set = set_grad;
   constexpr int kKeywords = METH_VARARGS | METH_KEYWORDS;
   const auto method = internals::tensor_descriptor;
   hook_call(requires_grad_method_hook, method("requires_grad_"), kKeywords, call_requires_grad);
@@ -223,7 +184,7 @@ void install_tensor_hooks() {
 }
 
 void remove_tensor_hooks() {
-  for (auto* hook : {&data_hook, &requires_grad_hook}) hook->remove();
+  for (auto* hook : {&data_hook, &requires_grad_hook, &grad_hook}) hook->remove();
   for (auto* hook :
        {&requires_grad_method_hook, &numpy_hook, &tolist_hook, &storage_hook, &data_ptr_hook})
     hook->remove();

@@ -48,6 +48,8 @@ struct Sites {
   std::vector<Frame> frames;
   /// Weak references to every module that was running during some op.
   std::vector<py::object> modules;
+  /// By module: the user's frame that it was first called from, or kNoId.
+  std::vector<Id> callers;
 
   Site operator[](Id site) const { return site == kNoId ? Site{} : sites.at(site); }
 

@@ -85,6 +85,7 @@ struct Value {
   bool continues = false;  ///< `previous` flows into this one: it was not simply overwritten
   bool grad = false;       ///< see Note [Values inside a Function]
   bool discrete = false;   ///< integer or boolean
+  bool boolean = false;
 };
 
 constexpr uint32_t kMaxNames = 1 << 19;

@@ -1,11 +1,7 @@
 // Parsing torch's headers is most of a build, so the sources are compiled as one unit for each core
 // of a small machine.
-#include "../finite_checks.cpp"
 #include "../graph/arguments.cpp"
-#include "../graph/backward_probe.cpp"
 #include "../graph/bindings.cpp"
-#include "../graph/delivery_probe.cpp"
-#include "../graph/finite_probe.cpp"
 #include "../graph/function_role.cpp"
 #include "../graph/graph.cpp"
 #include "../graph/graph_query.cpp"
@@ -17,6 +13,11 @@
 #include "../graph/saved_tensors.cpp"
 #include "../graph/walk.cpp"
 #include "../module.cpp"
+#include "../probe/bindings.cpp"
+#include "../probe/edge_probe.cpp"
+#include "../probe/endings.cpp"
+#include "../probe/engine_hook.cpp"
+#include "../probe/origins.cpp"
 #include "../query/bindings.cpp"
 #include "../saved_variables.cpp"
 #include "../torch_internals.cpp"

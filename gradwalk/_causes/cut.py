@@ -7,10 +7,9 @@ import functools
 import itertools
 
 from gradwalk._causes.verdict import Verdict, label
+from gradwalk._evidence import source
 from gradwalk._evidence.trace import Op, Recording
 from gradwalk._report.finding import Cause, Place
-
-IF_MEANT = "If the cut is meant, freeze what lies before it."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Cut:
 
     @functools.cached_property
     def line(self) -> list[Op]:
-        """The ops of the path that are on the cut's own line, as in `h.detach().numpy()`."""
+        """The ops of the path that are in the cut's own statement, as in `h.detach().numpy()`."""
         first = self.op.site.nearest
         return list(itertools.takewhile(lambda op: _continues(first, op.site.nearest), self.path))
 
@@ -42,25 +41,27 @@ class Cut:
         variant: str,
         more: str = "",
         op: Op | None = None,
+        may_be_meant: bool = False,
     ) -> Verdict:
         """`through` completes the usual reason, and `op` is the one to blame, if not the first."""
         only = "only " if self.is_only else ""
-        reason = f"Everything before this line feeds the output {only}through {through}. {more}"
+        passage = f"{only}through {through}. {more}".strip()
         op, first = op or self.op, self.op
         is_spelt = first.name in ("detach", "data") and not first.site.hides(first.name)
         if op is not first and is_spelt:
             fix += f" Remove the .{label(first).lstrip('.')} before it too."
         if flat := next((each for each in self.line if each.has_zero_derivative), None):
             fix = (
-                f"{fix.removesuffix(IF_MEANT).strip()} The derivative of {label(flat)} is zero, so "
+                f"{fix} The derivative of {label(flat)} is zero, so "
                 "pass the gradient straight through it, with `x + (hard - x).detach()`."
             )
-        return Verdict(cause, reason.strip(), fix, op.site, label(op), variant=variant)
+        reason = f"Everything before this line feeds the output {passage}"
+        verdict = Verdict(cause, reason, fix, op.site, label(op), variant=variant, passage=passage)
+        return dataclasses.replace(verdict, may_be_meant=may_be_meant and not flat)
 
 
 def _continues(first: Place | None, other: Place | None) -> bool:
-    """The same line, or one more call of a method chain that has been broken across lines."""
     if first is None or other is None or first == other:
         return first == other
-    is_near = first.file == other.file and 0 < other.line - first.line < 5
-    return is_near and other.source.startswith(".")
+    statement = source.statement_at(first)
+    return statement is not None and statement is source.statement_at(other)

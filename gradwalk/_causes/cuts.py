@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from gradwalk._causes.cut import IF_MEANT, Cut
+from gradwalk._causes.cut import Cut
 from gradwalk._causes.verdict import Verdict, at, label
 from gradwalk._evidence import source
 from gradwalk._evidence.case import Case
@@ -104,7 +104,7 @@ def _block_of(op: Op) -> Site | None:
 def followed_by(first: Verdict, later: Sequence[Verdict]) -> Verdict:
     if not later:
         return first
-    notes, fixes, last = [], [_without_if_meant(first)], first
+    notes, fixes, last = [], [first.fix or ""], first
     for index, each in enumerate(later[:_MOST_LISTED]):
         which = "A further" if index else "A second"
         notes.append(f"{which} cut follows: {each.cause}, by {each.op}{at(each.site)}.")
@@ -112,21 +112,16 @@ def followed_by(first: Verdict, later: Sequence[Verdict]) -> Verdict:
         if not (each.site.package and last.site.package and each.site.place == last.site.place):
             is_here = each.site.nearest == last.site.nearest
             where = " on the same line" if is_here else at(each.site, quote=False)
-            fixes.append(f"Then,{where}: {_without_if_meant(each)}")
+            fixes.append(f"Then,{where}: {each.fix}")
         last = each
     if len(later) > _MOST_LISTED:
         notes.append("More cuts follow those.")
         fixes.append("Then ask again, for the cuts that remain.")
-    fixes += [IF_MEANT] if (first.fix or "").endswith(IF_MEANT) else []
     return dataclasses.replace(
         first.noting(*notes),
         fix=" ".join(fixes),
         has_later_cut=any(each.site.nearest != first.site.nearest for each in later),
     )
-
-
-def _without_if_meant(verdict: Verdict) -> str:
-    return (verdict.fix or "").removesuffix(IF_MEANT).strip()
 
 
 def _for_the_caller(verdict: Verdict) -> Verdict:

@@ -5,22 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from gradwalk._causes.verdict import Verdict
 from gradwalk._evidence.subjects import Subject
+from gradwalk._frameworks.ddp import averaged_by, wrappers_in
 from gradwalk._report.names import counted
 
 
 def advice(model: nn.Module, parameters: list[Subject], verdicts: Sequence[Verdict]) -> list[str]:
-    ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+    ddp = next(iter(wrappers_in(model)), None)
     if ddp is None:
         return []
-    waited_for = {
-        id(p)
-        for name, p in ddp.module.named_parameters()
-        if p.requires_grad and name not in ddp.parameters_to_ignore
-    }
+    waited_for = averaged_by(ddp)
     statuses = [
         v.status for s, v in zip(parameters, verdicts, strict=False) if id(s.held) in waited_for
     ]

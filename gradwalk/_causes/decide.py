@@ -92,8 +92,9 @@ class Diagnosis:
             self.notes.append(note)
             evidence.engine_error = str(why.__cause__ or "")
             # Of outputs without a graph the engine would have nothing to add.
-            notes = [note] if any(map(requires_grad, evidence.outputs)) else []
-            return [self.decide(Case(evidence, index)).noting(*notes) for index in indices]
+            note *= any(map(requires_grad, evidence.outputs))
+            verdicts = [self.decide(Case(evidence, index)) for index in indices]
+            return [dataclasses.replace(verdict, unverified=note) for verdict in verdicts]
         verdicts = [self.decide(Case(evidence, index, observed.get(index))) for index in indices]
         for index in observed:
             verdicts[index] = dataclasses.replace(verdicts[index], verified=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from gradwalk._evidence.faults import Fault
 from gradwalk._evidence.subjects import Subject
 from gradwalk._evidence.trace import Site
 from gradwalk._extension.load import C
-from gradwalk._report.finding import Cause
+from gradwalk._report.finding import Cause, Rule
 from gradwalk._report.names import Folder
 
 _LISTED_PLACES = 3
@@ -41,13 +40,14 @@ def _of_fault(fault: Fault) -> Verdict:
     return raising.no_derivative(fault)
 
 
-def kind_of_error(error: BaseException | str) -> str | None:
-    """The name of the ObstacleKind that the engine complains of, if it is one."""
+def kind_of_error(error: BaseException | str) -> C.ObstacleKind | None:
+    """torch raises RuntimeError for all of these, so only its text tells them apart."""
+    kinds = C.ObstacleKind
     signs = {
-        "MODIFIED": ("modified by an inplace operation",),
-        "FREED": ("through the graph a second time",),
-        "EVAL_MODE": ("can only be called in training mode",),
-        "NO_FORMULA": ("derivative for", "@once_differentiable", "support double backward"),
+        kinds.MODIFIED: ("modified by an inplace operation",),
+        kinds.FREED: ("through the graph a second time",),
+        kinds.EVAL_MODE: ("can only be called in training mode",),
+        kinds.NO_FORMULA: ("derivative for", "@once_differentiable", "support double backward"),
     }
     text = str(error)
     return next((kind for kind, texts in signs.items() if any(t in text for t in texts)), None)
@@ -55,11 +55,11 @@ def kind_of_error(error: BaseException | str) -> str | None:
 
 def of_error_alone(error: BaseException | str) -> Verdict:
     match kind_of_error(error):
-        case "MODIFIED":
+        case C.ObstacleKind.MODIFIED:
             return in_place.by_error_alone(str(error))
-        case "FREED":
+        case C.ObstacleKind.FREED:
             return freed.without_history()
-        case "EVAL_MODE":
+        case C.ObstacleKind.EVAL_MODE:
             return raising.in_eval_mode(None)
     return raising.by_error_alone(str(error))
 
@@ -103,22 +103,9 @@ def _merged(failures: Iterable[Failure]) -> list[Failure]:
 
 def _with_other_savers(group: Sequence[Failure]) -> Verdict:
     first = group[0].verdict
-    if not first.variant.startswith("clone"):  # any other fix removes the write itself
+    if first.variant not in (Rule.CLONE_INPUT, Rule.CLONE_RESULT):  # others remove the write
         return first
     lines = dict.fromkeys(dict(each.verdict.places).get("saved") for each in group)
     others = [at(Site(line)) for line in list(lines)[1:] if line][:_LISTED_PLACES]
     note = f"It is also saved{' and'.join(others)}, where it needs a copy too."
     return first.noting(note) if others else first
-
-
-def applied(failures: Iterable[Failure], verdicts: Sequence[Verdict]) -> list[Verdict]:
-    """The verdicts on the inputs, where a gradient that seemed to arrive meets a failure."""
-    revised = list(verdicts)
-    for failure in failures:
-        for index in failure.inputs:
-            own = verdicts[index]
-            if own.status == "reachable":
-                unverified = [note for note in own.notes if note.startswith("Not verified")]
-                verdict = dataclasses.replace(failure.verdict, verified=own.verified)
-                revised[index] = verdict.noting(*unverified)
-    return revised

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gradwalk._causes.rules import stand_ins
@@ -17,7 +17,6 @@ from gradwalk._report.finding import (
     Detail,
     Finding,
     Group,
-    makes_backward_raise,
     message_lines,
     names_of,
 )
@@ -29,6 +28,7 @@ _OUTCOMES = {
     "unreachable": "gets no gradient",
     "unknown": "may get no gradient",
 }
+_WITH_VALUES = (None, Cause.NON_LEAF, Cause.NOT_IN_OPTIMIZER, Cause.NO_UPDATE, Cause.RANKS_DIVERGED)
 
 
 class Ignore:
@@ -36,8 +36,8 @@ class Ignore:
 
     def __init__(self, patterns: object) -> None:
         is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str)
-        self._patterns: list[Any] = list(patterns) if is_many else [patterns]  # type: ignore[call-overload]
-        for pattern in self._patterns:
+        self.patterns: list[Any] = list(patterns) if is_many else [patterns]  # type: ignore[call-overload]
+        for pattern in self.patterns:
             if not isinstance(pattern, str):
                 raise TypeError(
                     f"ignore is or holds a {type(pattern).__name__}. "
@@ -46,7 +46,7 @@ class Ignore:
 
     def matches(self, names: Sequence[str]) -> bool:
         """Takes all the names of one parameter."""
-        return any(fnmatch.fnmatchcase(n, pattern) for pattern in self._patterns for n in names)
+        return any(fnmatch.fnmatchcase(n, pattern) for pattern in self.patterns for n in names)
 
     def without_prefix(self, prefix: str, names: Sequence[str]) -> Ignore:
         """For names that lack their model's variable. A pattern that fits as it is stays so: in a
@@ -55,12 +55,12 @@ class Ignore:
         def fits(pattern: str) -> bool:
             return any(fnmatch.fnmatchcase(name, pattern) for name in names)
 
-        pairs = ((pattern, pattern.removeprefix(prefix)) for pattern in self._patterns)
+        pairs = ((pattern, pattern.removeprefix(prefix)) for pattern in self.patterns)
         return Ignore([short if fits(short) and not fits(full) else full for full, short in pairs])
 
     def unmatched(self, findings: Sequence[Finding]) -> list[str]:
         notes = []
-        for pattern in self._patterns:
+        for pattern in self.patterns:
             if not any(_matches(finding, pattern) for finding in findings):
                 wider = (
                     p
@@ -101,41 +101,66 @@ class Draft:
     failures: list[Verdict] = dataclasses.field(default_factory=list)
     warnings: list[Verdict] = dataclasses.field(default_factory=list)
     honours_comments: bool = True
-    _entries: list[_Entry] = dataclasses.field(default_factory=list)
+    have_moved: bool = False
+    _entries: dict[str, _Entry] = dataclasses.field(default_factory=dict)
     _failed_terms: list[_Entry] = dataclasses.field(default_factory=list)
 
-    def add(self, identity: Identity, verdict: Verdict, label: str = "") -> None:
-        self._entries.append(_Entry(identity, verdict, label or identity.name))
+    def add(self, identity: Identity, verdict: Verdict) -> None:
+        self._entries[identity.name] = _Entry(identity, verdict, identity.label or identity.name)
+
+    def verdict_on(self, identity: Identity) -> Verdict | None:
+        entry = self._entries.get(identity.name)
+        return entry and entry.verdict
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._entries or self.failures)
+
+    def note_on(self, identity: Identity, note: str) -> None:
+        self.add(identity, self._entries[identity.name].verdict.noting(note))
+
+    def fail(self, verdict: Verdict, behind: Iterable[Identity] = ()) -> None:
+        """For a pass as a whole."""
+        self.failures.append(verdict)
+        for identity in behind:
+            self.overrule(identity, verdict)
+
+    def overrule(self, identity: Identity, verdict: Verdict) -> None:
+        """For what goes wrong after a gradient has seemed to arrive."""
+        own = self.verdict_on(identity)
+        if own and own.status == "reachable":
+            kept = {"verified": own.verified, "unverified": own.unverified}
+            self.add(identity, dataclasses.replace(verdict, **kept))  # type: ignore[arg-type]
+
+    def summary(self, about: Iterable[Identity]) -> str:
+        """The folded names of those that are not ignored; empty if all are."""
+        names = [i.name for i in about if not (self.ignore and self.ignore.matches(i.names))]
+        return (
+            Folder([*self._entries, *set(names) - self._entries.keys()]).summary(names)
+            if names
+            else ""
+        )
 
     def add_failed_term(self, name: str, verdict: Verdict) -> None:
         self._failed_terms.append(_Entry(Identity(name), verdict, f"The loss term {name!r}"))
 
-    def warn(self, about: Sequence[Identity], verdict: Callable[[str], Verdict]) -> None:
-        """`verdict` is given the folded names of the parameters, which must have been added."""
-        ignore = self.ignore or Ignore(())
-        if names := [
-            i.name for i in about if not ignore.matches([i.name, *i.aliases, *i.spellings])
-        ]:
-            folder = Folder(entry.identity.name for entry in self._entries)
-            self.warnings.append(verdict(folder.summary(names)))
-
     def finish(self) -> Content:
-        joined = stand_ins.with_outdated_optimizer([entry.verdict for entry in self._entries])
-        self._entries = [
-            entry if verdict is entry.verdict else entry._replace(verdict=verdict)
-            for entry, verdict in zip(self._entries, joined, strict=True)
-        ]
-        any_trainable = any(entry.verdict.cause is not Cause.FROZEN for entry in self._entries)
-        findings = [self._excused(_finding(entry), any_trainable) for entry in self._entries]
+        entries = list(self._entries.values())
+        joined = stand_ins.with_outdated_optimizer([entry.verdict for entry in entries])
+        entries = [e._replace(verdict=verdict) for e, verdict in zip(entries, joined, strict=True)]
+        any_trainable = any(entry.verdict.cause is not Cause.FROZEN for entry in entries)
+        findings = [self._excused(_finding(entry), any_trainable) for entry in entries]
         failed_terms = [_finding(entry, "trains nothing") for entry in self._failed_terms]
         failed_terms = [self._unless_marked(finding) for finding in failed_terms]
-        pairs = zip(findings + failed_terms, self._entries + self._failed_terms, strict=True)
+        pairs = zip(findings + failed_terms, entries + self._failed_terms, strict=True)
         notes = list(self.notes)
         if self.is_audit and findings:
             notes += [] if any_trainable else ["No parameter of the model is trainable."]
             notes += self.ignore.unmatched(findings) if self.ignore else []
         groups = by_root_cause(
-            Member(finding, entry.verdict.variant, entry.verdict.step, dict(entry.verdict.places))
+            Member(
+                finding, str(entry.verdict.variant), entry.verdict.step, dict(entry.verdict.places)
+            )
             for finding, entry in pairs
             if not finding.ok
         )
@@ -159,6 +184,7 @@ class Draft:
             scope=self.scope,
             notes=tuple(notes),
             missing=tuple(self.missing),
+            have_moved=self.have_moved,
         )
 
     def _groups(self, verdicts: Iterable[Verdict]) -> tuple[Group, ...]:
@@ -166,8 +192,8 @@ class Draft:
         for verdict in verdicts:
             cause, detail = verdict.cause or Cause.UNDETERMINED, _detail(verdict)
             more = {"step": verdict.step, "places": dict(verdict.places)}
-            group = group_of(cause, verdict.fix, detail, _variant=verdict.variant, **more)
-            if makes_backward_raise(group) or not self._is_marked(detail):
+            group = group_of(cause, verdict.advice, detail, _variant=str(verdict.variant), **more)
+            if verdict.raises or not self._is_marked(detail):
                 where = detail.root or (detail.place, detail.library)
                 found.setdefault((cause, where, verdict.variant), group)
         return tuple(found.values())
@@ -201,7 +227,9 @@ def _detail(verdict: Verdict, identity: Identity | None = None) -> Detail:
     identity = identity or Identity("")
     return Detail(
         reason=verdict.reason,
-        notes=verdict.notes,
+        notes=(*verdict.notes, *filter(None, [verdict.unverified])),
+        raises=verdict.raises,
+        so_far=verdict.so_far,
         place=verdict.site.place,
         library=verdict.site.library,
         root=verdict.root,
@@ -217,7 +245,7 @@ def _finding(entry: _Entry, outcome: str = "") -> Finding:
     identity, verdict, label = entry
     detail, place = _detail(verdict, identity), verdict.site.place
     is_reachable = verdict.status == "reachable"
-    has_values = verdict.cause in (None, Cause.NON_LEAF, Cause.NOT_IN_OPTIMIZER)
+    has_values = verdict.cause in _WITH_VALUES
     if not outcome and verdict.cause is Cause.NON_FINITE:
         outcome = "gets a gradient that is NaN or Inf"
     elif not outcome:
@@ -236,7 +264,7 @@ def _finding(entry: _Entry, outcome: str = "") -> Finding:
         file=place.file if place else None,
         line=place.line if place else None,
         message="\n".join(message_lines(opening, detail, verdict.site.module)),
-        fix=verdict.fix,
+        fix=verdict.advice,
         verified=verdict.verified,
         _detail=detail,
     )

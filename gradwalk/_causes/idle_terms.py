@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from gradwalk._causes.cut import IF_MEANT, Cut
+from gradwalk._causes.cut import Cut
 from gradwalk._causes.cuts import Cuts
 from gradwalk._causes.decide import CUT_RULES
 from gradwalk._causes.rules import left_torch, torch_helpers, zeros
@@ -20,7 +20,7 @@ _OPS_TO_RETURN = 6
 _IF_MEANT = "If that is meant, end this line with `# gradwalk: ignore`."
 
 
-class IdleTerms:
+class TermFinder:
     """Each term is looked into once, however many passes have it."""
 
     def __init__(self) -> None:
@@ -94,13 +94,14 @@ def _is_shared(before_cut: int, recording: Recording, search: C.TermSearch) -> b
 
 
 def _as_warning(verdict: Verdict, term: C.IdleTerm, recording: Recording) -> Verdict:
-    reason = verdict.reason.replace("Everything before this line feeds the output", "They feed it")
+    reason = f"They feed it {verdict.passage}" if verdict.passage else verdict.reason
     opening = "A term of the loss depends on the parameters, but sends them no gradient."
     if term.gradient is not None:
         opening = "Part of the loss depends on the parameters, but sends them no gradient."
     return dataclasses.replace(
         verdict,
         reason=f"{opening} {reason}",
-        fix=f"{(verdict.fix or '').removesuffix(IF_MEANT).strip()} {_IF_MEANT}",
+        fix=f"{verdict.fix} {_IF_MEANT}",
+        may_be_meant=False,
         places=places(added=Site(recording.site(term.added_at).nearest)),
     )

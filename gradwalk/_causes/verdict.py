@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from gradwalk._evidence.trace import Op, Site
 from gradwalk._extension.load import C
-from gradwalk._report.finding import Cause, Place, Status
+from gradwalk._report.finding import Cause, Place, Rule, Status
 
 Places: TypeAlias = tuple[tuple[str, Place], ...]
 
@@ -23,13 +23,18 @@ class Verdict:
     op: str | None = None
     status: Status = "unreachable"
     #: Verdicts of one cause at one place form a group. Give this where they need different fixes.
-    variant: str = ""
+    variant: Rule | str = ""
     notes: tuple[str, ...] = ()
     root: Place | None = None  # a line that verdicts at several places have in common
     way: tuple[str, ...] = ()  # the ops from the cut onwards
     places: Places = ()  # other lines that take part, by role
     verified: bool = False
     step: int | None = None
+    passage: str = ""  # of a cut: how its reason goes on after "feeds the output"
+    unverified: str = ""  # a note on why the engine could not be asked
+    may_be_meant: bool = False  # so the fix ends with what to do if it is
+    raises: bool = False  # backward does, or would
+    so_far: bool = False  # later steps may refute it
     has_later_cut: bool = False
     suits_caller: bool = False  # the fix needs no edit of the line, which may be a library's
     is_untrained: bool = False  # no optimizer holds it, so that a miss is no failure
@@ -39,6 +44,26 @@ class Verdict:
         """A gradient arrives, and no cause speaks against it."""
         return self.status == "reachable" and self.cause is None
 
+    @property
+    def is_cut(self) -> bool:
+        return self.cause not in (None, Cause.FROZEN, *_VAGUE)
+
+    @property
+    def vagueness(self) -> int:
+        """How little its cause tells. A cut, which tells most, counts as 0."""
+        return _VAGUE.index(self.cause) + 1 if self.cause in _VAGUE else 0
+
+    @property
+    def advice(self) -> str | None:
+        if_meant = " If the cut is meant, freeze what lies before it."
+        return self.fix and self.fix + if_meant * self.may_be_meant
+
+    def stripped(self) -> Verdict:
+        """Equal at every step that has the same fault."""
+        return (
+            dataclasses.replace(self, site=self.site.stripped(), step=None) if self.cause else self
+        )
+
     def noting(self, *notes: str) -> Verdict:
         return dataclasses.replace(self, notes=(*self.notes, *notes)) if notes else self
 
@@ -47,6 +72,7 @@ REACHED = Verdict(status="reachable")
 
 #: The causes which say only that a tensor took no part, the more telling first. They are no cuts.
 IDLE = (Cause.DEAD_END, Cause.UNUSED)
+_VAGUE = (*IDLE, Cause.UNDETERMINED)
 
 _SPELLINGS = {
     "": "requires_grad_()",

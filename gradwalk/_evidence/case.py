@@ -15,8 +15,9 @@ from gradwalk._evidence.finite import FiniteCheck, Origin
 from gradwalk._evidence.homes import Home, Homes
 from gradwalk._evidence.observed import Observed
 from gradwalk._evidence.subjects import Subject
-from gradwalk._evidence.trace import Op, TraceEvidence
+from gradwalk._evidence.trace import Op, Recording, TraceEvidence
 from gradwalk._extension.load import C
+from gradwalk._torch.batch import Batch
 from gradwalk._torch.modules import is_lazy
 
 
@@ -24,7 +25,8 @@ class Evidence:
     """What is known of some outputs and subjects.
 
     `whole` promises that the trace holds the entire forward pass, and `checked_values` that it has
-    looked for NaN and Inf in it.
+    looked for NaN and Inf in it. A `recording` of these subjects stands in for the trace as it is
+    now, and for outputs that are gone.
     """
 
     def __init__(
@@ -35,14 +37,18 @@ class Evidence:
         whole: bool = False,
         models: Sequence[nn.Module] = (),
         checked_values: bool = False,
+        graph: C.GraphQuery | None = None,
+        recording: Recording | None = None,
     ) -> None:
+        self._recording = recording
         self.outputs, self.subjects, self.recorder = outputs, subjects, recorder
         self.whole, self.models, self.checked_values = whole, models, checked_values
         #: Of NaN and Inf, once the engine has been asked.
         self.origins: list[Origin] | None = None
+        self.verified: set[int] = set()  # the inputs that it was asked about
         self.engine_error = ""  # if it was asked, and raised
         self.inputs = [subject.value for subject in subjects]
-        self.graph = C.GraphQuery(outputs)
+        self.graph = graph or C.GraphQuery(outputs)
         names = [s.name for s in subjects] if all(s.is_named for s in subjects) else None
         self.facts = self.graph.facts(self.inputs, names)
 
@@ -51,7 +57,9 @@ class Evidence:
         """Read on first need, which a healthy eager model never has."""
         if self.recorder is None:
             return None
-        trace = TraceEvidence(self.recorder, self.outputs, self.inputs)
+        trace = TraceEvidence(
+            self._recording or Recording(self.recorder, self.outputs, self.inputs)
+        )
         for facts, history in zip(self.facts, trace.histories, strict=True):
             is_explained = (
                 facts.open and facts.live and not facts.opaque
@@ -84,13 +92,17 @@ class Evidence:
         if not asked:
             return {}
         inputs, expected = [self.inputs[i] for i in asked], [self.facts[i].fed for i in asked]
-        check = FiniteCheck(self.graph, self.outputs, self.recorder, True, self.checked_values)
-        seen = observed.observe(self.graph, self.outputs, inputs, expected, check)
+        seen, probe = observed.observe(self.graph, self.outputs, inputs, expected)
+        batch = Batch()
+        check = FiniteCheck(self.graph, self.outputs, self.recorder, self.checked_values, batch)
+        batch.add(probe.checks())
+        batch.read()
         self.origins = [
             dataclasses.replace(origin, inputs=[asked[index] for index in origin.inputs])
-            for origin in check.origins(inputs)
+            for origin in check.origins(probe, inputs)
             if origin.is_in_loss or not all(seen[index].is_finite for index in origin.inputs)
         ]
+        self.verified = set(asked)
         return dict(zip(asked, seen, strict=True))
 
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from gradwalk._evidence.arguments import Endpoint, requires_grad
+from gradwalk._evidence.state import random_state_kept
 from gradwalk._extension.load import C
-from gradwalk._torch.distributed import any_in_fsdp, is_static_graph_sink
+from gradwalk._frameworks.ddp import is_static_graph_sink
+from gradwalk._frameworks.fsdp import any_in_fsdp
 from gradwalk._torch.modules import lacks_values
-from gradwalk._torch.state import random_state_kept
 
 T = TypeVar("T")
 
@@ -45,9 +46,9 @@ class Engine:
             self._seeds = [_seed(output, generator) for output in self._outputs]
 
     @contextlib.contextmanager
-    def probing(self, watch: bool = False) -> Iterator[C.BackwardProbe]:
+    def probing(self, suspects: Sequence[int] = ()) -> Iterator[C.EdgeProbe]:
         """Wrap calls of `grad` in this. It turns the engine's errors into EngineUnavailable."""
-        probe = C.BackwardProbe(self._graph, watch)
+        probe = C.EdgeProbe(self._graph, [*suspects])
         try:
             with self._undisturbed():
                 yield probe

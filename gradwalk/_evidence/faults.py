@@ -13,7 +13,7 @@ from gradwalk._evidence.trace import Op, Recording, Site
 from gradwalk._evidence.variables import Variables
 from gradwalk._extension.load import C
 from gradwalk._torch import frames
-from gradwalk._torch.modules import is_lazy, own_name
+from gradwalk._torch.modules import is_lazy, is_module, own_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class TensorNames:
         prefixes = {id(model): "" for model in self._models}
         prefixes |= {key: f"{name}." for key, name in variables.names.items()}
         for model in (*self._models, *variables.of_type(nn.Module)):
-            if id(model) in prefixes and "_modules" in vars(model):
+            if id(model) in prefixes and is_module(model):
                 members = (*model.named_parameters(), *model.named_buffers())
                 named += [(prefixes[id(model)] + own_name(model, n), t) for n, t in members]
         tensors = [t for t in variables.of_type(Tensor) if id(t) in variables.names]
@@ -78,7 +78,7 @@ def find(
 ) -> list[Fault]:
     if not obstacles:
         return []
-    recording = Recording(recorder, [], []) if recorder else None
+    recording = Recording(recorder) if recorder else None
     faults = obstacles.faults(recording.query if recording else None, spares_own_pass)
     return [_looked_up(fault, recording, names.get(fault.obstacle)) for fault in faults]
 

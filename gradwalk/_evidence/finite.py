@@ -12,11 +12,11 @@ from torch import Tensor
 from gradwalk._evidence.arguments import Endpoint, requires_grad
 from gradwalk._evidence.trace import Op, Recording
 from gradwalk._extension.load import C
-from gradwalk._torch import flags
+from gradwalk._torch.batch import Batch, checked
 
 
 class Holds(enum.IntFlag):
-    """As NonFinite in csrc/finite_checks.h."""
+    """As NonFinite in csrc/values/value_checks.h."""
 
     MINUS_INF = 1
     PLUS_INF = 2
@@ -43,17 +43,13 @@ class Origin:
 
 def non_finite(tensors: Sequence[object]) -> dict[int, Holds]:
     """By position, what each holds that is not finite. It waits for the device, if it may."""
-    checks, batch = C.FiniteChecks(list(tensors)), flags.Batch()
-    batch.add_checks(checks)
-    batch.read()
-    return {index: Holds(holds) for index, holds in checks.non_finite().items()}
+    return {index: Holds(holds) for index, holds in checked(tensors).non_finite().items()}
 
 
 class FiniteCheck:
-    """Make it before the pass, call `finish` afterwards, and read the batch before `origins`.
+    """Make it after the pass, and read the batch before `origins`.
 
-    Without `probes`, only the outputs are checked. `checked_values` says that the recorder has
-    checked the values of the forward pass.
+    `checked_values` says that the recorder has checked the values of the forward pass.
     """
 
     def __init__(
@@ -61,31 +57,19 @@ class FiniteCheck:
         graph: C.GraphQuery,
         outputs: list[Endpoint],
         recorder: C.Recorder | None,
-        probes: bool,
         checked_values: bool,
+        batch: Batch,
     ) -> None:
         self._graph, self._outputs, self._recorder = graph, outputs, recorder
         self._checked_values = checked_values and recorder is not None
         # What has no graph beside a loss that has one is only a metric.
         losses = [each if requires_grad(each) else None for each in outputs]
-        self._of_outputs = C.FiniteChecks(
-            losses if any(map(requires_grad, outputs)) else [*outputs]
-        )
-        self._probe = C.FiniteProbe(graph) if probes else None
+        self._of_outputs = batch.check(losses if any(map(requires_grad, outputs)) else outputs)
+        if recorder and checked_values:
+            batch.add(recorder.checks())
 
-    def finish(self, batch: flags.Batch | None) -> None:
-        if self._probe:
-            self._probe.finish()
-        if batch is None:
-            return
-        batch.add_checks(self._of_outputs)
-        if self._probe:
-            batch.add_checks(self._probe.checks())
-        if self._recorder and self._checked_values:
-            batch.add_checks(self._recorder.checks())
-
-    def origins(self, inputs: list[Endpoint]) -> list[Origin]:
-        gradients = self._probe.origins(self._graph, inputs) if self._probe else []
+    def origins(self, probe: C.EdgeProbe | None, inputs: list[Endpoint]) -> list[Origin]:
+        gradients = probe.origins(self._graph, inputs) if probe else []
         for index, holds in self._of_outputs.non_finite().items():
             # An output that is no loss may hold a mask's infinities.
             output = self._outputs[index]
@@ -107,7 +91,7 @@ class FiniteCheck:
 
     @functools.cached_property
     def _recording(self) -> Recording | None:
-        return Recording(self._recorder, self._outputs, []) if self._recorder else None
+        return Recording(self._recorder, self._outputs) if self._recorder else None
 
     def _of_output(self, index: int, holds: Holds) -> Origin:
         recording = self._recording if self._checked_values else None
@@ -130,7 +114,7 @@ def dropped_loss(recorder: C.Recorder, has_died: bool) -> Origin | None:
     """For a loss that was NaN and so had no backward pass, by the checks that have been read."""
     if not recorder.checks().found() & Holds.NAN:
         return None
-    recording = Recording(recorder, [], [])
+    recording = Recording(recorder)
     found = recording.query.origin_of_dropped_loss(has_died)
     return dataclasses.replace(_in_values(recording, found), is_in_loss=True) if found else None
 

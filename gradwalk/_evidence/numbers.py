@@ -1,100 +1,120 @@
-"""Follow numbers through Python, from where they left torch to where they may have come back.
+"""Follow a number from where it left torch to where it came back, within one function.
 
-No hook sees a float change hands, so this finds both ends in the source, and flow.py follows the
-way between them. The result is an inference, and the findings that rest on it say so.
+No hook sees a float change hands. This reads which local names it may be in; beyond that, only an
+equal value makes a link. See csrc/query/number_linker.h.
 """
 
 from __future__ import annotations
 
 import ast
 import collections
-import itertools
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
-from gradwalk._evidence import flow, source
-from gradwalk._evidence.scopes import name_of
-from gradwalk._evidence.taint import Taint, union
+from gradwalk._evidence import source
 from gradwalk._extension.load import C
 
-_ESCAPES = {"item", "tolist", "numpy", "float", "int", "bool", "array", "asarray"}
-_ESCAPES |= {"save", "dump", "dumps", "copy", "to_dlpack", "from_dlpack", "data_ptr"}
+#: What these return is made from their arguments. Of any other function that is unknown.
+_PASS_ON = {"float", "int", "abs", "min", "max", "sum", "round", "pow", "list", "tuple", "sorted"}
+_LIBRARIES = {"math", "numpy", "np", "scipy", "statistics", "torch", "F"}
+_COLLECTS = ("append", "extend", "insert", "add")
+_METADATA = ("shape", "size", "ndim", "dtype")
 
 
-#: In the place of an entry: the escapes under it are in files that cannot be read.
-UNREADABLE = 2**32 - 1
-
-
-class Links(NamedTuple):
-    """For each entry, the escapes that feed it; see csrc/query/number_linker.h."""
-
-    shown: dict[int, list[int]]
-    possible: dict[int, list[int]]
-
-
-def link(escapes: Mapping[int, C.Frame], entries: Mapping[int, C.Frame]) -> Links:
-    frames = [*escapes.values(), *(f for f in entries.values() if f.owner == C.Owner.USER)]
-    files = {name: _File(name) for name in {frame.code.co_filename for frame in frames}}
-    reader = flow.Reader([file.tree for file in files.values()])
-    numbers = sorted(escapes)
-    for bit, number in enumerate(numbers):
-        frame = escapes[number]
-        nodes, is_exact = files[frame.code.co_filename].nodes_at(frame)
-        if not is_exact:  # a call that is known to leave torch, or else any, as math.sqrt(x) may
-            calls = [node for node in nodes if isinstance(node, ast.Call)]
-            nodes = [*([c for c in calls if name_of(c.func) in _ESCAPES] or calls)]
-        for node in nodes:
-            reader.seeds[node] |= Taint([((), 1 << bit, 0)])
-    operations: dict[int, list[ast.AST]] = {}
+def link(escapes: Mapping[int, C.Frame], entries: Mapping[int, C.Frame]) -> dict[int, list[int]]:
+    """For each frame at which Python data entered torch, those at which it had left."""
+    links = collections.defaultdict[int, list[int]](list)
+    by_code = collections.defaultdict[int, list[int]](list)
     for number, frame in entries.items():
-        if (file := files.get(frame.code.co_filename)) and file.is_readable:
-            operations[number], is_exact = file.nodes_at(frame)
-            reader.tensors.update(operations[number] if is_exact else ())
-    try:
-        reader.run()
-    except RecursionError:  # generated code, nested beyond reason
-        return Links({}, {UNREADABLE: numbers})
-
-    def listed(bits: int) -> list[int]:
-        return list(itertools.compress(numbers, map("1".__eq__, bin(bits)[:1:-1])))
-
-    links, by_line = Links({}, {}), collections.defaultdict(list)
-    for number in numbers:
-        by_line[id(escapes[number].code), escapes[number].line].append(number)
-    for number, frame in entries.items():
-        shown, possible = union(reader.operands[node] for node in operations.get(number, ())).own
-        if number not in operations and (beside := by_line[id(frame.code), frame.line]):
-            links.shown[number] = beside
-        if shown:
-            links.shown[number] = listed(shown)
-        if possible:
-            links.possible[number] = listed(possible)
-    if unreadable := [n for n in numbers if not files[escapes[n].code.co_filename].is_readable]:
-        links.possible[UNREADABLE] = unreadable
+        by_code[id(frame.code)].append(number)
+    for number, escape in escapes.items():
+        if others := by_code.get(id(escape.code)):
+            flow = _Flow(escape, {n for each in others for n in source.nodes_at(entries[each])})
+            for other in others:
+                if flow.enters_at(entries[other]):
+                    links[other].append(number)
     return links
 
 
-class _File:
-    def __init__(self, name: str) -> None:
-        self.tree = source.tree_of(name)
-        self.is_readable = bool(self.tree.body)
-        self._positions: dict[int, list[tuple[int | None, ...]]] = {}  # by the id of a code object
-        self._by_line = collections.defaultdict(list)
-        for node in ast.walk(self.tree):
-            if isinstance(node, ast.Call | ast.BinOp | ast.Compare | ast.Subscript | ast.AugAssign):
-                for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
-                    self._by_line[line].append(node)
+def is_only_printed(escape: C.Frame) -> bool:
+    """Whether the source shows that the number goes into text, and nowhere else."""
+    flow = _Flow(escape, set())
+    return bool(flow.start) and not any(map(flow.lets_go, flow.nodes))
 
-    def nodes_at(self, frame: C.Frame) -> tuple[list[ast.AST], bool]:
-        """The operation that the frame was in or, where Python cannot tell, all on its line."""
-        nodes = self._by_line[frame.line]
-        if id(frame.code) not in self._positions:
-            self._positions[id(frame.code)] = list(getattr(frame.code, "co_positions", list)())
-        positions, index = self._positions[id(frame.code)], frame.offset // 2
-        _, last, start, end = positions[index] if index < len(positions) else [None] * 4
-        if end is None:
-            return list(nodes), False
-        ending = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (last, end)]
-        # A method call that spans lines is placed at the method's name.
-        exact = [node for node in ending if node.col_offset == start]
-        return [*(exact or (node for node in ending if isinstance(node, ast.Call)))], True
+
+class _Flow:
+    """`in_torch` are the operations whose results are tensors, which the trace itself follows."""
+
+    def __init__(self, escape: C.Frame, in_torch: set[ast.AST]) -> None:
+        self._escape, self.start = escape, source.nodes_at(escape)
+        self._in_torch = in_torch.difference(self.start)
+        self.nodes = source.function_around(self.start[0]) if self.start else []
+        self._names: set[str] = set()
+        while new := {name for node in self.nodes for name in self._binds(node)} - self._names:
+            self._names |= new
+
+    def enters_at(self, entry: C.Frame) -> bool:
+        if not self.start:  # with no source, the line is all there is to go by
+            return entry.line == self._escape.line
+        return any(map(self._is_given, source.nodes_at(entry)))
+
+    def lets_go(self, node: ast.AST) -> bool:
+        match node:
+            case ast.Call(ast.Name("print")):
+                return False
+            case ast.Call():
+                return node not in self.start and self._is_given(node)
+            case ast.Return() | ast.Yield() | ast.Lambda() | ast.BinOp() | ast.AugAssign():
+                return self._is_given(node)
+            case ast.Assign(targets, value):
+                return self._holds(value) and not all(isinstance(t, ast.Name) for t in targets)
+            case ast.Global(names) | ast.Nonlocal(names):
+                return not self._names.isdisjoint(names)
+        # A module's names are there for all its functions to read.
+        return isinstance(node, ast.Module) and bool(self._names)
+
+    def _binds(self, node: ast.AST) -> Iterator[str]:
+        match node:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                pairs = list(zip(targets, values, strict=False))
+            case ast.Assign(targets, value):
+                pairs = [(target, value) for target in targets]
+            case ast.AugAssign(target, _, value) if node not in self._in_torch:
+                pairs = [(target, value)]
+            case ast.AnnAssign(target, _, ast.expr() as value) | ast.NamedExpr(target, value):
+                pairs = [(target, value)]
+            case ast.For(target, value) | ast.comprehension(target, value):
+                pairs = [(target, value)]
+            case ast.Call(ast.Attribute(target, method), [*_, value]) if method in _COLLECTS:
+                pairs = [] if node in self._in_torch else [(target, value)]
+            case _:
+                return
+        for target, value in pairs:
+            if self._holds(value):
+                parts = target.elts if isinstance(target, ast.Tuple) else [target]
+                yield from map(_name, parts)
+
+    def _is_given(self, operation: ast.AST) -> bool:
+        return any(map(self._holds, ast.iter_child_nodes(operation)))
+
+    def _holds(self, node: ast.AST) -> bool:
+        if node in self.start or node in self._in_torch:
+            return node in self.start
+        match node:
+            case ast.JoinedStr():
+                return False
+            case ast.Attribute(_, attribute) if attribute in _METADATA:
+                return False
+            case ast.Name() | ast.Attribute() | ast.Subscript() if _name(node) in self._names:
+                return True
+            case ast.Call(function):
+                root = ast.unparse(function).partition(".")[0]
+                passes_on = root in _PASS_ON or root in _LIBRARIES
+                return self._is_given(node) if passes_on else self._holds(function)
+        return self._is_given(node)
+
+
+def _name(node: ast.AST) -> str:
+    """`self.scale` and `stats["loss"]` are names too; `rows[i]` stands for all of `rows`."""
+    if isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant):
+        return _name(node.value)
+    return node.id if isinstance(node, ast.Name) else ast.unparse(node)

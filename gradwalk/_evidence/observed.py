@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from gradwalk._evidence.arguments import Endpoint
 from gradwalk._evidence.engine import Engine
-from gradwalk._evidence.finite import FiniteCheck, non_finite
 from gradwalk._extension.load import C
-from gradwalk._torch.flags import Batch, any_nonzero, flag_for
+from gradwalk._torch.batch import Batch, checked
 
 
 class Observed(NamedTuple):
@@ -34,48 +32,36 @@ def observe(
     outputs: Sequence[Endpoint],
     inputs: list[Endpoint],
     expected: Sequence[bool],
-    check: FiniteCheck,
-) -> list[Observed]:
-    """What arrives at each input. Raises EngineUnavailable if the engine cannot say."""
-    try:
-        engine = Engine(graph, outputs)
-        with engine.probing(), _finishing(C.CancellationProbe(graph, [])) as sampled:
-            observed = engine.look_at(inputs, _looked_at)
-    finally:
-        check.finish(None)
-    batch = Batch()
-    check.finish(batch)
-    batch.read()
-    if suspects := sampled.cancelled():
-        with engine.probing(), _finishing(C.CancellationProbe(graph, suspects)) as whole:
+) -> tuple[list[Observed], C.EdgeProbe]:
+    """What arrives at each input, and on the way. Raises EngineUnavailable if no pass can run."""
+    engine = Engine(graph, outputs)
+    with engine.probing() as probe:
+        observed = engine.look_at(inputs, _looked_at)
+    if suspects := probe.cancelled():
+        with engine.probing(suspects) as whole:
             engine.look_at(inputs, lambda gradient: None)
-        blamed = zip(observed, whole.blame(graph, inputs), strict=True)
+        blamed = zip(observed, whole.cancellers(graph, inputs), strict=True)
         observed = [seen._replace(cancelled_at=node) for seen, node in blamed]
-    if all(seen.gradient == "values" for seen, fed in zip(observed, expected, strict=True) if fed):
-        return observed
-    return _with_underflows(engine, graph, inputs, _with_endings(engine, graph, inputs, observed))
-
-
-@contextlib.contextmanager
-def _finishing(probe: C.CancellationProbe) -> Iterator[C.CancellationProbe]:
-    try:
-        yield probe
-    finally:
-        probe.finish()
+    if any(seen.gradient != "values" for seen, fed in zip(observed, expected, strict=True) if fed):
+        observed = _with_endings(engine, graph, inputs, observed)
+        observed = _with_underflows(engine, graph, inputs, observed)
+    return observed, probe
 
 
 def _with_endings(
     engine: Engine, graph: C.GraphQuery, inputs: list[Endpoint], observed: list[Observed]
 ) -> list[Observed]:
-    """Looking at every edge is slow, so it waits until there is something to look for."""
-    with engine.probing(watch=True) as probe:
+    with engine.probing() as probe:
         # All leaves are asked for, to see whether a zero factor gets a gradient itself.
         engine.look_at([*inputs, *graph.leaves()], lambda gradient: None)
-        endings = probe.endings(inputs)
+    batch = Batch()
+    batch.add(probe.checks())
+    batch.read()
+    endings = probe.endings(graph, inputs)
 
     def has_zero_factor(node: C.NodeInfo | None) -> bool:
         factors = C.saved_factors(graph, node) if node else []
-        return any(flag is not None and not flag for flag in map(flag_for, factors))
+        return False in map(checked(factors).is_nonzero, range(len(factors)))
 
     return [
         seen._replace(
@@ -105,7 +91,7 @@ def _with_underflows(
 
 
 def delivered(facts: C.GraphFacts) -> Observed:
-    """What arrived, by facts that a DeliveryProbe has corrected."""
+    """What arrived, by facts that a probe has corrected."""
     if not facts.fed:
         return Observed("none", facts.dropper)
     return Observed("values") if facts.live else Observed("zeros", facts.zeroer)
@@ -114,5 +100,6 @@ def delivered(facts: C.GraphFacts) -> Observed:
 def _looked_at(gradient: Tensor | None) -> Observed:
     if gradient is None:
         return Observed("none")
-    is_finite = not non_finite([gradient._values() if gradient.is_sparse else gradient])
-    return Observed("values" if any_nonzero(gradient) else "zeros", is_finite=is_finite)
+    checks = checked([gradient])
+    is_zeros = checks.is_nonzero(0) is False or gradient.numel() == 0
+    return Observed("zeros" if is_zeros else "values", is_finite=not checks.found())

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwalk._evidence.subjects import Subject
 from gradwalk._extension.load import C
+from gradwalk._torch import objects
 from gradwalk._torch.modules import converted_parameter, own_name, unregistered
 
 
@@ -23,11 +23,35 @@ def listed(optimizer: object) -> list[Optimizer] | None:
                 f"optimizer is or holds a {type(each).__name__}. "
                 "Pass a torch.optim.Optimizer, a list of them, or None."
             )
-    return given
+    return list(map(_innermost, given))
+
+
+def _innermost(optimizer: Any) -> Any:
+    """Accelerate, Lightning and DeepSpeed put a wrapper around the one that steps."""
+    inner = C.attributes_of(optimizer).get("optimizer")
+    return _innermost(inner) if objects.is_a(inner, Optimizer) else optimizer
+
+
+def is_built(optimizer: Optimizer) -> bool:
+    """False for a wrapper, and for one whose __init__ has not run."""
+    groups = C.attributes_of(optimizer).get("param_groups")
+    return objects.is_a(groups, list) and _innermost(optimizer) is optimizer
 
 
 def is_torchs(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim")
+    """Whether its step is one of torch's, which applies .grad and does nothing else."""
+    return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim")
+
+
+def rates(optimizer: Optimizer) -> list[float]:
+    """By group. One that is not a Python number would take a device to read, and counts as 1."""
+    found = (group.get("lr") for group in optimizer.param_groups)
+    return [rate if isinstance(rate, float | int) else 1.0 for rate in found] or [1.0]
+
+
+def group_numbers(optimizer: Optimizer) -> dict[int, int]:
+    groups = enumerate(optimizer.param_groups)
+    return {id(tensor): number for number, group in groups for tensor in group["params"]}
 
 
 def held_by(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -38,35 +62,8 @@ def held_ids(*optimizers: Optimizer) -> set[int]:
     return {id(tensor) for optimizer in optimizers for tensor in held_by(optimizer)}
 
 
-def strays(parameters: Sequence[Subject], optimizers: Iterable[Optimizer]) -> list[Subject]:
-    """The trainable tensors that an optimizer holds and that are not among the parameters."""
-    known = {id(subject.held) for subject in parameters}
-    found = {
-        id(tensor): Subject.of(f"optimizer{number or ''}.param_groups.{g}.params.{p}", tensor)
-        for number, optimizer in enumerate(optimizers)
-        for g, group in enumerate(optimizer.param_groups)
-        for p, tensor in enumerate(group["params"])
-        if id(tensor) not in known and tensor.requires_grad
-    }
-    return list(found.values())
-
-
-def count_trainable(optimizer: Optimizer) -> int | None:
-    """None if all are."""
-    flags = [tensor.requires_grad for tensor in held_by(optimizer)]
-    return None if all(flags) else sum(flags)
-
-
-def frozen_groups(optimizer: Optimizer) -> list[list[Tensor]]:
-    """The optimizer's parameter groups that hold tensors, but none that is trainable."""
-    groups = (group["params"] for group in optimizer.param_groups)
-    return [group for group in groups if group and not any(t.requires_grad for t in group)]
-
-
-def other_leaves(graph: C.GraphQuery, subjects: Iterable[Subject]) -> list[Tensor]:
-    """The leaves that the outputs reach, and that stand for none of the subjects."""
-    known = {id(tensor) for subject in subjects for tensor in (subject.value, subject.held)}
-    return [leaf for leaf in graph.leaves() if id(leaf) not in known]
+def count_frozen(optimizer: Optimizer) -> int:
+    return sum(not tensor.requires_grad for tensor in held_by(optimizer))
 
 
 def attribute_names(model: nn.Module) -> dict[int, str]:

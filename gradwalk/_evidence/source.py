@@ -1,32 +1,111 @@
-"""What the program's source says at a place."""
+"""What the program's source says at a place. A file is parsed once for each change to it."""
 
 from __future__ import annotations
 
 import ast
+import collections
+import functools
 import linecache
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from gradwalk._extension.load import C
 from gradwalk._report.finding import Place
 
 _MARK = re.compile(r"#\s*gradwalk:\s*ignore\b")
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _COLLECTS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault")
 _DROPS_GRAPH = ("item", "detach", "tolist", "numpy", "float", "len")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.AugAssign)
 
 
 def lines_of(file: str) -> list[str]:
+    linecache.checkcache(file)
     # Every exec() goes by this name, and Python 3.13 keeps the text of `python -c` under it.
     return [] if file == "<string>" else linecache.getlines(file)
 
 
-def tree_of(file: str) -> ast.Module:
+class _Parsed:
     """Empty if the file cannot be read."""
-    try:
-        return ast.parse("".join(lines_of(file)))
-    except (SyntaxError, ValueError, RecursionError):
-        return ast.parse("")
+
+    def __init__(self, lines: list[str]) -> None:
+        self.lines = lines
+        try:
+            self.tree = ast.parse("".join(lines))
+        except (SyntaxError, ValueError, RecursionError):
+            self.tree = ast.parse("")
+
+    @functools.cached_property
+    def by_line(self) -> dict[int, list[ast.AST]]:
+        """The nodes that cover each line, outermost first. Each learns its `parent`."""
+        found = collections.defaultdict(list)
+        for parent in ast.walk(self.tree):
+            for node in ast.iter_child_nodes(parent):
+                vars(node)["parent"] = parent
+                if isinstance(node, ast.stmt | ast.expr):
+                    for line in range(node.lineno, (node.end_lineno or 0) + 1):
+                        found[line].append(node)
+        return found  # type: ignore[return-value]
+
+
+_parsed: dict[str, _Parsed] = {}
+
+
+def _parse(file: str) -> _Parsed:
+    lines = lines_of(file)
+    if file not in _parsed or _parsed[file].lines is not lines:
+        _parsed[file] = _Parsed(lines)
+    return _parsed[file]
+
+
+def _nodes_on(place: Place) -> list[ast.AST]:
+    return _parse(place.file).by_line[place.line]
+
+
+def statement_at(place: Place) -> ast.AST | None:
+    """The innermost that covers the line, however many lines it has."""
+    return next((node for node in reversed(_nodes_on(place)) if isinstance(node, ast.stmt)), None)
+
+
+def spells(place: Place, word: str) -> bool:
+    """Whether the statement names an attribute or a function with this word in it, or may."""
+    statement = statement_at(place)
+    if statement is None:
+        return True
+    parts = (part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt))
+    nodes = (node for part in parts for node in ast.walk(part))
+    return any(isinstance(node, ast.Attribute) and word in node.attr for node in nodes)
+
+
+def nodes_at(frame: C.Frame) -> list[ast.AST]:
+    """The operation that the frame was in or, where Python cannot tell, all on its line."""
+    on_line = _nodes_on(Place(frame.code.co_filename, frame.line))
+    nodes = [node for node in on_line if isinstance(node, _OPERATIONS)]
+    positions, index = _positions(frame.code), frame.offset // 2
+    _, last, start, end = positions[index] if index < len(positions) else [None] * 4
+    if end is None:
+        return [*nodes]
+    ending = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (last, end)]
+    # A method call that spans lines is placed at the method's name.
+    exact = [node for node in ending if node.col_offset == start]
+    return [*(exact or (node for node in ending if isinstance(node, ast.Call)))]
+
+
+@functools.lru_cache(maxsize=16)
+def _positions(code: object) -> list[tuple[int | None, ...]]:
+    return list(getattr(code, "co_positions", list)())
+
+
+def function_around(node: ast.AST) -> list[ast.AST]:
+    """The nodes of the function or module that has this one, without its inner functions."""
+    while not isinstance(node, (*_FUNCTIONS, ast.Module)):
+        node = vars(node)["parent"]
+    nodes: list[ast.AST] = [node]
+    for each in nodes:
+        nodes += (n for n in ast.iter_child_nodes(each) if not isinstance(n, _FUNCTIONS))
+    return nodes
 
 
 def _text(file: str, line: int) -> str:
@@ -50,7 +129,7 @@ def condition_at(place: Place) -> str | None:
         return any(node.lineno <= place.line <= (node.end_lineno or 0) for node in nodes)
 
     found, settings = None, set[str]()
-    for node in ast.walk(tree_of(place.file)):  # outer nodes come first
+    for node in _nodes_on(place):
         if isinstance(node, ast.FunctionDef) and holds(node.body):
             settings = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
         elif isinstance(node, ast.If) and holds(node.body + node.orelse):
@@ -72,9 +151,7 @@ class Writing(NamedTuple):
 def writing_at(place: Place, op: str) -> Writing | None:
     """None unless exactly one thing on the line can be a write by this op."""
     found = []
-    for node in ast.walk(tree_of(place.file)):
-        if not getattr(node, "lineno", 0) <= place.line <= (getattr(node, "end_lineno", 0) or 0):
-            continue
+    for node in _nodes_on(place):
         match node:
             case ast.AugAssign(ast.Subscript(target), _, _) | ast.Assign([ast.Subscript(target)]):
                 found.append(Writing(ast.unparse(target)))
@@ -94,7 +171,7 @@ def places_that_add_to(name: str, files: Iterable[str]) -> list[Place]:
     return [
         place_at(file, node.lineno, function)
         for file in files
-        for node, function in _with_functions(tree_of(file))
+        for node, function in _with_functions(_parse(file).tree)
         if isinstance(node, ast.stmt | ast.expr) and _adds_to(node, name)
     ]
 

@@ -7,7 +7,8 @@ import dataclasses
 from torch import Tensor, nn
 
 from gradwalk._evidence.arguments import Endpoint, parse_inputs
-from gradwalk._torch.distributed import Sharded, fsdp1_parameters, fsdp2_parameters, is_flattened
+from gradwalk._frameworks import deepspeed
+from gradwalk._frameworks.fsdp import Sharded, fsdp1_parameters, fsdp2_parameters, is_flattened
 from gradwalk._torch.modules import is_lazy, named_parameters, own_name
 
 
@@ -19,6 +20,11 @@ class Identity:
     values: int = 0  # its number of elements; 0 if it is lazy
     aliases: list[str] = dataclasses.field(default_factory=list)  # a tied parameter's other names
     spellings: list[str] = dataclasses.field(default_factory=list)  # with what wrappers add
+    label: str = ""  # what a message calls it, if not by its name
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.aliases, *self.spellings]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -37,11 +43,11 @@ class Subject(Identity):
 
     @property
     def identity(self) -> Identity:
-        return Identity(self.name, self.values, self.aliases, self.spellings)
+        return Identity(self.name, self.values, self.aliases, self.spellings, self.label)
 
 
 def size(value: Endpoint) -> int:
-    return value.numel() if isinstance(value, Tensor) and not is_lazy(value) else 0
+    return deepspeed.size_of(value) if isinstance(value, Tensor) and not is_lazy(value) else 0
 
 
 def check_model(model: object) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
+from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Site(NamedTuple):
 
     def hides(self, word: str) -> bool:
         """Whether the line can be read, and got there by a call that does not say so."""
-        return bool(self.nearest and self.nearest.source and word not in self.nearest.source)
+        return self.nearest is not None and not source.spells(self.nearest, word)
 
     @property
     def called_by_user(self) -> CodeType | None:
@@ -44,6 +45,10 @@ class Site(NamedTuple):
         codes = (code for code in self.plumbing if not frames.is_torchs_decorator(code))
         code = next((code for code in codes if code.co_name != "wrapper"), None)
         return code if code and code.co_name.isidentifier() and code.co_name[0] != "_" else None
+
+    def stripped(self) -> Site:
+        """What holds beyond one trace, and can be sent to another process."""
+        return self._replace(plumbing=(), instruction=None)
 
     @property
     def nearest(self) -> Place | None:
@@ -72,6 +77,7 @@ class Op:
     inference: bool
     engine: bool
     is_discrete: bool
+    is_boolean: bool
     is_cut: bool
     has_zero_derivative: bool
     creates_graph: bool
@@ -86,16 +92,19 @@ class Recording:
     """A trace as it was when this was made, and its paths to some outputs. It holds no tensor."""
 
     def __init__(
-        self, recorder: C.Recorder, outputs: list[Endpoint], inputs: list[Endpoint]
+        self,
+        recorder: C.Recorder,
+        outputs: Sequence[Endpoint] = (),
+        inputs: Sequence[Endpoint] = (),
+        query: C.TraceQuery | None = None,
     ) -> None:
-        self.query = C.TraceQuery(recorder, outputs, inputs)
-        self._recorder = recorder
+        self.query = query or C.TraceQuery(recorder, [*outputs], [*inputs])
+        self.recorder = recorder
         self._sites: dict[int | None, Site] = {None: Site()}
-        self.sources_readable = True
 
     @functools.cached_property
     def modules(self) -> list[weakref.ref[nn.Module]]:
-        return self._recorder.modules()
+        return self.recorder.modules()
 
     def follow_numbers(self) -> None:
         """Search again, now also through numbers that left torch. This reads source files."""
@@ -103,9 +112,11 @@ class Recording:
             {number: self.query.frame(number) for number in self.query.frames(of_escapes=flag)}
             for flag in (True, False)
         )
-        links = numbers.link(escapes, entries)
-        self.sources_readable = numbers.UNREADABLE not in links.possible
-        self.query.follow_numbers(*links)
+        self.query.follow_numbers(numbers.link(escapes, entries))
+
+    def about(self, leaves: Sequence[Endpoint]) -> Recording:
+        """The same outputs, with these for inputs. It works once the outputs are gone."""
+        return Recording(self.recorder, query=self.query.about([*leaves]))
 
     def module_of(self, op: Op) -> nn.Module | None:
         """The innermost that was running."""
@@ -159,6 +170,7 @@ class Recording:
             inference=op.inference,
             engine=op.engine,
             is_discrete=op.is_discrete,
+            is_boolean=op.is_boolean,
             is_cut=op.is_cut,
             has_zero_derivative=op.has_zero_derivative,
             creates_graph=op.creates_graph,
@@ -175,8 +187,8 @@ class Recording:
             frame = None if near is None else self.query.frame(near)
             is_library = frame is not None and frame.owner == C.Owner.LIBRARY
             self._sites[number] = Site(
-                self._place(near if user is None else user),
-                self._place(near) if user not in (None, near) else None,
+                self.place(near if user is None else user),
+                self.place(near) if user not in (None, near) else None,
                 tuple(self.query.frame(n).code for n in (site.via, site.inner) if n is not None),
                 near,
                 None if running is None else type(running).__name__,
@@ -185,7 +197,7 @@ class Recording:
             )
         return self._sites[number]
 
-    def _place(self, number: int | None) -> Place | None:
+    def place(self, number: int | None) -> Place | None:
         if number is None:
             return None
         frame = self.query.frame(number)
@@ -196,11 +208,8 @@ class Recording:
 class TraceEvidence(Recording):
     """With the history of each input."""
 
-    def __init__(
-        self, recorder: C.Recorder, outputs: list[Endpoint], inputs: list[Endpoint]
-    ) -> None:
-        super().__init__(recorder, outputs, inputs)
-        self._outputs = outputs
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording.recorder, query=recording.query)
         self.histories, self.gap = self.query.histories(), self.query.gap()
 
     def follow_numbers(self) -> None:
@@ -212,10 +221,12 @@ class TraceEvidence(Recording):
         return self.query.is_differentiated(op.number)
 
     def number_may_return(self, escape: Op) -> bool:
-        entry = self.query.last_number_entry()
-        return entry is not None and entry > escape.number
+        entry, frame = self.query.last_number_entry(), escape.site.instruction
+        if entry is None or entry < escape.number:
+            return False
+        return frame is None or not numbers.is_only_printed(self.query.frame(frame))
 
     def first_use_of(self, other: Endpoint) -> Op | None:
         """The first op at which a tensor that is none of the inputs fed the outputs."""
-        [history] = C.TraceQuery(self._recorder, self._outputs, [other]).histories()
+        [history] = self.query.about([other]).histories()
         return self.op_or_none(history.first_use)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
+import re
 import types
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import TypeVar, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwalk._torch import frames
-from gradwalk._torch.modules import is_unbounded_deque
+from gradwalk._torch import frames, objects
 
 T = TypeVar("T")
 
 #: How far the search goes into lists, dicts and attributes. It never scans the heap.
-_DEPTH, _WIDTH, _OBJECTS = 3, 1000, 20_000
-_WITHOUT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_DEPTH, _OBJECTS = 3, 20_000
+_PLAIN = (int, float, str, type(None))
+#: pytest and IPython run the user's code, and hold much that is no part of it, such as the fixtures
+#: of other tests. A worker of xdist runs its main loop under the name `__channelexec__`.
+_HOSTS = ("_pytest", "pluggy", "xdist", "execnet", "__channelexec__", "IPython", "ipykernel")
+#: The names under which IPython keeps the values of earlier cells.
+_OUTPUTS = re.compile(r"_{1,3}|_\d+|_oh|Out")
 
 
 class Variables:
@@ -28,7 +32,9 @@ class Variables:
         self.names: dict[int, str] = {}  # by id; only names from the user's own code
         #: Every such name of each tensor, with the class of the object that it was found through.
         self.paths: list[tuple[str, Tensor, type | None]] = []
-        users, libraries = frames.users_first(stack)
+        users, libraries = frames.users_first(
+            f for f in stack if str(f.f_globals.get("__name__")).partition(".")[0] not in _HOSTS
+        )
         scopes = [
             *map(frames.variables, users),
             *{id(f.f_globals): f.f_globals for f in users}.values(),
@@ -37,44 +43,38 @@ class Variables:
         self._search(map(frames.variables, libraries), keeps_names=False)
 
     def of_type(self, kind: type[T]) -> list[T]:
-        # By type, since isinstance would wake lazy proxies.
-        return [found for found in self._found.values() if issubclass(type(found), kind)]  # type: ignore[misc]
+        return [found for found in self._found.values() if objects.is_a(found, kind)]  # type: ignore[misc]
 
     def _search(self, scopes: Iterable[dict[str, object]], keeps_names: bool) -> None:
         queue: list[tuple[str, object, int, type | None]] = [
             (name, value, 0, None)
             for scope in scopes
-            for name, value in list(scope.items())
-            if not name.startswith("__")
+            for name, value in list(_without_outputs(scope).items())
+            if type(name) is str and not name.startswith("__")
         ]
         entered: set[int] = set()
         for name, value, depth, owner in queue:
-            if issubclass(type(value), Tensor | nn.Module | Optimizer):
-                self._found[id(value)] = value
+            self._found[id(value)] = value
+            if objects.is_a(value, (Tensor, nn.Module, Optimizer)):
                 if keeps_names and name != "self":
                     self.names.setdefault(id(value), name)
-                    if isinstance(value, Tensor):
-                        self.paths.append((name, value, owner))
+                    if objects.is_a(value, Tensor):
+                        self.paths.append((name, cast(Tensor, value), owner))
                 if name != "self":
                     continue
             if depth < _DEPTH and id(value) not in entered and len(queue) < _OBJECTS:
                 entered.add(id(value))
-                members = itertools.islice(_members(name, value), _WIDTH)
-                owner = type(value) if type(value).__dictoffset__ else owner
-                queue += [(path, member, depth + 1, owner) for path, member in members]
+                owner = type(value) if objects.attributes(value) else owner
+                queue += [(path, each, depth + 1, owner) for path, each in _members(name, value)]
 
 
-def _members(name: str, value: object) -> Iterator[tuple[str, object]]:
-    """Those that may be or hold something of interest. No code of the program's is run."""
-    kind = type(value)
-    members: Iterable[tuple[str, object]] = ()
-    if kind is list or kind is tuple or is_unbounded_deque(value):
-        items = list(itertools.islice(value, _WIDTH))  # type: ignore[call-overload]
-        members = ((f"{name}[{index}]", member) for index, member in enumerate(items))
-    elif issubclass(kind, dict):
-        pairs = list(itertools.islice(dict.items(value), _WIDTH))  # type: ignore[arg-type, var-annotated]
-        members = ((f"{name}[{key!r}]", member) for key, member in pairs if type(key) in (str, int))
-    elif not issubclass(kind, _WITHOUT_STATE) and kind.__dictoffset__:
-        attributes = list(object.__getattribute__(value, "__dict__").items())
-        members = ((f"{name}.{key}", member) for key, member in attributes if key != "_modules")
-    return (pair for pair in members if type(pair[1]) not in (int, float, str, bool, type(None)))
+def _members(name: str, value: object) -> list[tuple[str, object]]:
+    members = [(f"{name}[{key!r}]", member) for key, member in objects.items(value)]
+    members += [(f"{name}.{key}", m) for key, m in objects.attributes(value) if key != "_modules"]
+    return [pair for pair in members if not objects.is_a(pair[1], _PLAIN)]
+
+
+def _without_outputs(scope: dict[str, object]) -> dict[str, object]:
+    if "_oh" not in scope:
+        return scope
+    return {name: value for name, value in list(scope.items()) if not _OUTPUTS.fullmatch(name)}

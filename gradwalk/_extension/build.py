@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -26,6 +27,9 @@ sys.path[:] = path
 from torch.utils.cpp_extension import load
 load(**options)
 """
+
+#: On some shared file systems a lock holds for one node only, so each clears only its own builds.
+_PRIVATE = f"build-{platform.node()}+"
 
 
 class BuildError(RuntimeError):
@@ -100,7 +104,7 @@ def _lock(folder: Path) -> Iterator[None]:
         except OSError:
             pass  # a file system without locks: builds are private, so racing only wastes time
         else:
-            for abandoned in folder.glob("build-*"):
+            for abandoned in folder.glob(f"{_PRIVATE}*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
         yield
 
@@ -115,7 +119,7 @@ def _compile(name: str, sources: Sequence[Path], flags: Sequence[str], binary: P
         file=sys.stderr,
         flush=True,
     )
-    private = tempfile.mkdtemp(prefix="build-", dir=binary.parent)
+    private = tempfile.mkdtemp(prefix=_PRIVATE, dir=binary.parent)
     options = {
         "name": name,
         "sources": [str(source) for source in sources],

@@ -19,7 +19,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        flags.check_files(options)
+        flags.prepare_files(options)
         if options.command == "run":
             from gradwalk._hosts.run.launch import Launch
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 
-from gradwalk._report.finding import Cause, Finding, Group, makes_backward_raise
+from gradwalk._report.finding import Cause, Finding, Group
 from gradwalk._report.memory import Memory
 from gradwalk._report.names import Folder, amount, counted
 
@@ -41,10 +41,11 @@ class Content:
     notes: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()  # what was not seen, and how to get it seen
     memory: Memory | None = None
+    have_moved: bool = False  # all the weights that get a gradient were seen to
 
     @property
     def ok(self) -> bool:
-        return not self.groups and not self.missing
+        return not (self.groups or self.missing) and all(f.ok for f in self.all_findings)
 
     @property
     def all_findings(self) -> tuple[Finding, ...]:
@@ -102,7 +103,7 @@ class Content:
         return sum(label != "tied" for label, _ in self.remarks()) > bool(self.scope)
 
     def _failures(self) -> str:
-        raising = [group for group in self.groups if makes_backward_raise(group)]
+        raising = [group for group in self.groups if group._detail.raises]
         behind = {id(finding) for group in raising for finding in group.findings}
         failed = [f for f in self.findings if not f.ok and id(f) not in behind]
         total = counted(len(self.findings), self.noun)
@@ -113,7 +114,11 @@ class Content:
             clauses.append("training meets NaN or Inf" if clauses else "Training meets NaN or Inf")
         if failed:
             one = len(failed) == 1
-            if all(finding.status == "unreachable" for finding in failed):
+            if all(finding._detail.so_far for finding in failed):
+                outcome = f"{'has' if one else 'have'} not learnt so far"
+            elif all(finding.cause is Cause.RANKS_DIVERGED for finding in failed):
+                outcome = f"{'differs' if one else 'differ'} between ranks"
+            elif all(finding.status == "unreachable" for finding in failed):
                 outcome = "gets no gradient" if one else "get no gradient"
             elif any(finding.status == "unknown" for finding in failed):
                 outcome = "may get no gradient"
@@ -133,14 +138,15 @@ class Content:
     def _all_clear(self) -> str:
         total = counted(len(self.findings), self.noun)
         reached = sum(finding.status == "reachable" for finding in self.findings)
+        verb, moves = ("gets", " and moves") if reached == 1 else ("get", " and move")
+        outcome = f"{verb} a gradient{moves * self.have_moved}"
         if len(self.findings) == reached == 1:
-            return f"{self.findings[0].name} gets a gradient"
+            return f"{self.findings[0].name} {outcome}"
         if reached == len(self.findings):
-            return f"All {total} get a gradient"
-        verb = "gets" if reached == 1 else "get"
+            return f"All {total} {outcome}"
         labels = dict.fromkeys(_excuse(f) for f in self.findings if f.status != "reachable")
         rest = " or ".join(_EXCUSES[label] for label in labels if label)
-        return f"{reached:,} of {total} {verb} a gradient, and the rest are {rest}"
+        return f"{reached:,} of {total} {outcome}, and the rest are {rest}"
 
     def remarks(self) -> list[tuple[str, str]]:
         """What is worth knowing but is no failure, as (label, text)."""

@@ -15,8 +15,21 @@ from gradwalk._report.names import printable
 
 Status: TypeAlias = Literal["reachable", "unreachable", "unknown"]
 
-#: The first word of the variant of a `non-differentiable` op at which backward raises.
-RAISES = "raises"
+
+class Rule(str, enum.Enum):
+    """The variants that some decision depends on. Any other only keeps groups apart."""
+
+    ASSIGNED = "assigned"
+    CLONE_INPUT = "clone-input"
+    CLONE_RESULT = "clone-result"
+    FUNCTIONAL_CALL = "functional-call"
+    NOT_HELD = "not-held"
+    OPAQUE_NODE = "opaque-node"  # a custom Function or compiled region was seen to hand on zeros
+    ORPHANED = "orphaned"
+    OUTDATED_OPTIMIZER = "outdated-optimizer"  # its findings share a group whatever their causes
+
+    def __str__(self) -> str:
+        return self.value
 
 
 class Cause(str, enum.Enum):
@@ -44,6 +57,9 @@ class Cause(str, enum.Enum):
     FREED_GRAPH = "freed-graph"
     NON_FINITE = "non-finite"
     KEPT_GRAPH = "kept-graph"
+    NO_UPDATE = "no-update"
+    RANKS_DIVERGED = "ranks-diverged"
+    STALE_GRADIENT = "stale-gradient"
 
     def __str__(self) -> str:
         return self.value
@@ -92,6 +108,8 @@ class Detail:
     values: int = 0
     ignored: bool = False
     untrained: bool = False  # no optimizer holds it, so that it needs no gradient
+    raises: bool = False  # backward does, or would
+    so_far: bool = False  # later steps may refute it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,11 +156,6 @@ class Group:
     step: int | None = dataclasses.field(default=None, repr=False)
     places: Mapping[str, Place] = dataclasses.field(default_factory=dict, repr=False, hash=False)
     _variant: str = dataclasses.field(default="", repr=False)
-
-
-def makes_backward_raise(group: Group) -> bool:
-    is_sure = group.cause in (Cause.MODIFIED_IN_PLACE, Cause.FREED_GRAPH)
-    return is_sure or group._variant.startswith(f"{RAISES} ")
 
 
 def names_of(finding: Finding) -> tuple[str, ...]:

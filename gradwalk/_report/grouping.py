@@ -5,10 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from gradwalk._report.finding import Cause, Detail, Finding, Group, Place, message_lines
-
-#: The one variant whose findings share a group whatever their causes.
-OUTDATED_OPTIMIZER = "outdated-optimizer"
+from gradwalk._report.finding import Cause, Detail, Finding, Group, Place, Rule, message_lines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +24,7 @@ def by_root_cause(members: Iterable[Member]) -> tuple[Group, ...]:
     for member in members:
         finding, detail = member.finding, member.finding._detail
         where = detail.root or (detail.place, detail.library)
-        cause = None if member.variant == OUTDATED_OPTIMIZER else finding.cause
+        cause = None if member.variant == Rule.OUTDATED_OPTIMIZER else finding.cause
         alike.setdefault((cause, where, member.variant), []).append(member)
     return tuple(sorted(map(_group, alike.values()), key=lambda group: -group._detail.values))
 
@@ -48,6 +45,8 @@ def _group(members: Sequence[Member]) -> Group:
         library=shared.library if in_one_place else None,
         root=shared.root,
         way=shared.way,
+        raises=shared.raises,
+        so_far=all(each.so_far for each in details),
         values=sum(each.values for each in details),
     )
     return group_of(

@@ -14,9 +14,9 @@ from gradwalk._report.names import Folder, ranges
 def of_ranks(by_rank: Mapping[int, Content]) -> Content:
     """The ranks share a model, and each parameter gets the worst of its findings."""
     first = next(iter(by_rank.values()))
-    if len(by_rank) == 1:
+    contents = {id(content): content for content in by_rank.values()}.values()
+    if len(contents) == 1:
         return first
-    contents = by_rank.values()
     findings = _by_name({rank: content.findings for rank, content in by_rank.items()})
     failed_terms = _by_name({rank: content.failed_terms for rank, content in by_rank.items()})
     members = {id(m.finding): m for content in contents for m in members_of(content.groups)}
@@ -48,18 +48,20 @@ def of_ranks(by_rank: Mapping[int, Content]) -> Content:
         warnings=_without_findings(content.warnings for content in contents),
         terms={term: tuple(names) for term, names in terms.items()},
         notes=tuple(notes),
+        have_moved=all(content.have_moved for content in contents),
         missing=tuple(_said_by({rank: content.missing for rank, content in by_rank.items()})),
     )
 
 
-def of_jobs(contents: Sequence[Content]) -> Content:
-    """Each job trained a model of its own, so equal names do not mean the same parameter."""
+def side_by_side(by_name: Mapping[str, Content]) -> Content:
+    """For jobs, or the stages of a pipeline, where equal names do not mean the same parameter."""
+    contents = list(by_name.values())
     if len(contents) == 1:
         return contents[0]
     findings: list[Finding] = []
     failed: list[Member] = []
-    for number, content in enumerate(contents, 1):
-        own = {id(f): renamed(f, f"process{number}.{f.name}") for f in content.findings}
+    for name, content in by_name.items():
+        own = {id(f): renamed(f, f"{name}.{f.name}") for f in content.findings}
         findings += own.values()
         failed += (
             dataclasses.replace(member, finding=own[id(member.finding)])
@@ -67,6 +69,7 @@ def of_jobs(contents: Sequence[Content]) -> Content:
         )
     return dataclasses.replace(
         contents[0],
+        have_moved=all(content.have_moved for content in contents),
         findings=tuple(findings),
         groups=by_root_cause(failed) + _without_findings(c.groups for c in contents),
         warnings=_without_findings(content.warnings for content in contents),

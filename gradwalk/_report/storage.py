@@ -12,7 +12,7 @@ from gradwalk._report.finding import Cause, Detail, Finding, Group, Place
 from gradwalk._report.grouping import Member, by_root_cause
 from gradwalk._report.memory import Memory
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 
 Document: TypeAlias = dict[str, Any]
 
@@ -35,6 +35,7 @@ def to_document(content: Content) -> Document:
         "missing": content.missing,
         "noun": content.noun,
         "scope": content.scope,
+        "have_moved": content.have_moved,
         "notes": content.all_notes,
         "groups": [_dump_group(group, numbers) for group in content.groups],
         "warnings": [_dump_group(group, numbers) for group in content.warnings],
@@ -111,6 +112,7 @@ def from_document(document: Document) -> Content:
         terms={term: tuple(names) for term, names in document["terms"].items()},
         failed_terms=failed_terms,
         scope=document["scope"],
+        have_moved=document["have_moved"],
         notes=tuple(document["notes"][bool(document["scope"]) :]),
         missing=tuple(document["missing"]),
         memory=_load_memory(document["memory"]) if document["memory"] else None,
@@ -135,6 +137,9 @@ def _load_detail(stored: Document) -> Detail:
     detail = {key: value for key, value in stored.items() if key in Detail.__dataclass_fields__}
     detail |= {key: Place(**detail[key]) for key in _PLACES if key in detail}
     detail |= {key: tuple(detail[key]) for key in _LISTS if key in detail}
+    for key, value in detail.items():
+        if key not in _PLACES and type(value) is not type(getattr(Detail, key)):
+            raise ValueError(f"the {key} of a finding is of type {type(value).__name__}")
     return Detail(**detail)
 
 
@@ -177,5 +182,16 @@ def _from_version_1(document: Document) -> Document:
     }
 
 
+def _from_version_2(document: Document) -> Document:
+    """Version 2 told by a group's cause or variant whether backward raises."""
+    members = [*document["findings"], *document["failed_terms"]]
+    for group in document["groups"]:
+        is_sure = group["cause"] in (Cause.MODIFIED_IN_PLACE, Cause.FREED_GRAPH)
+        if is_sure or group["variant"].startswith("raises "):
+            for each in (group, *(members[number] for number in group["members"])):
+                each["detail"]["raises"] = True
+    return document | {"have_moved": False}
+
+
 #: Each takes a document of its version to the next.
-_MIGRATIONS: dict[int, Callable[[Document], Document]] = {1: _from_version_1}
+_MIGRATIONS: dict[int, Callable[[Document], Document]] = {1: _from_version_1, 2: _from_version_2}

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from gradwalk._extension.load import C
+from gradwalk._torch import objects
 
 _LAZY = nn.UninitializedParameter, nn.UninitializedBuffer
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers"}
@@ -53,13 +53,9 @@ def lacks_values(tensor: Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
-def is_batched(tensor: Tensor) -> bool:
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
-
-
-def is_initialised(module: nn.Module) -> bool:
-    return "_modules" in vars(module)
+def is_module(value: object) -> TypeGuard[nn.Module]:
+    """One whose __init__ has run."""
+    return objects.is_a(value, nn.Module) and "_modules" in C.attributes_of(value)
 
 
 def outermost(modules: list[nn.Module]) -> list[nn.Module]:
@@ -83,26 +79,17 @@ def registered(module: nn.Module) -> Iterator[tuple[str, Tensor | nn.Module]]:
             yield name, member
 
 
-def is_unbounded_deque(value: object) -> TypeGuard[collections.deque[object]]:
-    """One with a maxlen is a window of recent values, and no place to keep a model or a leak."""
-    return type(value) is collections.deque and value.maxlen is None
-
-
 def unregistered(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The tensors that a module keeps as plain attributes, alone or in lists, dicts and layers."""
-    queue = [(name, value) for name, value in vars(module).items() if name not in _BOOKKEEPING]
+    queue = [pair for pair in objects.attributes(module) if pair[0] not in _BOOKKEEPING]
     seen = {id(module)}
     for name, value in queue:
-        if isinstance(value, Tensor):
-            yield name.removeprefix("_buffers."), value
+        if objects.is_a(value, Tensor):
+            yield name.removeprefix("_buffers."), cast(Tensor, value)
         elif id(value) not in seen and len(queue) < 100_000:
             seen.add(id(value))
-            if isinstance(value, nn.Module):
-                queue += [(f"{name}.{key}", member) for key, member in registered(value)]
-            elif isinstance(value, dict):
-                queue += [(f"{name}.{key}", member) for key, member in value.items()]
-            elif isinstance(value, list | tuple) or is_unbounded_deque(value):
-                queue += [(f"{name}.{key}", member) for key, member in enumerate(value)]
+            members = registered(value) if is_module(value) else objects.items(value)
+            queue += [(f"{name}.{key}", member) for key, member in members]
 
 
 def converted_parameter(tensor: Tensor) -> Tensor:
@@ -115,17 +102,18 @@ def converted_parameter(tensor: Tensor) -> Tensor:
 
 
 def own_name(model: nn.Module, name: str) -> str:
-    """A parameter's name without the parts that DDP, FSDP, compile and checkpoint wrappers add."""
+    """A parameter's name without the parts that DDP, FSDP, compile and other wrappers add."""
     if "_mod" not in name and "module" not in name:
         return name
     parts = []
     owner: nn.Module | None = model
     for part in name.split("."):
-        is_parallel = isinstance(owner, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        is_parallel = not _PARALLEL.isdisjoint(kind.__name__ for kind in type(owner).__mro__)
         if part not in _WRAPPER_PARTS and not (is_parallel and part == "module"):
             parts.append(part)
         owner = child(owner, part) if owner is not None else None
     return ".".join(parts)
 
 
+_PARALLEL = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
 _WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,10 +25,10 @@ from torch.optim.optimizer import (
 
 from gradwalk._extension.load import C
 from gradwalk._torch import frames, regions
-from gradwalk._torch.compiler import never_compile
+from gradwalk._torch.compiler import never_compile, uncompiled
 from gradwalk._torch.imports import after_import
 from gradwalk._torch.modules import child, named_parameters
-from gradwalk._torch.wrapping import Shared, wrapped
+from gradwalk._torch.wrapping import AfterCalls, Shared, wrapped
 
 # While a trace is open.
 
@@ -236,51 +236,53 @@ class BackwardCall(NamedTuple):
     fills_grad: bool  # it is backward(), and not autograd.grad()
 
 
+Ending: TypeAlias = Callable[[BaseException | None], None]
 #: Is called before a backward pass. What it returns is called afterwards, with the error if any.
-BackwardListener: TypeAlias = Callable[
-    [BackwardCall], Callable[[BaseException | None], None] | None
-]
+BackwardListener: TypeAlias = Callable[[BackwardCall], Ending | None]
 
 _backward_listeners: list[BackwardListener] = []
+_ENGINE_ARGUMENTS = (
+    "tensors",
+    "grad_tensors",
+    "keep_graph",
+    "create_graph",
+    "inputs",
+    "allow_unreachable",
+    "accumulate_grad",
+)
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _as_call(outputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BackwardCall:
-    inputs = args[3] if len(args) > 3 else ()
-    return BackwardCall(outputs, inputs, bool(kwargs.get("accumulate_grad")))
-
-
-def call_that_raised(error: object) -> BackwardCall | None:
-    """For a pass that no listener heard of, from the error's traceback."""
-    engine = torch.autograd.graph._engine_run_backward.__code__
-    for frame, _ in traceback.walk_tb(getattr(error, "__traceback__", None)):
-        if frame.f_code is engine:
-            given = C.frame_variables(frame)
-            return _as_call(given["t_outputs"], given["args"], given["kwargs"])
-    return None
-
-
-def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    if in_backward():
-        return original(outputs, *args, **kwargs)
-    call = _as_call(outputs, args, kwargs)
+@uncompiled
+def _before_engine(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Ending:
+    given = dict(zip(_ENGINE_ARGUMENTS, args, strict=False)) | (kwargs or {})
+    call = BackwardCall(
+        given.get("tensors", ()), given.get("inputs", ()), bool(given.get("accumulate_grad"))
+    )
     # Not over a copy: a listener may add another, which should hear of this very pass.
     endings = [ending for listener in _backward_listeners if (ending := listener(call))]
-    try:
-        result = original(outputs, *args, **kwargs)
-    except BaseException as error:
+
+    def after_engine(error: BaseException | None) -> None:
         for ending in endings:
             ending(error)
-        raise
-    for ending in endings:
-        ending(None)
-    return result
+
+    return after_engine
 
 
-_engine = Shared(lambda: wrapped(torch.autograd, "_engine_run_backward", _run_backward))
+@contextlib.contextmanager
+def _engine_heard() -> Iterator[None]:
+    never_compile(*(c for c in _before_engine.__wrapped__.__code__.co_consts if inspect.iscode(c)))  # type: ignore[attr-defined]
+    C.listen_to_engine(_before_engine)
+    try:
+        yield
+    finally:
+        C.listen_to_engine(None)
+
+
+_engine = Shared(_engine_heard)
 
 
 @contextlib.contextmanager
@@ -294,15 +296,23 @@ def around_backward(listener: BackwardListener) -> Iterator[None]:
             _backward_listeners.remove(listener)
 
 
-def after_new_group(notify: Callable[[Optimizer], None]) -> contextlib.AbstractContextManager[None]:
-    """When an optimizer is given parameters: as it is made, or later."""
+#: When an optimizer is given parameters: as it is made, or later.
+after_new_group = AfterCalls(Optimizer, "add_param_group")
+#: When DDP is asked for a block in which it averages no gradients.
+after_no_sync = AfterCalls(DistributedDataParallel, "no_sync")
 
-    def add_group(original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(optimizer, *args, **kwargs)
-        notify(optimizer)
-        return result
 
-    return wrapped(Optimizer, "add_param_group", add_group)
+def before_group_ends(notify: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """While the default process group's store is still there."""
+
+    def update(original: Any, group: object) -> None:
+        if group is None:
+            notify()
+        original(group)
+
+    if not torch.distributed.is_available():
+        return contextlib.nullcontext()
+    return wrapped(torch.distributed.distributed_c10d, "_update_default_pg", update)
 
 
 @contextlib.contextmanager

@@ -6,11 +6,12 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from gradwalk._torch.compiler import never_compile
+from gradwalk._extension.load import C
+from gradwalk._torch.compiler import never_compile, uncompiled
 
 _retired: dict[object, _Wrapper] = {}
 
@@ -84,3 +85,37 @@ class Shared:
             self._users -= 1
             if not self._users:
                 self._undo.close()
+
+
+class AfterCalls:
+    """Tells listeners of each call of a method, and gives them its `self`.
+
+    Unlike `wrapped`, it puts no frame under the method, which would move the line of a warning.
+    """
+
+    def __init__(self, owner: type, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._listeners: list[Callable[[Any], None]] = []
+        self._patch = Shared(self._patched)
+
+    @contextlib.contextmanager
+    def __call__(self, listener: Callable[[Any], None]) -> Iterator[None]:
+        with self._patch:
+            self._listeners.append(listener)
+            try:
+                yield
+            finally:
+                self._listeners.remove(listener)
+
+    @contextlib.contextmanager
+    def _patched(self) -> Iterator[None]:
+        original = getattr(self._owner, self._name)
+        ours = functools.partial(C.call_then, original, uncompiled(self._tell))
+        setattr(self._owner, self._name, C.as_method(functools.update_wrapper(ours, original)))
+        yield
+        if getattr(self._owner, self._name) is ours:  # else it stays inside another's patch
+            setattr(self._owner, self._name, original)
+
+    def _tell(self, instance: object) -> None:
+        for listener in list(self._listeners):
+            listener(instance)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from gradwalk import Report
-from gradwalk._causes.findings import Ignore
-from gradwalk._watch.watcher import Watch
+from gradwalk._session.finders import Everywhere
+from gradwalk._watch import Watch
 
 
 def watched(program, steps=3, raises=None):
@@ -14,7 +14,7 @@ def watched(program, steps=3, raises=None):
 
     The engine is the oracle: the program must raise exactly if `raises` gives part of the error.
     """
-    watch, error = Watch(None, None, steps, Ignore(())), ""
+    watch, error = Watch(Everywhere(), steps), ""
     with contextlib.suppress(RuntimeError), watch:
         try:
             program()

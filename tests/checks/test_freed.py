@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradwalk
-from gradwalk._watch import watcher
+from gradwalk._session import watching
 from tests.checks.helpers import is_clean, mlp, sgd, the_group, watched
 from tests.support import leaf
 
@@ -134,7 +134,7 @@ def test_nodes_that_saved_nothing_can_run_twice():
 
 @pytest.mark.parametrize("steps", [3, None])
 def test_a_state_that_is_first_carried_late(steps, monkeypatch):
-    monkeypatch.setattr(watcher, "_OPS_BETWEEN_STEPS", 0)
+    monkeypatch.setattr(watching, "_OPS_BETWEEN_STEPS", 0)
 
     def program():
         model, state = mlp(3), X

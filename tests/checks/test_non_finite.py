@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwalk
 from gradwalk._evidence import finite
-from gradwalk._torch import flags
+from gradwalk._torch import batch
 from tests.checks.helpers import is_clean, mlp, sgd, the_group, train, watched
 from tests.support import leaf
 
@@ -312,8 +312,8 @@ def test_a_plain_trace_launches_no_kernel_and_a_watch_hides_its_own(accelerator)
 
 
 def test_the_device_is_read_once_for_each_pass(accelerator, monkeypatch):
-    model, reads, read = mlp(device=accelerator), [], flags._read
-    monkeypatch.setattr(flags, "_read", lambda given: reads.append(len(given)) or read(given))
+    model, reads, read = mlp(device=accelerator), [], batch._read
+    monkeypatch.setattr(batch, "_read", lambda given: reads.append(len(given)) or read(given))
     with gradwalk.watch(model, steps=None) as watch:
         train(model, lambda x: F.gelu(model(x)).sum(), 1)
         reads.clear()
@@ -328,5 +328,5 @@ def test_no_check_is_captured_into_a_cuda_graph():
     model(x)
     with gradwalk.watch(model, sgd(model)) as watch, torch.cuda.graph(torch.cuda.CUDAGraph()):
         model(x)
-        checks = watch._recorder.checks()
+        checks = watch._session.loop.recorders()[0].checks()
         assert not checks.unread()

@@ -102,7 +102,7 @@ def error_of(output, inputs, retain, fills):
         else:
             torch.autograd.grad(output, inputs, retain_graph=retain, allow_unused=True)
     except RuntimeError as error:
-        return kind_of_error(error) or str(error)
+        return getattr(kind_of_error(error), "name", str(error))
     return None
 
 

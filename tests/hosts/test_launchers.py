@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from gradwalk._hosts.run.folder import Options, RunFolder, Status
+from gradwalk._hosts.options import Options
+from gradwalk._hosts.run.folder import RunFolder, Status
 from gradwalk._hosts.run.store_exchange import StoreExchange
 from tests.hosts.support import free_port, reported, run
 from tests.support import LOOPBACK, ROOT, blamed_lines, failures, python
@@ -196,14 +197,14 @@ def test_a_report_larger_than_the_store_takes_at_once():
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     client = dist.TCPStore("127.0.0.1", store.port)
     folders = [RunFolder.create(Options(3, [], None, None, False, False)) for _ in range(2)]
-    text = random.Random(0).randbytes(9 << 20).hex()
+    text = random.Random(0).randbytes(9 << 20)
     try:
-        status = Status("one", 1, 0.0, rank=1, size=2, content=folders[1].put_text(text))
-        StoreExchange(client, 0, folders[1]).send(status)
+        status = Status("one", 1, 0.0, rank=1, size=2, log=[folders[1].put(text)])
+        StoreExchange(0, folders[1]).send(client, status)
         client.num_keys()  # a set does not wait for the server, and this does
-        assert not StoreExchange(store, 1, folders[0]).receive([1])  # that of another attempt
-        assert StoreExchange(store, 0, folders[0]).receive([1])
-        assert folders[0].text(folders[0].statuses()[0].content) == text
+        assert not StoreExchange(1, folders[0]).receive(store, [1])  # that of another attempt
+        assert StoreExchange(0, folders[0]).receive(store, [1])
+        assert folders[0].get(folders[0].statuses()[0].log[0]) == text
     finally:
         for folder in folders:
             folder.remove()

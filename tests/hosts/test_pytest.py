@@ -15,10 +15,12 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from gradwalk import Report
+from gradwalk._checks import judgement
 from gradwalk._extension import load
 from gradwalk._extension.build import BuildError
 from gradwalk._extension.load import C
-from gradwalk._watch import summary, watcher
+from gradwalk._session import watching
+from gradwalk._torch import patches
 from tests.hosts.support import run
 from tests.support import python
 
@@ -65,7 +67,7 @@ def inline(suite, *arguments):
 def patched():
     gc.collect()
     return [
-        torch.autograd._engine_run_backward,
+        list(patches._backward_listeners),
         torch.optim.Optimizer.add_param_group,
         torch.no_grad.__enter__,
         threading.Thread.start,
@@ -271,7 +273,7 @@ def test_no_training_is_no_all_clear(suite):
     assert result.code == 0 and "Nothing was audited" in result.printed
 
 
-@pytest.mark.parametrize("place", [(watcher, "Evidence"), (summary, "of_all_steps")])
+@pytest.mark.parametrize("place", [(watching, "Evidence"), (judgement, "of_loop")])
 def test_a_fault_of_gradwalks_fails_no_test_and_is_no_all_clear(suite, monkeypatch, place):
     monkeypatch.setattr(*place, None)
     result = inline(suite, "--gradwalk", "-k", "test_unit_cut")

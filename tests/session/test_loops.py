@@ -7,14 +7,13 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gradwalk
 from gradwalk import _trace, audit, watch
 from gradwalk._evidence import case
-from gradwalk._torch import flags
-from gradwalk._watch import watcher
+from gradwalk._session import watching
+from gradwalk._torch import batch
 from tests.support import blamed_lines, failures
 
 X = torch.linspace(-1, 1, 6).view(2, 3)
@@ -59,7 +58,7 @@ def test_after_a_fault_there_is_no_all_clear(monkeypatch):
     optimizer = sgd(model)
     with watch(model, optimizer) as w:
         step(optimizer, model.a(X))
-        monkeypatch.setattr(watcher.LoopHistory, "enrol", lambda *_: 1 / 0)
+        monkeypatch.setattr(watching.Watching, "before_pass", lambda *_: 1 / 0)
         step(optimizer, model.a(X))
     assert not w.report.complete and "All " not in str(w.report) and not _trace._open
 
@@ -415,7 +414,7 @@ def test_what_learnt_in_one_phase_is_judged_again_in_the_next():
     ids=["for good", "by a schedule", "at first"],
 )
 def test_every_step_finds_a_gradient_that_stops(is_cut, first_step, monkeypatch):
-    monkeypatch.setattr(watcher, "_OPS_BETWEEN_STEPS", 100)
+    monkeypatch.setattr(watching, "_OPS_BETWEEN_STEPS", 100)
     model = layers("a", "b")
     optimizer = sgd(model)
     with watch(model, optimizer, steps=None) as w:
@@ -429,7 +428,7 @@ def test_every_step_finds_a_gradient_that_stops(is_cut, first_step, monkeypatch)
 
 
 def test_a_full_trace_starts_again(monkeypatch):
-    monkeypatch.setattr(watcher, "_MAX_OPS", 200)
+    monkeypatch.setattr(watching, "_MAX_OPS", 200)
     model = layers("a", "b")
     optimizer = sgd(model)
     with watch(model, optimizer, steps=1) as w:
@@ -457,9 +456,9 @@ def test_a_full_trace_of_the_users_blames_nothing_that_came_before():
 def test_accumulation_reads_the_trace_in_linear_time(unused, monkeypatch):
     read, original = [], case.TraceEvidence
 
-    def counting(recorder, *rest):
-        read.append(recorder.ops())
-        return original(recorder, *rest)
+    def counting(recording):
+        read.append(recording.recorder.ops())
+        return original(recording)
 
     monkeypatch.setattr(case, "TraceEvidence", counting)
     model = layers("base", "head", *["spare"] * unused)
@@ -470,35 +469,24 @@ def test_accumulation_reads_the_trace_in_linear_time(unused, monkeypatch):
         assert read and sum(read) <= 2 * _trace._open[0]._recorder.ops()
 
 
-class Reads(TorchDispatchMode):
-    """Counts the ops that wait for a device."""
-
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        on_device = any(isinstance(a, torch.Tensor) and not a.is_cpu for a in args)
-        self.count += on_device and (
-            result.is_cpu if isinstance(result, torch.Tensor) else "scalar" in str(op)
-        )
-        return result
-
-
 @pytest.mark.parametrize("may_read", [False, True])
 def test_a_device_is_read_at_most_once_for_each_pass_or_step(accelerator, may_read, monkeypatch):
-    monkeypatch.setattr(flags, "may_read_devices", lambda: may_read)
+    reads, read = [], batch._read
+    monkeypatch.setattr(batch, "may_read_devices", lambda: may_read)
+    monkeypatch.setattr(batch, "_read", lambda given: reads.append(bool(given)) or read(given))
     model, x = layers("a", "b", "c", "spare").to(accelerator), X.to(accelerator)
     optimizer, scale = sgd(model), function_returning(torch.zeros_like)
-    with watch(model, optimizer) as w:
+    with watch(model, optimizer, steps=4) as w:
         for _ in range(3):
             optimizer.zero_grad()
             loss = model.c(scale(model.a(x), model.b.weight[0] + model.b.bias)).sum()
             for action in (loss.backward, optimizer.step):
-                with Reads() as reads:
-                    action()
-                assert reads.count == may_read
+                reads.clear()
+                action()
+                assert sum(reads) == may_read
     zeros = of("a", "zero-gradient") if may_read else {}
-    assert failures(w.report) == of("spare", "unused") | zeros and w.report.complete
+    assert failures(w.report) == of("spare", "unused") | zeros
+    assert w.report.complete == may_read
 
 
 @pytest.mark.cuda
@@ -520,7 +508,7 @@ def test_watching_under_sync_debug_mode_and_in_a_capture():
         with torch.cuda.graph(graph):
             train()
     graph.replay()
-    assert w.report.ok
+    assert not w.report.groups
 
 
 def test_watching_keeps_no_variable_and_no_model_alive():

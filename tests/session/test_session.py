@@ -4,9 +4,10 @@ from torch import nn
 
 import gradwalk
 from gradwalk import _trace, watch
-from gradwalk._causes.findings import Ignore
-from gradwalk._watch import watcher
-from gradwalk._watch.watcher import Watch
+from gradwalk._session import schedule, watching
+from gradwalk._session.finders import Everywhere
+from gradwalk._torch import patches
+from gradwalk._watch import Watch
 from tests.support import failures, leaf
 
 X = torch.ones(2, 3)
@@ -19,7 +20,6 @@ def setup(*names):
 
 def test_never_reached_and_sometimes_reached_are_told_apart():
     model, optimizer = setup("cut", "rare", "head")
-    backward = torch.autograd._engine_run_backward
     with watch(model, optimizer) as w:
         for step in range(5):
             assert bool(_trace._open) == (step < 3)
@@ -27,7 +27,6 @@ def test_never_reached_and_sometimes_reached_are_told_apart():
             h = model.cut(X).detach()
             model.head(model.rare(h) if step == 1 else h).sum().backward()
             optimizer.step()
-        assert torch.autograd._engine_run_backward is backward
     assert failures(w.report) == {"cut.weight": "detached", "cut.bias": "detached"}
     assert w.report.groups[0].file == __file__
     assert "only 1 of 3 steps; in the others: unused" in w.report["rare.bias"].message
@@ -209,7 +208,7 @@ def test_master_weights_raise_no_alarm():
             parameter.data.copy_(master)
 
     report, unchanged = watched(model, optimizer, step)
-    assert report.ok and not unchanged and len(report.findings) == 2 and "master" in str(report)
+    assert report.ok and not unchanged and len(report.findings) == 2 and "and move" in str(report)
 
 
 def test_a_replaced_parameter_with_its_old_gradient_is_no_master():
@@ -228,8 +227,8 @@ def test_steps_without_a_backward_pass_are_counted():
 
 
 def test_a_loop_that_never_steps_is_let_go(monkeypatch):
-    monkeypatch.setattr(watcher, "_MAX_PASSES", 20)
-    monkeypatch.setattr(watcher, "_MAX_OPS", 50)
+    monkeypatch.setattr(schedule, "_MAX_PASSES", 20)
+    monkeypatch.setattr(watching, "_MAX_OPS", 50)
     model, _ = setup("a", "spare")
     with watch(model) as w:
         for _ in range(25):
@@ -240,7 +239,7 @@ def test_a_loop_that_never_steps_is_let_go(monkeypatch):
 
 
 def test_a_fault_of_gradwalks_does_not_stop_the_program(monkeypatch):
-    monkeypatch.setattr(watcher.LoopHistory, "enrol", lambda *_: 1 / 0)
+    monkeypatch.setattr(watching.Watching, "before_pass", lambda *_: 1 / 0)
     model, optimizer = setup("a")
     with watch(model, optimizer) as w:
         model.a(X).sum().backward()
@@ -248,11 +247,11 @@ def test_a_fault_of_gradwalks_does_not_stop_the_program(monkeypatch):
 
 
 def test_watches_that_end_out_of_order_leave_no_hook():
-    backward = torch.autograd._engine_run_backward
+    before = torch.optim.Optimizer.add_param_group
     watches = [watch(setup("a")[0]).__enter__() for _ in range(2)]
     for each in watches:
         each.__exit__()
-    assert torch.autograd._engine_run_backward is backward
+    assert torch.optim.Optimizer.add_param_group is before and not patches._backward_listeners
 
 
 def test_bad_arguments():
@@ -276,6 +275,6 @@ def test_ignore_matches_with_or_without_the_models_variable(pattern, left, sever
             other(model.model(torch.ones(3))).sum().backward()
             optimizer.step()
 
-    with Watch(None, None, 3, Ignore(pattern)) as watched:
+    with Watch(Everywhere(), 3, pattern) as watched:
         program()
     assert len(failures(watched.report)) == left

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from gradwalk._causes.cut import IF_MEANT, Cut
+from gradwalk._causes.cut import Cut
 from gradwalk._causes.verdict import Verdict, label
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
@@ -46,8 +46,8 @@ def _maker_of_new_leaf(op: Op, following: Op | None) -> str | None:
 def detached(cut: Cut) -> Verdict:
     op = cut.op
 
-    def through(words: str, fix: str, variant: str) -> Verdict:
-        return cut.verdict(Cause.DETACHED, words, fix, variant)
+    def through(words: str, fix: str, variant: str, may_be_meant: bool = False) -> Verdict:
+        return cut.verdict(Cause.DETACHED, words, fix, variant, may_be_meant=may_be_meant)
 
     if op.kind in (C.OpKind.STORE, C.OpKind.REFRESH):
         fix = "Use the computed tensor itself, in the place of a write into .data or detach()."
@@ -59,11 +59,11 @@ def detached(cut: Cut) -> Verdict:
         words = "a tensor on the same memory that has no history, as .detach() and .data give"
         return dataclasses.replace(through(words, fix, "unseen"), op="detach()")
     if op.name == "data":
-        return through(".data", f"Use the tensor itself, without .data. {IF_MEANT}", "data")
+        return through(".data", "Use the tensor itself, without .data.", "data", True)
     if op.name == "set_":
         fix = "Take a view of the tensor itself, and not of its storage."
         return through("its storage, which has no history", fix, "storage")
     if op.site.hides("detach"):
-        fix = f"Use the tensor itself, in the place of the copy that this line makes. {IF_MEANT}"
-        return through(f"{label(op)}, inside a call on this line", fix, "hidden")
-    return through(label(op), f"Remove .{label(op)}. {IF_MEANT}", op.name)
+        fix = "Use the tensor itself, in the place of the copy that this line makes."
+        return through(f"{label(op)}, inside a call on this line", fix, "hidden", True)
+    return through(label(op), f"Remove .{label(op)}.", op.name, True)

@@ -8,9 +8,10 @@ from gradwalk._evidence.faults import Fault, Reuse
 from gradwalk._report.finding import Cause
 
 _DETACH = "detach it when each step ends, as in `state = state.detach()`"
+_UNSEEN = "A tensor from before the trace", "the line that makes it"
 _COMPUTED_ONCE = (
     "If it is meant as a constant, as fixed features, a target or an old policy's values are, put "
-    ".detach() on it. If it should learn, move this line into the loop, or into forward() or the "
+    ".detach() on it. If it should learn, move {} into the loop, or into forward() or the "
     "closure, so that it runs before each backward()."
 )
 
@@ -22,52 +23,51 @@ def freed(fault: Fault) -> Verdict:
         return without_history(name)
     variant, reason, fix = _told_apart(reuse)
     involved = places(saved=site_of(fault.op), freed=reuse.earlier_pass, reused=site_of(reuse.used))
-    if reuse.made is None:
-        reason = reason.replace("The result of this line", "A tensor from before the trace")
-        fix = fix.replace("this line", "the line that makes it")
     cause, site = Cause.FREED_GRAPH, site_of(reuse.made)
-    return Verdict(cause, reason, fix, site, name, "unknown", variant, places=involved)
+    return Verdict(cause, reason, fix, site, name, "unknown", variant, places=involved, raises=True)
 
 
 def _told_apart(reuse: Reuse) -> tuple[str, str, str]:
     facts = reuse.facts
+    it, line = ("The result of this line", "this line") if reuse.made else _UNSEEN
+    once = _COMPUTED_ONCE.format(line)
     gone = "An earlier backward pass has freed the graph behind it."
     if not reuse.earlier_pass.called("backward") and not facts.weights_changed:
         return (
             "grad-first",
-            "The result of this line is differentiated twice, and the first call frees its graph.",
+            f"{it} is differentiated twice, and the first call frees its graph.",
             "Pass retain_graph=True to each call of autograd.grad on it, or create_graph=True if "
             "the gradient goes into the loss.",
         )
     if facts.made_again:
         return (
             "carried",
-            f"The result of this line is carried over from one step to the next. {gone}",
+            f"{it} is carried over from one step to the next. {gone}",
             f"If it is a state, {_DETACH}. If it goes into a sum or a list of losses, start that "
             "afresh after each backward().",
         )
     if facts.used_before:
-        reason = f"The result of this line is computed once, and used at every step. {gone}"
+        reason = f"{it} is computed once, and used at every step. {gone}"
         joined = "" if facts.weights_changed else " Or add up the losses, and call backward() once."
-        return "outside-loop", reason, _COMPUTED_ONCE + joined
+        return "outside-loop", reason, once + joined
     if reuse.used is None and not facts.is_root:
-        reason = f"The result of this line is used again at a later step. {gone}"
+        reason = f"{it} is used again at a later step. {gone}"
         return (
             "later-step",
             reason,
-            f"If it is a state that is carried over, {_DETACH}. {_COMPUTED_ONCE}",
+            f"If it is a state that is carried over, {_DETACH}. {once}",
         )
     if facts.is_root:
-        reason = "The result of this line is a loss, and backward is called on it twice."
+        reason = f"{it} is a loss, and backward is called on it twice."
         if facts.weights_changed:
             return "same-loss-later", reason, "Compute the loss again after each step()."
         return "same-loss", reason, "Call backward() on it once: one pass fills every .grad."
-    reason = f"The result of this line goes into two losses, each with its own backward(). {gone}"
+    reason = f"{it} goes into two losses, each with its own backward(). {gone}"
     if facts.weights_changed:
         return (
             "two-updates",
             reason,
-            "If the first loss is not meant to train what comes before this line, as a critic's "
+            f"If the first loss is not meant to train what comes before {line}, as a critic's "
             "is not, give that loss a .detach() of it. Otherwise compute it again after the "
             "step().",
         )
@@ -89,4 +89,5 @@ def without_history(name: str | None = None) -> Verdict:
         op=name,
         status="unknown",
         variant="untraced",
+        raises=True,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from gradwalk._causes.cut import IF_MEANT, Cut
+from gradwalk._causes.cut import Cut
 from gradwalk._causes.cuts import Cuts
 from gradwalk._causes.verdict import Verdict, at, label
 from gradwalk._evidence.case import Case
@@ -28,11 +28,17 @@ def no_grad(cut: Cut) -> Verdict | None:
     if off and off.is_bare and off.lasted and not op.inference:
         return _left_off(off.site)
     block = off.site if off else Site()
-    return _off(cut, block, *(_in_library(op, block) if block.package else _in_own(op, block)))
+    words = _in_library(op, block) if block.package else _in_own(op, block)
+    return _off(
+        cut, block, *words, may_be_meant=bool(op.grad_off or block.package or block.decorates)
+    )
 
 
-def _off(cut: Cut, block: Site, variant: str, origin: str, fix: str) -> Verdict:
-    verdict = cut.verdict(Cause.NO_GRAD, "ops that ran with grad mode off", fix, variant, origin)
+def _off(
+    cut: Cut, block: Site, variant: str, origin: str, fix: str, may_be_meant: bool = False
+) -> Verdict:
+    through = "ops that ran with grad mode off"
+    verdict = cut.verdict(Cause.NO_GRAD, through, fix, variant, origin, may_be_meant=may_be_meant)
     return dataclasses.replace(verdict, root=block.nearest, suits_caller=True)
 
 
@@ -61,13 +67,13 @@ def _in_own(op: Op, block: Site) -> tuple[str, str, str]:
     mode = _mode(op)
     if block.decorates:
         origin = f"{block.decorates}(){at(block, quote=False)} is decorated with @{mode}."
-        return "decorator", origin, f"Remove the decorator. {IF_MEANT}"
+        return "decorator", origin, "Remove the decorator."
     unplaced = " around this line" if op.grad_mode_off else " before the trace began"
     origin = f"Grad mode was switched off{at(block) or unplaced}."
     if not op.grad_off:
         origin += " enable_grad() does not undo inference mode."
         return mode, origin, _OUT_OF_INFERENCE
-    return mode, origin, f"Move this computation out of {mode}. {IF_MEANT}"
+    return mode, origin, f"Move this computation out of {mode}."
 
 
 _OUT_OF_INFERENCE = (
@@ -101,7 +107,7 @@ def _in_library(op: Op, block: Site) -> tuple[str, str, str]:
         )
     else:
         fix = "Compute it outside that call, by calling the modules that it runs yourself."
-    return "library", origin, f"{fix} {IF_MEANT}"
+    return "library", origin, fix
 
 
 def inference_tensor(case: Case, cuts: Cuts) -> Verdict | None:

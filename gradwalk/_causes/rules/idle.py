@@ -6,7 +6,7 @@ from torch import nn
 
 from gradwalk._causes.cuts import Cuts
 from gradwalk._causes.rules import unknown
-from gradwalk._causes.verdict import Verdict, at, label
+from gradwalk._causes.verdict import Verdict, label
 from gradwalk._evidence.case import Case
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
@@ -108,9 +108,4 @@ def _minding_escape(case: Case, verdict: Verdict, escape: Op | None) -> Verdict:
     trace = case.evidence.trace
     if escape is None or trace is None or not trace.number_may_return(escape):
         return verdict
-    if not trace.sources_readable:
-        return unknown.number_without_source()
-    return verdict.noting(
-        f"A value computed from it left torch by {label(escape)}{at(escape.site)}. No way back was "
-        "found, but Python's numbers cannot be traced: if it does return, that line is the cut."
-    )
+    return unknown.number_not_followed(escape)

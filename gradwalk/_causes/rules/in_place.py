@@ -6,7 +6,8 @@ from gradwalk._causes.verdict import Places, Verdict, at, label, node_label, pla
 from gradwalk._evidence import source
 from gradwalk._evidence.faults import Fault
 from gradwalk._evidence.trace import Op
-from gradwalk._report.finding import Cause
+from gradwalk._extension.load import C
+from gradwalk._report.finding import Cause, Rule
 
 _ORDER = (
     "Compute the failing loss after that {0}, or call its backward() before. If it is another "
@@ -21,7 +22,7 @@ def modified(fault: Fault) -> Verdict:
     writing = source.writing_at(line, write.name) if write and line else None
     name = fault.tensor_name or (writing.target if writing else None)
     role = "its result" if obstacle.is_output else "an input"
-    subject = saver.replace("a compiled", "A compiled")
+    subject = "A compiled region" if fault.op and fault.op.kind == C.OpKind.REGION else saver
     needed = f"{subject} needs it for backward, as {role} of shape {obstacle.shape}."
     saved = places(saved=site_of(fault.op))
     if write is None:
@@ -95,10 +96,10 @@ def _fix(fault: Fault, write: Op, saver: str, writing: source.Writing | None) ->
     if writing and writing.out_of_place and not fault.writes_view:
         return "new-tensor", f"Make a new tensor: `{writing.out_of_place}`."
     if fault.obstacle.is_output:
-        return "clone-result", (
+        return Rule.CLONE_RESULT, (
             f"Write into a copy: put .clone() after the call of {saver}, on the line that saves it."
         )
-    return "clone-input", (
+    return Rule.CLONE_INPUT, (
         f"Give {saver} a copy: put .clone() on that tensor, on the line that saves it."
     )
 
@@ -107,7 +108,7 @@ def _raises(
     reason: str, fix: str, write: Op | None, saver: str, variant: str, saved: Places
 ) -> Verdict:
     cause, site = Cause.MODIFIED_IN_PLACE, site_of(write)
-    return Verdict(cause, reason, fix, site, saver, "unknown", variant, places=saved)
+    return Verdict(cause, reason, fix, site, saver, "unknown", variant, places=saved, raises=True)
 
 
 def by_error_alone(error: str) -> Verdict:
@@ -121,4 +122,5 @@ def by_error_alone(error: str) -> Verdict:
         "Run it once without the checkpoint, or unscripted, to get the lines.",
         status="unknown",
         variant="hidden",
+        raises=True,
     )

@@ -165,7 +165,7 @@ _SMOOTH_OP = "Use a smooth op in its place, or write a custom autograd.Function 
 
 def _made_discrete(cut: Cut, op: Op, name: str) -> tuple[str, str, str]:
     """The variant, what the values pass through, and the fix."""
-    if name in _COMPARISONS or (name in _CASTS and not op.site.hides("bool") and op.site.place):
+    if name in _COMPARISONS or (name in _CASTS and op.is_boolean):
         fix = (
             "Train on the values from before the comparison, or on a smooth form such as "
             "torch.sigmoid(k * (a - b)), and keep the hard one for metrics."

@@ -14,6 +14,7 @@ from gradwalk._report.finding import Cause
 _FILLS = r"masked_fill|full|new_full|full_like|fill|index_fill|where|lift_fresh|scalar_tensor"
 _NORMALISES = r"softmax|attention|cross_entropy|logsumexp"
 _SELECTS = r"Where|MaskedFill|MaskedSelect|Index|NanToNum|Nansum"
+_BY_EXPONENT = (("PowBackward1", 1), ("PowBackward2", 0))
 _OVERFLOW = (
     "If training has diverged, lower the learning rate or scale the data. If it runs in float16, "
     "use bfloat16 or float32 for this op."
@@ -216,6 +217,14 @@ def _in_derivative(origin: Origin) -> Verdict:
         remedy = "with TORCHDYNAMO_DISABLE=1" if is_compiled else "with use_reentrant=False"
         reason = f"A gradient turns to {made} inside {inside}."
         return _verdict(reason, f"To get the op, run it once {remedy}.", site, name)
+    if gradient and (gradient.node.name, gradient.argument) in _BY_EXPONENT:
+        reason = (
+            f"The result of {name} is finite, but its derivative by the exponent is not: that "
+            "takes the logarithm of the base, which is negative here."
+        )
+        return _verdict(
+            reason, "Take the power of `base.abs()`, and put the sign back.", site, name
+        )
     for pattern, (where, fix) in _BACKWARD.items():
         if any(re.fullmatch(pattern, _plain(each)) for each in (name, of_node)):
             reason = f"The result of {name} is finite, but its derivative {where} is not."

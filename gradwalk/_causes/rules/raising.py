@@ -8,7 +8,7 @@ from gradwalk._causes.verdict import Verdict, label, node_label, site_of
 from gradwalk._evidence.faults import Fault
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
-from gradwalk._report.finding import RAISES, Cause
+from gradwalk._report.finding import Cause
 
 _WITHOUT_CUDNN = "run the forward pass under `with torch.backends.cudnn.flags(enabled=False):`"
 
@@ -47,7 +47,8 @@ def no_derivative(fault: Fault) -> Verdict:
         site_of(op),
         name,
         "unknown",
-        f"{RAISES} {lacking}",
+        lacking,
+        raises=True,
     )
 
 
@@ -77,7 +78,8 @@ def in_eval_mode(fault: Fault | None) -> Verdict:
         site_of(op),
         label(op) if op else "cudnn_rnn()",
         "unknown",
-        f"{RAISES} in eval mode",
+        "in eval mode",
+        raises=True,
     )
 
 
@@ -85,9 +87,13 @@ def by_error_alone(error: str) -> Verdict:
     """The graph shows no such node, so it is one that a checkpoint or a Function hides."""
     lacking = _name_in(error) or "an op"
     reason = f"backward raised, since {_spelt(lacking)} cannot be differentiated here."
-    variant = f"{RAISES} {lacking}"
     return Verdict(
-        Cause.NON_DIFFERENTIABLE, reason, _fix(lacking), status="unknown", variant=variant
+        Cause.NON_DIFFERENTIABLE,
+        reason,
+        _fix(lacking),
+        status="unknown",
+        variant=lacking,
+        raises=True,
     )
 
 

@@ -14,11 +14,10 @@ from gradwalk._evidence.case import Case
 from gradwalk._evidence.subjects import described
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
-from gradwalk._report.finding import Cause
-from gradwalk._report.grouping import OUTDATED_OPTIMIZER
+from gradwalk._report.finding import Cause, Rule
 from gradwalk._torch.modules import is_lazy, unregistered
 
-_LEFT_MODEL = ("orphaned", "assigned")
+_LEFT_MODEL = (Rule.ORPHANED, Rule.ASSIGNED)
 _REBUILD = "Build the optimizer after the last change to the model, from all of its parameters."
 
 
@@ -47,7 +46,7 @@ def replaced(case: Case, cuts: Cuts) -> Verdict | None:
     if cut is None:
         return verdict
     # To swap in computed weights is what functional_call is for, so the mistake is the cut.
-    if verdict.variant == "functional-call" and cut.site.place != verdict.site.place:
+    if verdict.variant is Rule.FUNCTIONAL_CALL and cut.site.place != verdict.site.place:
         return cut.noting(f"The result takes its place in the module{at(verdict.site)}.")
     return verdict.noting(f"That one was made from it through {cut.op}{at(cut.site)}.")
 
@@ -56,9 +55,12 @@ def _swapped_out(swap: Op) -> Verdict:
     reason = (
         "This line put another tensor in its place in the module, and the output uses that one."
     )
-    variant, fix = "assigned", "Ask about the new tensor, and build the optimizer after this line."
+    variant, fix = (
+        Rule.ASSIGNED,
+        "Ask about the new tensor, and build the optimizer after this line.",
+    )
     if swap.site.called("swap_tensor"):
-        variant = "functional-call"
+        variant = Rule.FUNCTIONAL_CALL
         fix = (
             "Differentiate the tensors that were passed in, or compute them from the module's "
             "own: dict(model.named_parameters()) keeps the graph, and state_dict() does not."
@@ -210,7 +212,7 @@ def _source(case: Case) -> str:
 def with_outdated_optimizer(verdicts: list[Verdict]) -> list[Verdict]:
     """Old weights in an optimizer, and new ones outside it, are one mistake and so one group."""
     old = [v for v in verdicts if v.cause is Cause.REPLACED and v.variant in _LEFT_MODEL]
-    if not old or not any(verdict.variant == "not-held" for verdict in verdicts):
+    if not old or not any(verdict.variant is Rule.NOT_HELD for verdict in verdicts):
         return verdicts
     site = next((verdict.site for verdict in old if verdict.site.place), old[0].site)
     return [
@@ -219,10 +221,10 @@ def with_outdated_optimizer(verdicts: list[Verdict]) -> list[Verdict]:
             reason="The optimizer holds weights that the model has replaced, and lacks new ones.",
             fix=_REBUILD,
             site=site,
-            variant=OUTDATED_OPTIMIZER,
+            variant=Rule.OUTDATED_OPTIMIZER,
             notes=(),
         )
-        if verdict.variant in (*_LEFT_MODEL, "not-held")
+        if verdict.variant in (*_LEFT_MODEL, Rule.NOT_HELD)
         else verdict
         for verdict in verdicts
     ]
@@ -239,6 +241,6 @@ def as_orphan(verdict: Verdict, model_has_unheld: bool) -> Verdict:
         "The optimizer holds a tensor that the model no longer has, and that the output does not "
         "use.",
         _REBUILD,
-        variant="orphaned",
+        variant=Rule.ORPHANED,
         step=verdict.step,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 
-from gradwalk._causes.cut import IF_MEANT, Cut
+from gradwalk._causes.cut import Cut
 from gradwalk._causes.rules import raising
 from gradwalk._causes.verdict import Verdict
 from gradwalk._extension.load import C
@@ -63,6 +63,6 @@ def drops_graph(cut: Cut) -> Verdict | None:
     else:
         cause, does = Cause.DETACHED, "detaches it"
     otherwise = f"Do that step with ordinary ops on the tensor, in the place of {name}()."
-    fix = _IN_ITS_PLACE.get(name, f"{otherwise} {IF_MEANT}")
-    verdict = cut.verdict(cause, f"torch's {name}(), which {does}", fix, name)
+    through, fix = f"torch's {name}(), which {does}", _IN_ITS_PLACE.get(name, otherwise)
+    verdict = cut.verdict(cause, through, fix, name, may_be_meant=name not in _IN_ITS_PLACE)
     return dataclasses.replace(verdict, op=f"{name}()")

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 
-from torch import Tensor, nn
-
 from gradwalk._causes.verdict import Verdict
-from gradwalk._evidence.subjects import Subject, described
-from gradwalk._report.finding import Cause
-from gradwalk._torch.distributed import any_in_fsdp
-
-MASTERS = (
-    "No optimizer holds it, but one steps other tensors whose .grad is set by hand. They were "
-    "taken for its master copies."
-)
+from gradwalk._evidence.trace import Site
+from gradwalk._report.finding import Cause, Rule
 
 
 def _unapplied(variant: str, reason: str, fix: str, step: int | None = None) -> Verdict:
@@ -24,7 +17,7 @@ def _unapplied(variant: str, reason: str, fix: str, step: int | None = None) -> 
 
 def not_held(step: int | None = None) -> Verdict:
     return _unapplied(
-        "not-held",
+        Rule.NOT_HELD,
         "A gradient arrives, but no optimizer applies it.",
         "Give it to the optimizer, building that after the last change to the model. If it is "
         "not meant to train, freeze it.",
@@ -42,12 +35,19 @@ def dropped_by_new_optimizer(step: int | None) -> Verdict:
     )
 
 
-def cleared_before_step(step: int | None) -> Verdict:
-    return _unapplied(
+def cleared_before_step(site: Site) -> Verdict:
+    verdict = _unapplied(
         "cleared",
         "A gradient arrived in its .grad, and by the step was gone again.",
         "Call zero_grad() before backward(), not between that and step().",
-        step,
+    )
+    return dataclasses.replace(verdict, site=site, so_far=True)
+
+
+def outside_tensor(described: str) -> str:
+    return (
+        f"The loss also reaches a {described} that no optimizer holds. "
+        "That is right for an input, and wrong for a weight."
     )
 
 
@@ -66,11 +66,8 @@ def left_out() -> Verdict:
     )
 
 
-def unregistered(
-    leaves: Iterable[Tensor], names: dict[int, str]
-) -> tuple[list[tuple[Subject, Verdict]], list[str]]:
-    """Verdicts and notes on leaves that get a gradient, and that no model or optimizer knows."""
-    verdict = _unapplied(
+def unregistered() -> Verdict:
+    return _unapplied(
         "unregistered",
         "A gradient arrives, but no optimizer applies it. The model has not registered it, so "
         "model.parameters() leaves it out.",
@@ -78,19 +75,3 @@ def unregistered(
         ".to() after it; or pass it to the optimizer yourself. If it is not meant to train, "
         "freeze it.",
     )
-    found: list[tuple[Subject, Verdict]] = []
-    plain = []
-    for leaf in (leaf for leaf in leaves if not any_in_fsdp([leaf])):
-        if id(leaf) in names:
-            found.append((Subject.of(names[id(leaf)], leaf), verdict))
-        elif isinstance(leaf, nn.Parameter):
-            subject = Subject.of(f"unregistered.{len(found)}", leaf)
-            found.append((subject, verdict.noting(f"One is a {described(leaf)}.")))
-        else:
-            plain.append(leaf)
-    notes = [
-        f"The loss also reaches a {described(leaf)} that no optimizer holds. "
-        "That is right for an input, and wrong for a weight."
-        for leaf in plain[:1]
-    ]
-    return found, notes

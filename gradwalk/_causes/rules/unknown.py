@@ -138,12 +138,15 @@ def not_recorded(op: Op) -> Verdict:
     return dataclasses.replace(verdict, site=op.site, op=label(op))
 
 
-def number_without_source() -> Verdict:
-    return _undetermined(
+def number_not_followed(escape: Op) -> Verdict:
+    verdict = _undetermined(
         "number",
-        "A value computed from it left torch, and there is no source file in which to follow it.",
-        "Run the code from a file, or look at where .item(), .tolist() and .numpy() results go.",
+        f"It feeds the output through no tensor. A value computed from it left torch here, by "
+        f"{label(escape)}, and Python's numbers cannot be traced.",
+        "If that value comes back into the loss, compute with the tensor itself. If it is only "
+        "logged, add the result to the loss, or remove or freeze what computes it.",
     )
+    return dataclasses.replace(verdict, site=escape.site, op=label(escape))
 
 
 def grad_stayed_none() -> Verdict:

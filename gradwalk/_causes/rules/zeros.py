@@ -10,10 +10,7 @@ from gradwalk._causes.verdict import Verdict, label, node_label, site_of
 from gradwalk._evidence.case import Arrival, Case
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
-from gradwalk._report.finding import Cause
-
-#: The variant for zeros that a custom Function or compiled region was seen to hand on.
-FROM_OPAQUE_NODE = "opaque-node"
+from gradwalk._report.finding import Cause, Rule
 
 
 def zero_gradient(case: Case, cuts: Cuts) -> Verdict | None:
@@ -99,7 +96,7 @@ def _inside_checkpoint(calls: list[Op], checkpoint: Op | None) -> Verdict:
         return _from_function(label(calls[0]), calls[0])
     reason = "Its gradient is lost inside a reentrant checkpoint, whose nodes the graph hides."
     fix = "Pass use_reentrant=False, and audit() with verify=True names the op."
-    return _zeros(reason, fix, FROM_OPAQUE_NODE, "checkpoint()", checkpoint)
+    return _zeros(reason, fix, Rule.OPAQUE_NODE, "checkpoint()", checkpoint)
 
 
 def _from_function(name: str, op: Op | None) -> Verdict:
@@ -108,7 +105,7 @@ def _from_function(name: str, op: Op | None) -> Verdict:
         "Return this argument's true gradient from backward. If that is computed by running "
         "a model inside, audit the model by itself: a cut in it comes out as zeros."
     )
-    return _zeros(reason, fix, FROM_OPAQUE_NODE, name, op)
+    return _zeros(reason, fix, Rule.OPAQUE_NODE, name, op)
 
 
 def _zeros(
@@ -159,7 +156,7 @@ def _on_this_batch(node: C.NodeInfo, name: str, op: Op | None, has_zero_factor: 
     if node.role == C.FunctionRole.COMPILED:
         reason = f"The backward of {name} got a gradient, and returned only zeros for it."
         fix = "Audit the model uncompiled, with verify=True, to find the op that gives zeros."
-        return _zeros(reason, fix, FROM_OPAQUE_NODE, name, op)
+        return _zeros(reason, fix, Rule.OPAQUE_NODE, name, op)
     if node.role is not None:
         return _from_function(name, op)
     if node.rearrangement == C.Rearrangement.PART:

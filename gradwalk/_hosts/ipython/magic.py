@@ -12,8 +12,7 @@ from IPython.core.magic import output_can_be_silenced
 from gradwalk._extension.build import BuildError
 from gradwalk._hosts import flags, output
 from gradwalk._hosts.ipython.cell import Cell
-from gradwalk._hosts.run import report as run_report
-from gradwalk._hosts.run.folder import Options
+from gradwalk._hosts.options import Options
 from gradwalk._report.content import Content
 from gradwalk._report.errors import CannotRun
 from gradwalk._report.names import printable
@@ -56,7 +55,7 @@ def _options(line: str) -> Options:
     flags.add_for_watching(parser)
     try:
         given = parser.parse_args(shlex.split(line, comments=True))
-        flags.check_files(given)
+        flags.prepare_files(given)
     except (CannotRun, ValueError) as error:
         raise UsageError(f"%%gradwalk: {error}") from None
     return flags.options_of(given)
@@ -68,7 +67,7 @@ def _run(shell: Any, options: Options, source: str) -> object:
 
     cell, watch = Cell(shell, source), CellWatch(shell, options)
     try:
-        watch.__enter__()
+        watch.session.begin()
     except BuildError as error:
         raise UsageError(f"%%gradwalk cannot watch, so the cell was not run. {error}") from None
     try:
@@ -80,7 +79,7 @@ def _run(shell: Any, options: Options, source: str) -> object:
     content = watch.report_on(None)
     if sentences := _write_files(content, options):
         raise UsageError(" ".join(sentences))
-    if run_report.exit_code(content, options):
+    if options.exit_code(content):
         raise ReportFailed(printable(content.headline))
     return value
 

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from gradwalk._hosts import flags
-from gradwalk._hosts.run.folder import Options
+from gradwalk._hosts.options import Options
 from gradwalk._report.errors import CannotRun
 
 _SWITCHES = ("enabled", "strict", "fail_on_warnings")

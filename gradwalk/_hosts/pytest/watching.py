@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING
 import pytest
 
 from gradwalk._extension.build import BuildError
+from gradwalk._hosts.options import Options
 from gradwalk._hosts.pytest import settings as pytest_settings
 from gradwalk._hosts.pytest import summary as pytest_summary
-from gradwalk._hosts.run import report as run_report
-from gradwalk._hosts.run.folder import Options
 from gradwalk._report import text
-from gradwalk._report.content import NOTHING_AUDITED, Content
+from gradwalk._report.content import Content
 from gradwalk._report.errors import CannotRun
 
 if TYPE_CHECKING:
-    from gradwalk._watch.block_watch import BlockWatch
+    from gradwalk._hosts.block import Block
 
 _IN_FIXTURE = "This is about the training that a fixture of the test ran."
 _IF_MEANT = (
@@ -36,15 +35,16 @@ class _Test:
 
     item: pytest.Item
     options: Options
-    watch: BlockWatch | None = None
+    watch: Block | None = None
     contents: list[Content] = dataclasses.field(default_factory=list)
     is_running: bool = False  # so a report that is made now is a subtest's
 
     def begin(self) -> None:
-        from gradwalk._watch.block_watch import BlockWatch
+        from gradwalk._hosts.block import Block
 
-        watch = BlockWatch(self.options.steps, self.options.ignore, shares_trace=False)
-        self.watch = watch.__enter__()
+        watch = Block(self.options, None, shares_trace=False)
+        watch.session.begin()
+        self.watch = watch
 
     def end(self, error: BaseException | None, *notes: str) -> None:
         """Keeps the report, unless there was no training to report on."""
@@ -52,9 +52,10 @@ class _Test:
         if watch is None:
             return
         # An error that a passing test has caught is one that it expects.
-        content, crash, has_trained, has_fault = watch.finish(error, excuses_caught=True)
-        is_about_model = has_trained and NOTHING_AUDITED not in content.missing
-        if crash or has_fault or is_about_model or (error is not None and content.groups):
+        content, crash = watch.finish(error, excuses_caught=True)
+        log = watch.session.log
+        is_about_model = log.passes and (content.findings or content.groups or log.gaps)
+        if crash or watch.has_fault or is_about_model or (error is not None and content.groups):
             self.contents.append((crash or content).noting(*notes))
 
 
@@ -100,7 +101,7 @@ class Watching:
         __tracebackhide__ = True
         if not (test := self._test):
             return (yield)
-        if test.watch and test.watch.has_trained:
+        if test.watch and test.watch.session.log.passes:
             test.end(None, _IN_FIXTURE)
             test.begin()
         test.is_running = True
@@ -127,7 +128,7 @@ class Watching:
         if report.skipped or not test.contents:
             return report
         problems = [c for c in test.contents if c.groups or c.warnings]
-        failures = [c for c in test.contents if c.groups or run_report.exit_code(c, test.options)]
+        failures = [c for c in test.contents if c.groups or test.options.exit_code(c)]
         if report.failed and problems:
             _attach(report, _shown(problems))
         elif report.passed and failures:

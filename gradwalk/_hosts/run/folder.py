@@ -11,23 +11,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from gradwalk._report import storage
-from gradwalk._report.content import Content
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    steps: int | None
-    ignore: list[str]
-    json: str | None
-    html: str | None
-    strict: bool
-    fail_on_warnings: bool
-
-    def as_flags(self) -> list[str]:
-        flags = [f"--steps={self.steps or 'all'}", *(f"--ignore={each}" for each in self.ignore)]
-        flags += [f"--{name}={path}" for name in ("json", "html") if (path := getattr(self, name))]
-        return flags + ["--strict"] * self.strict + ["--fail-on-warnings"] * self.fail_on_warnings
+from gradwalk._hosts.options import Options
 
 
 class State(str, enum.Enum):
@@ -39,7 +23,7 @@ class State(str, enum.Enum):
 
 @dataclasses.dataclass
 class Status:
-    """What one process has to say. Its reports may be large, and are given by their keys."""
+    """What one process has to say. Its log may be large, and is given by the keys of its parts."""
 
     name: str
     pid: int
@@ -48,9 +32,8 @@ class Status:
     size: int = 1
     attempt: int = 0  # how often torchrun has restarted the ranks
     state: State = State.WATCHING
-    content: str | None = None
-    has_news: bool = False  # findings, warnings or a fault, which are shown at once
-    crash: str | None = None  # the diagnosis of an error that no backward pass has followed
+    log: list[str] = dataclasses.field(default_factory=list)
+    fault: str = ""  # that kept gradwalk from watching it at all
     has_died: bool = False
     is_passed_on: bool = False  # a rank under another `gradwalk run` will show it
 
@@ -72,7 +55,7 @@ class RunFolder:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def put_status(self, status: Status) -> None:
-        self._write(f"{status.name}.status", json.dumps(dataclasses.asdict(status)))
+        self._write(f"{status.name}.status", json.dumps(dataclasses.asdict(status)).encode())
 
     def statuses(self) -> list[Status]:
         """Those of the latest attempt, oldest first."""
@@ -81,18 +64,15 @@ class RunFolder:
         current = (status for status in found if status.attempt == latest or status.size == 1)
         return sorted(current, key=lambda status: status.began)
 
-    def put_content(self, content: Content) -> str:
-        return self.put_text(json.dumps(storage.to_document(content)))
-
-    def put_text(self, text: str) -> str:
-        """Returns its key. Ranks mostly report the same, which is then kept and read only once."""
-        key = _digest(text)
+    def put(self, data: bytes) -> str:
+        """Returns its key. Ranks mostly see the same, which is then kept and read only once."""
+        key = _digest(data)
         if not (self.path / key).exists():
-            self._write(key, text)
+            self._write(key, data)
         return key
 
-    def text(self, key: str) -> str:
-        return (self.path / key).read_text("utf-8")
+    def get(self, key: str) -> bytes:
+        return (self.path / key).read_bytes()
 
     def claim(self, what: str) -> bool:
         """True for the first process that asks, and so should do or say `what`."""
@@ -102,6 +82,9 @@ class RunFolder:
             return False
         return True
 
+    def has_mark(self, name: str) -> bool:
+        return (self.path / f"{name}.mark").exists()
+
     def swap_mark(self, name: str, what: str) -> bool:
         """Marks `what` as the last thing said or written under a name. True if it is new there."""
         file, digest = self.path / f"{name}.mark", _digest(what)
@@ -109,12 +92,12 @@ class RunFolder:
         # Two ranks may get here together, with the same news.
         if before.partition(" ")[0] == digest or not self.claim(f"{name} {before} {digest}"):
             return False
-        self._write(file.name, f"{digest} {_digest(before)}")
+        self._write(file.name, f"{digest} {_digest(before)}".encode())
         return True
 
-    def _write(self, name: str, text: str) -> None:
+    def _write(self, name: str, data: bytes) -> None:
         private = self.path / f"{os.getpid()}.part"
-        private.write_text(text, "utf-8")
+        private.write_bytes(data)
         private.replace(self.path / name)
 
 
@@ -123,5 +106,6 @@ def status_from(text: str) -> Status:
     return Status(**fields | {"state": State(fields["state"])})
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:32]
+def _digest(data: str | bytes) -> str:
+    encoded = data.encode("utf-8", "backslashreplace") if isinstance(data, str) else data
+    return hashlib.sha256(encoded).hexdigest()[:32]

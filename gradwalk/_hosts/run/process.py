@@ -15,9 +15,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from gradwalk._hosts import shadowing
+from gradwalk._hosts.options import Fate
 from gradwalk._hosts.output import ErrorStream
 from gradwalk._hosts.run import report as run_report
 from gradwalk._hosts.run.folder import RunFolder, State, Status
+from gradwalk._hosts.run.sigterm import Sigterm
 from gradwalk._report.content import NOTHING_AUDITED, Content
 from gradwalk._report.errors import first_line
 
@@ -49,6 +51,7 @@ class Process:
         self._started_in = self._ended_in = 0  # process ids
         self._error: BaseException | None = None
         self._has_failed = self._has_patched_exits = False
+        self._sigterm = Sigterm(self._on_sigterm) if is_root else None
 
     @property
     def stream(self) -> ErrorStream:
@@ -61,11 +64,12 @@ class Process:
 
             self._patches.enter_context(patches.after_new_group(self._start_if_new))
             self._patches.enter_context(patches.around_backward(lambda _: self._start_if_new(None)))
+            self._patches.enter_context(patches.before_group_ends(self._before_group_ends))
         if self._root is not None:
             self._start_if_new(None)
 
     def _start_if_new(self, optimizer: Any) -> None:
-        if self._started_in == os.getpid():
+        if os.getpid() in (self._started_in, self._ended_in):
             return
         loading = sys.modules.get("torch.utils.data")
         if loading and loading.get_worker_info():
@@ -73,12 +77,37 @@ class Process:
         self._started_in, self._supervisor = os.getpid(), None
         self._error, self._has_failed = None, False
         with self._contained(), shadowing.own_imports():
+            from gradwalk._extension.load import C
             from gradwalk._hosts.run.supervisor import Supervisor
 
             self._patch_exits()
-            self._supervisor = Supervisor(self._folder, self.stream).__enter__()
+            supervisor = Supervisor(self._folder, self.stream)
+            supervisor.session.begin()
+            self._supervisor = supervisor
+            self._sigterm = (
+                self._sigterm if self._root == os.getpid() else Sigterm(self._on_sigterm)
+            )
+            if self._sigterm:
+                self._sigterm.limit_with(C.limit_sigterm)
             if optimizer is not None:
-                self._supervisor.notice(optimizer)
+                supervisor.session.notice(optimizer)
+
+    def _own_supervisor(self) -> Supervisor | None:
+        return self._supervisor if self._started_in == os.getpid() else None
+
+    def _before_group_ends(self) -> None:
+        if supervisor := self._own_supervisor():
+            supervisor.before_group_ends()
+
+    def _on_sigterm(self, is_ending: bool) -> None:
+        if self._ended_in == os.getpid():
+            return
+        if supervisor := self._own_supervisor():
+            supervisor.on_sigterm()
+        if self._root == os.getpid():
+            self._report(supervisor, Fate.TERMINATED)
+            if is_ending:
+                self._folder.remove()
 
     @contextlib.contextmanager
     def _contained(self) -> Iterator[None]:
@@ -88,10 +117,9 @@ class Process:
         except Exception as error:
             sentence = f"gradwalk could not watch, after a fault of its own: {first_line(error)}"
             with contextlib.suppress(OSError):  # the run may be over, and its folder gone
-                key = self._folder.put_content(Content((), "parameter", missing=(sentence,)))
                 name = f"fault-{os.getpid()}"
                 self._folder.put_status(
-                    Status(name, os.getpid(), time.time(), state=State.ENDED, content=key)
+                    Status(name, os.getpid(), time.time(), state=State.ENDED, fault=sentence)
                 )
                 if self._folder.claim(sentence):
                     self.stream.say(sentence)
@@ -140,13 +168,15 @@ class Process:
         if self._ended_in == pid:
             return 0
         self._ended_in = pid
-        supervisor = self._supervisor if self._started_in == pid else None
+        supervisor = self._own_supervisor()
         with self._contained():
             if supervisor:
                 supervisor.finish(error or self._error, has_died)
         try:
             if pid == self._root:
-                code = self._report(supervisor, has_died, isinstance(error, KeyboardInterrupt))
+                is_interrupted = isinstance(error, KeyboardInterrupt)
+                fate = Fate.INTERRUPTED if is_interrupted else Fate.DIED if has_died else Fate.DONE
+                code = self._report(supervisor, fate)
                 return 0 if failed else code
             if supervisor and has_died:
                 self._report_for_root()
@@ -163,31 +193,27 @@ class Process:
         """A root that is itself a rank, as under Lightning, is killed when another rank dies."""
         statuses = self._folder.statuses()
         if any(status.pid == os.getppid() and status.size > 1 for status in statuses):
-            content = run_report.combined(self._folder, statuses, has_died=True)
+            content = run_report.combined(self._folder, statuses, Fate.DIED)
             run_report.announce(self._folder, content, self.stream)
             run_report.write_files(self._folder, content, self.stream)
 
-    def _report(self, supervisor: Supervisor | None, has_died: bool, is_interrupted: bool) -> int:
-        folder = self._folder
-        statuses = self._statuses_when_children_are_done(1 if has_died else _SECONDS_FOR_CHILDREN)
+    def _report(self, supervisor: Supervisor | None, fate: Fate) -> int:
+        folder, is_done = self._folder, fate is Fate.DONE
+        statuses = self._statuses_when_children_are_done(_SECONDS_FOR_CHILDREN if is_done else 1)
         if statuses and all(status.is_passed_on for status in statuses):
             return 0
         if statuses:
-            content = run_report.combined(folder, statuses, has_died)
-        elif supervisor:
-            content = supervisor.report._content.lacking(*[run_report.DIED] * has_died)
+            with shadowing.own_imports():
+                content = run_report.combined(folder, statuses, fate)
         else:
             sentence = "Nothing was audited, since the program never imported torch."
-            content = Content(
-                (), "parameter", missing=(NOTHING_AUDITED if self._started_in else sentence,)
-            )
-        if is_interrupted:
-            content = run_report.as_interrupted(content)
+            missing = (NOTHING_AUDITED if self._started_in else sentence,)
+            content = fate.applied_to(Content((), "parameter", missing=missing), None)
         # Of a program that died before it began to train, the traceback says all.
-        if statuses or not has_died or (supervisor and supervisor.has_begun):
+        if statuses or is_done or (supervisor and supervisor.has_begun):
             run_report.announce(folder, content, self.stream)
         is_written = run_report.write_files(folder, content, self.stream)
-        return run_report.exit_code(content, folder.options) or (0 if is_written else 2)
+        return folder.options.exit_code(content) or (0 if is_written else 2)
 
     def _statuses_when_children_are_done(self, seconds: float) -> list[Status]:
         deadline = time.monotonic() + seconds

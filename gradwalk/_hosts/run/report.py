@@ -5,20 +5,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gradwalk._hosts import output
-from gradwalk._hosts.run.folder import Options, RunFolder, State, Status
+from gradwalk._hosts.options import Fate
+from gradwalk._hosts.run.folder import RunFolder, State, Status
 from gradwalk._report import merging, storage
 from gradwalk._report.content import Content
-from gradwalk._report.finding import Cause
-
-DIED = "the program died; gradwalk has no diagnosis for this error."
-DIED_AFTER_NAN = "the program died, perhaps of the NaN."
-RUNS_TESTS = (
-    "`gradwalk run` takes all of pytest for one program, and does not watch each test. "
-    "Run `pytest --gradwalk`, which does."
-)
 
 
 def jobs(statuses: Sequence[Status]) -> list[dict[int, Status]]:
@@ -36,33 +29,9 @@ def unheard_ranks(job: dict[int, Status]) -> list[int]:
     return [rank for rank in range(size) if rank not in job or job[rank].state is State.WATCHING]
 
 
-def combined(folder: RunFolder, statuses: Sequence[Status], has_died: bool) -> Content:
-    load = functools.cache(lambda key: storage.load(folder.text(key)))
-    has_died |= any(status.has_died for status in statuses)
-    content = _merged(jobs(statuses), load)
-    crashes = sorted((s for s in statuses if s.crash), key=lambda s: (not s.has_died, s.rank))
-    return concluded(content, load(crashes[0].crash) if crashes else None, has_died)
-
-
-def concluded(content: Content, crash: Content | None, has_died: bool) -> Content:
-    """The report on code that is over. `crash` explains the last error of a backward pass."""
-    # An error that the program caught and survived is its own business.
-    if crash and (has_died or not content.findings):
-        return crash
-    if RUNS_TESTS in content.missing:  # its exit code says only that some test failed
-        return content
-    if has_died and any(group.cause is Cause.NON_FINITE for group in content.groups):
-        return content.lacking(DIED_AFTER_NAN)
-    return content.lacking(DIED) if has_died else content
-
-
-def _merged(all_jobs: list[dict[int, Status]], load: Callable[[str], Content]) -> Content:
-    contents, missing = [], []
-    for job in all_jobs:
-        keys = {rank: job[rank].content for rank in sorted(job)}
-        if reported := {rank: load(key) for rank, key in keys.items() if key}:
-            first, is_same = next(iter(reported.values())), len(set(keys.values())) == 1
-            contents.append(first if is_same else merging.of_ranks(reported))
+def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate) -> Content:
+    contents, missing = [], [status.fault for status in statuses if status.fault]
+    for job in jobs([status for status in statuses if not status.fault]):
         if unheard := unheard_ranks(job):
             any_rank = next(iter(job.values()))
             who = merging.named_ranks(unheard) if any_rank.size > 1 else f"process {any_rank.pid}"
@@ -70,21 +39,29 @@ def _merged(all_jobs: list[dict[int, Status]], load: Callable[[str], Content]) -
                 f"No report came from {who}, which may have been killed, or have run no backward "
                 "pass. Each process must run under `gradwalk run`, and end by itself."
             )
-    return (merging.of_jobs(contents) if contents else Content((), "parameter")).lacking(*missing)
+    if fate is Fate.DONE and any(status.has_died for status in statuses):
+        fate = Fate.DIED
+    crash = None
+    if reported := [status for status in statuses if status.log]:
+        # These import torch, which a run that has no log may never have done.
+        from gradwalk._checks import judgement
+        from gradwalk._log import log
 
-
-def as_interrupted(content: Content) -> Content:
-    """Ctrl-C is how many runs end, and calls for no diagnosis."""
-    said = "the program was interrupted; the report covers what was watched until then."
-    return dataclasses.replace(
-        content, missing=tuple(said if s in (DIED, DIED_AFTER_NAN) else s for s in content.missing)
-    )
-
-
-def exit_code(content: Content, options: Options) -> int:
-    if (options.strict and content.groups) or (options.fail_on_warnings and content.warnings):
-        return 1
-    return 2 if options.strict and content.missing else 0
+        part = functools.cache(lambda key: log.load(folder.get(key)))
+        logs = {
+            s.name: dataclasses.replace(part(s.log[0]), of_rank=part(s.log[1])) for s in reported
+        }
+        for job in jobs(reported):
+            by_rank = {rank: logs[job[rank].name] for rank in sorted(job)}
+            contents.append(judgement.of_ranks(by_rank, folder.options.ignore))
+        reported.sort(key=lambda status: (not status.has_died, status.rank))
+        crash = next(filter(None, (judgement.of_crash(logs[s.name]) for s in reported)), None)
+        # The exit code of pytest says only that some test failed.
+        if fate is Fate.DIED and any(log.Gap.RUNS_TESTS in each.gaps for each in logs.values()):
+            fate = Fate.DONE
+    by_name = {f"process{number}": content for number, content in enumerate(contents, 1)}
+    content = merging.side_by_side(by_name) if contents else Content((), "parameter")
+    return fate.applied_to(content.lacking(*dict.fromkeys(missing)), crash)
 
 
 def announce(folder: RunFolder, content: Content, stream: output.ErrorStream) -> None:
@@ -92,8 +69,14 @@ def announce(folder: RunFolder, content: Content, stream: output.ErrorStream) ->
     problems = [
         (g.cause, g.file, g.line, len(g.findings)) for g in content.groups + content.warnings
     ]
+    had_doubts = folder.has_mark("doubts")
+    doubts = sum(len(g.findings) for g in content.groups if g._detail.so_far)
     is_new = folder.swap_mark("shown", repr(problems or len(content.findings)))
     lacks = [sentence for sentence in content.missing if folder.claim(sentence)]
+    if doubts:
+        folder.swap_mark("doubts", "")
+    if is_new and had_doubts:
+        stream.say("later steps have changed the report. This one withdraws the earlier.")
     if is_new and (problems or (content.has_remarks and content.findings)):
         stream.show(content)
     elif lacks:

@@ -1,10 +1,11 @@
-"""Pass reports to rank 0 from ranks that share no folder with it, through their group's store.
+"""Pass logs to rank 0 from ranks that share no folder with it, through their group's store.
 
 A collective could hang. Nothing here waits for another rank.
 """
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import json
 import zlib
@@ -18,42 +19,51 @@ _CHUNK = 1 << 20
 
 
 class StoreExchange:
-    """The keys hold `attempt`, since the store outlives a restart of the ranks by torchrun."""
+    """The keys hold `attempt`, since the store outlives a restart of the ranks by torchrun.
 
-    def __init__(self, store: Any, attempt: int, folder: RunFolder) -> None:
-        self._store, self._prefix, self._folder = store, f"gradwalk/{attempt}", folder
+    It is given the store at each call. To keep that would keep rank 0's server open.
+    """
+
+    def __init__(self, attempt: int, folder: RunFolder) -> None:
+        self._prefix, self._folder = f"gradwalk/{attempt}", folder
         self._received: dict[int, str] = {}
 
-    def send(self, status: Status) -> None:
-        text = self._folder.text(status.content) if status.content else None
-        own = dataclasses.asdict(dataclasses.replace(status, crash=None))
-        data = zlib.compress(json.dumps({"status": own, "text": text}).encode())
+    def send(self, store: Any, status: Status) -> None:
+        parts = [
+            json.dumps(dataclasses.asdict(status)).encode(),
+            *map(self._folder.get, status.log),
+        ]
+        data = zlib.compress(b" ".join(map(base64.b64encode, parts)))
         message = f"{self._prefix}/{status.rank}/{status.name}-{zlib.crc32(data)}"
         starts = range(0, len(data), _CHUNK)
         for number, start in enumerate(starts):
-            self._store.set(f"{message}/{number}", data[start : start + _CHUNK])
-        self._store.set(f"{self._prefix}/{status.rank}", f"{message} {len(starts)}")
+            store.set(f"{message}/{number}", data[start : start + _CHUNK])
+        store.set(f"{self._prefix}/{status.rank}", f"{message} {len(starts)}")
 
-    def receive(self, ranks: Iterable[int]) -> bool:
+    def receive(self, store: Any, ranks: Iterable[int]) -> bool:
         """Put what these ranks have sent into the folder. Returns whether any of it was new."""
         is_news = False
         for rank in ranks:
             key = f"{self._prefix}/{rank}"
-            if not self._store.check([key]):
+            if not store.check([key]):
                 continue
-            message, count = self._store.get(key).decode().split()
+            message, count = store.get(key).decode().split()
             chunks = [f"{message}/{number}" for number in range(int(count))]
-            if self._received.get(rank) == message or not self._store.check(chunks):
+            if self._received.get(rank) == message or not store.check(chunks):
                 continue
-            sent = json.loads(zlib.decompress(b"".join(map(self._store.get, chunks))))
-            if sent["text"]:
-                self._folder.put_text(sent["text"])
-            status = status_from(json.dumps(sent["status"]))
+            data = zlib.decompress(b"".join(map(store.get, chunks)))
+            text, *parts = map(base64.b64decode, data.split())
+            status = status_from(text.decode())
+            status.log = list(map(self._folder.put, parts))
             self._folder.put_status(dataclasses.replace(status, pid=0, is_passed_on=False))
             self._received[rank], is_news = message, True
             for chunk in chunks:
-                self._store.delete_key(chunk)
+                store.delete_key(chunk)
         return is_news
 
-    def is_first_to_crash(self) -> bool:
-        return bool(self._store.add(f"{self._prefix}/crashes", 1) == 1)
+    def is_first_to_crash(self, store: Any) -> bool:
+        return bool(store.add(f"{self._prefix}/crashes", 1) == 1)
+
+    def has_crashed(self, store: Any) -> bool:
+        """Whether some rank has, and so has shown its diagnosis."""
+        return bool(store.check([f"{self._prefix}/crashes"]))

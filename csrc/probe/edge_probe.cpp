@@ -1,0 +1,239 @@
+#include "edge_probe.h"
+
+#include <torch/csrc/autograd/function_hook.h>
+
+#include "engine_hook.h"
+
+namespace gradwalk {
+
+/// Its keys are the arcs, and after those the ports.
+struct EdgeProbe::Log {
+  explicit Log(size_t keys) : types(keys) {}
+
+  /// Called by each hook. False if it is idle, or runs in another pass than the first did.
+  bool admits_this_pass() {
+    if (!is_open) return false;
+    const int running = internals::running_backward();
+    int first = -1;
+    if (pass.compare_exchange_strong(first, running) || first == running) return true;
+    is_mixed = true;
+    return false;
+  }
+
+  void note(uint32_t key, const at::Tensor& gradient, bool is_as_given = false) {
+    if (!gradient.defined()) return;
+    types[key] = is_as_given ? AsGiven : gradient.scalar_type() == at::kHalf ? Half : Other;
+    if (!is_as_given) checks.check(key, gradient);
+  }
+
+  enum Type : uint8_t { NoTensor, AsGiven, Half, Other };
+  std::vector<std::atomic<Type>> types;
+  ValueChecks checks;
+  std::unique_ptr<Cancellation> cancellation;
+  std::atomic<int> pass = -1;
+  std::atomic<bool> is_open = true, is_mixed = false;
+};
+
+namespace {
+
+using Gradients = torch::autograd::variable_list;
+
+/// It may outlast its probe, so it owns nothing of the graph.
+struct ProbeHook {
+  std::weak_ptr<EdgeProbe::Log> log;
+  uint32_t first_port_key;
+
+  bool is_idle() const {
+    const auto alive = log.lock();
+    return !alive || !alive->is_open;
+  }
+  void note_inputs(EdgeProbe::Log& into, const Gradients& inputs, size_t count) const {
+    for (size_t i = 0; i < std::min(inputs.size(), count); ++i)
+      into.note(first_port_key + i, inputs[i]);
+  }
+};
+
+struct AfterNode : torch::autograd::FunctionPostHook, ProbeHook {
+  c10::SmallVector<Graph::Arc, 3> arcs;
+  uint32_t first_arc, noted_inputs;
+
+  Gradients operator()(const Gradients& outputs, const Gradients& inputs) override {
+    const auto into = log.lock();
+    if (!into || !into->admits_this_pass()) return outputs;
+    note_inputs(*into, inputs, noted_inputs);
+    for (uint32_t i = 0; i < arcs.size(); ++i) {
+      const at::Tensor given = arcs[i].slot < outputs.size() ? outputs[arcs[i].slot] : at::Tensor();
+      into->note(first_arc + i, given, inputs.size() == 1 && given.is_same(inputs[0]));
+      if (into->cancellation) into->cancellation->add(arcs[i].port, given);
+    }
+    return outputs;
+  }
+};
+
+struct BeforeNode : torch::autograd::FunctionPreHook, ProbeHook {
+  uint32_t ports;
+
+  Gradients operator()(const Gradients& inputs) override {
+    const auto into = log.lock();
+    if (into && into->admits_this_pass()) note_inputs(*into, inputs, ports);
+    return inputs;
+  }
+};
+
+template <class Own, class Hooks>
+void remove_idle(Hooks& hooks) {
+  const auto is_idle = [](const auto& hook) {
+    return typeid(*hook.get()) == typeid(Own) && static_cast<const Own&>(*hook).is_idle();
+  };
+  hooks.erase(std::remove_if(hooks.begin(), hooks.end(), is_idle), hooks.end());
+}
+
+bool has_hooks(Node& node) {
+  return !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty();
+}
+
+/// The backward of a join drops elements, and that of a cast may overflow.
+bool hands_on_all_it_gets(const NodeType& type) {
+  return type.rearrangement != Rearrangement::None && type.rearrangement != Rearrangement::Join &&
+         type.name != "ToCopyBackward0";
+}
+
+void merge(EdgeProbe::Carried& into, const EdgeProbe::Carried& other) {
+  into.seen = std::max(into.seen, other.seen);
+  into.is_half |= other.is_half;
+  if (other.holds != ValueChecks::kUnchecked)
+    into.holds = into.holds % ValueChecks::kUnchecked | other.holds;
+}
+
+}  // namespace
+
+EdgeProbe::EdgeProbe(std::shared_ptr<const Graph> graph) : graph_(std::move(graph)) {
+  attach(false);
+}
+
+EdgeProbe::EdgeProbe(std::shared_ptr<const Graph> graph, std::unique_ptr<Cancellation> cancellation)
+    : graph_(std::move(graph)) {
+  attach(true);
+  log_->cancellation = std::move(cancellation);
+  for (uint32_t v = 0; is_attached_ && v < graph_->size(); ++v) {
+    Node* node = (*graph_)[v].node;
+    if (node->retains_grad_hooks().empty()) continue;
+    muted_.emplace_back(node, RetainHooks()).second.swap(node->retains_grad_hooks());
+  }
+}
+
+void EdgeProbe::attach(bool every_node) {
+  const Graph& graph = *graph_;
+  log_ = std::make_shared<Log>(graph.arc_count() + graph.ports());
+  if (is_another_pass_running()) return;
+  is_attached_ = true;
+  hooked_.resize(graph.size());
+  const auto prepare = [&](ProbeHook& hook, uint32_t v) {
+    hook.log = log_;
+    hook.first_port_key = graph.arc_count() + graph[v].first_port;
+    return graph.end_port(v) - graph[v].first_port;
+  };
+  for (uint32_t v = 0; v < graph.size(); ++v) {
+    Node& node = *graph[v].node;
+    if (graph.arcs(v).empty()) continue;
+    if (graph.role(v) == FunctionRole::Compiled) {
+      hooked_[v] = Hooked::AtReceivers;
+      receivers_.push_back(v);
+      for (const Graph::Arc& arc : graph.arcs(v)) receivers_.push_back(arc.vertex);
+      continue;
+    }
+    const bool notes_inputs = every_node || has_hooks(node) || graph.is_opaque(v);
+    if (!notes_inputs && hands_on_all_it_gets(*graph[v].type)) continue;
+    hooked_[v] = notes_inputs ? Hooked::AfterWithInputs : Hooked::After;
+    auto hook = std::make_unique<AfterNode>();
+    hook->noted_inputs = prepare(*hook, v) * notes_inputs;
+    hook->arcs.assign(graph.arcs(v).begin(), graph.arcs(v).end());
+    hook->first_arc = graph.index(graph.arcs(v)[0]);
+    node.add_post_hook(std::move(hook));
+  }
+  std::sort(receivers_.begin(), receivers_.end());
+  receivers_.erase(std::unique(receivers_.begin(), receivers_.end()), receivers_.end());
+  for (const uint32_t v : receivers_) {
+    auto hook = std::make_unique<BeforeNode>();
+    hook->ports = prepare(*hook, v);
+    auto& hooks = graph[v].node->tensor_pre_hooks();
+    hooks.insert(hooks.begin(), std::move(hook));
+  }
+}
+
+void EdgeProbe::finish() {
+  log_->is_open = false;
+  for (auto& [node, hooks] : std::exchange(muted_, {})) node->retains_grad_hooks().merge(hooks);
+  if (!std::exchange(is_attached_, false) || is_another_pass_running()) return;
+  for (uint32_t v = 0; v < graph_->size(); ++v) {
+    if (hooked_[v] != Hooked::No) remove_idle<AfterNode>((*graph_)[v].node->post_hooks());
+  }
+  for (const uint32_t v : receivers_)
+    remove_idle<BeforeNode>((*graph_)[v].node->tensor_pre_hooks());
+}
+
+std::shared_ptr<ValueChecks> EdgeProbe::checks() const {
+  return {log_, &log_->checks};
+}
+
+const Cancellation& EdgeProbe::cancellation() const {
+  TORCH_CHECK(log_->cancellation, "this probe is of a pass of the program's");
+  return *log_->cancellation;
+}
+
+bool EdgeProbe::has_seen_pass() const {
+  return !hooked_.empty() && !log_->is_mixed;
+}
+
+EdgeProbe::Traffic EdgeProbe::traffic() const {
+  const Graph& graph = *graph_;
+  const Carried unread{Seen::Values};
+  Traffic all{std::vector(graph.arc_count(), unread), std::vector(graph.size(), unread)};
+  if (!has_seen_pass()) return all;
+  std::vector<NonFinite> results = log_->checks.results();
+  results.resize(log_->types.size(), ValueChecks::kUnchecked);
+  const auto noted = [&](uint32_t key) {
+    if (log_->types[key] == Log::NoTensor) return Carried{};
+    const Seen seen = log_->checks.is_nonzero(key).value_or(true) ? Seen::Values : Seen::Zeros;
+    return Carried{seen, results[key], log_->types[key] == Log::Half};
+  };
+
+  std::fill(all.into.begin(), all.into.end(), Carried{});
+  for (const Graph::Arc& root : graph.roots()) all.into[root.vertex] = unread;
+  for (const uint32_t v : graph.order()) {
+    Carried& into = all.into[v];
+    if (hooked_[v] == Hooked::AfterWithInputs || hooked_[v] == Hooked::AtReceivers) {
+      into = {};
+      for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port)
+        merge(into, noted(graph.arc_count() + port));
+    }
+    for (const Graph::Arc& arc : graph.arcs(v)) {
+      const size_t index = graph.index(arc);
+      if (hooked_[v] == Hooked::AtReceivers) {
+        all.along[index] = noted(graph.arc_count() + arc.port);
+      } else if (hooked_[v] == Hooked::No || log_->types[index] == Log::AsGiven) {
+        all.along[index] = into;
+      } else {
+        all.along[index] = noted(index);
+      }
+      merge(all.into[arc.vertex], all.along[index]);
+    }
+  }
+  return all;
+}
+
+std::vector<Delivery> EdgeProbe::deliveries() const {
+  const Traffic seen = traffic();
+  std::vector<Delivery> by_arc(graph_->arc_count(), Delivery::AsExpected);
+  for (uint32_t v = 0; v < graph_->size(); ++v) {
+    if (!graph_->is_opaque(v)) continue;
+    for (const Graph::Arc& arc : graph_->arcs(v)) {
+      const Seen gave = seen.along[graph_->index(arc)].seen;
+      if (gave < seen.into[v].seen)
+        by_arc[graph_->index(arc)] = gave == Seen::Zeros ? Delivery::Zeros : Delivery::Nothing;
+    }
+  }
+  return by_arc;
+}
+
+}  // namespace gradwalk

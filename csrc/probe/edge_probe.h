@@ -1,0 +1,72 @@
+/// Sees what each edge of a graph carries in one backward pass, without waiting for a device.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "../graph/routing.h"
+#include "../values/value_checks.h"
+#include "cancellation.h"
+
+namespace gradwalk {
+
+/// What cannot be read counts as Values: it must never be blamed.
+enum class Seen : uint8_t { Nothing, Zeros, Values };
+
+/// Note [Hooks and threads]
+/// The engine reads a node's hooks without a lock. So they are put in and taken out only while no
+/// other thread is in a backward pass; the GIL keeps one from starting meanwhile. A probe that
+/// cannot put them in sees nothing. One that cannot take them out leaves them idle, for the next.
+///
+/// Note [No post hook on a compiled region]
+/// A node with a post hook cannot free its incoming gradients early, and CUDA graphs that were
+/// recorded without one then refuse to replay. What such a node hands on is seen where it arrives.
+class EdgeProbe {
+ public:
+  /// For a pass of the program's. It passes over the nodes that only hand on what they are given.
+  explicit EdgeProbe(std::shared_ptr<const Graph> graph);
+  /// For a pass of gradwalk's own, which until `finish` leaves retained gradients alone.
+  EdgeProbe(std::shared_ptr<const Graph> graph, std::unique_ptr<Cancellation> cancellation);
+  ~EdgeProbe() { finish(); }
+  EdgeProbe(const EdgeProbe&) = delete;
+  EdgeProbe& operator=(const EdgeProbe&) = delete;
+
+  /// Takes the hooks off. Read `checks` before any of the questions below.
+  void finish();
+  std::shared_ptr<ValueChecks> checks() const;
+  const Graph& graph() const { return *graph_; }
+  const Cancellation& cancellation() const;
+  /// Whether it has seen its own pass, and no other.
+  bool has_seen_pass() const;
+
+  /// What an arc carried, or what a vertex was given once the program's hooks had run.
+  struct Carried {
+    Seen seen = Seen::Nothing;
+    NonFinite holds = ValueChecks::kUnchecked;
+    bool is_half = false;
+  };
+  struct Traffic {
+    std::vector<Carried> along;  ///< by arc
+    std::vector<Carried> into;   ///< by vertex
+  };
+  Traffic traffic() const;
+  /// By arc. One is blamed only if its node is opaque, and got more than it gave.
+  std::vector<Delivery> deliveries() const;
+
+  struct Log;
+
+ private:
+  using RetainHooks = std::decay_t<decltype(std::declval<Node>().retains_grad_hooks())>;
+  enum class Hooked : uint8_t { No, After, AfterWithInputs, AtReceivers };
+
+  void attach(bool every_node);
+
+  std::shared_ptr<const Graph> graph_;
+  std::shared_ptr<Log> log_;
+  std::vector<Hooked> hooked_;  // by vertex; empty if it could not attach
+  std::vector<uint32_t> receivers_;
+  std::vector<std::pair<Node*, RetainHooks>> muted_;
+  bool is_attached_ = false;
+};
+
+}  // namespace gradwalk

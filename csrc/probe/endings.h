@@ -1,0 +1,17 @@
+/// Where a gradient turned to None or to zeros, in a probed pass.
+#pragma once
+
+#include "edge_probe.h"
+
+namespace gradwalk {
+
+struct Blame {
+  uint32_t vertex = kNone;  ///< where the gradient was last seen
+  /// A factor that is zero now, but gets a gradient itself, is all that stands in the way.
+  bool awaits_factor = false;
+};
+
+/// For each port that got nothing or zeros, the reason. It may wait for a device.
+std::vector<Blame> blame_endings(const EdgeProbe& probe);
+
+}  // namespace gradwalk

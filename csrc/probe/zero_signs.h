@@ -1,0 +1,32 @@
+/// What a graph shows of why a gradient came out as zeros.
+#pragma once
+
+#include "../graph/graph.h"
+#include "../graph/saved_tensors.h"
+
+namespace gradwalk {
+
+/// Whether some gradient in it is of type float16.
+inline bool has_float16(const Graph& graph) {
+  for (uint32_t v = 0; v < graph.size(); ++v) {
+    const Node& node = *graph[v].node;
+    for (uint32_t input = 0; input < node.num_inputs(); ++input) {
+      if (node.input_metadata(input).options().dtype() == at::kHalf) return true;
+    }
+  }
+  return false;
+}
+
+/// The factors that a product has saved; none for any other node. Needs the GIL.
+inline std::vector<at::Tensor> saved_factors(const Graph::Vertex& vertex) {
+  std::vector<at::Tensor> factors;
+  // A norm also saves its bias and its statistics, which are no factors.
+  if (!vertex.type->factors || vertex.type->name.find("Norm") != std::string::npos) return factors;
+  const TypedNode node{vertex.node, vertex.type};
+  SavedTensorReader().read(node, [&](const SavedTensor& saved) {
+    if (saved.state.data) factors.push_back(*saved.state.data);
+  });
+  return factors;
+}
+
+}  // namespace gradwalk

@@ -1,0 +1,62 @@
+/// Whether tensors hold NaN or Inf, or only zeros, found without ever waiting for a device.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "readable.h"
+
+namespace gradwalk {
+
+/// What a tensor holds besides finite numbers, as bits.
+using NonFinite = uint8_t;
+constexpr NonFinite kMinusInf = 1, kPlusInf = 2, kNan = 4;
+
+/// The results of many checks, each under a small number. Any thread may use it.
+///
+/// A CPU tensor is read on the spot. On any other device, one kernel finds the least and the
+/// greatest element, and the result stays there until the caller reads all of them at once.
+class ValueChecks {
+ public:
+  /// Does nothing for a tensor that is not floating point, or that cannot be read harmlessly. It
+  /// may run Python, so hold no lock.
+  void check(uint32_t key, const at::Tensor& tensor);
+  bool was_checked(uint32_t key) const;
+  /// Nothing where there is no result.
+  std::optional<bool> is_nonzero(uint32_t key) const;
+
+  /// The results that are still on devices, as 1-D tensors. Pass their elements to `resolve`.
+  std::vector<at::Tensor> unread();
+  void resolve(const std::vector<int>& elements);
+  /// Does both, and so waits.
+  void read_now();
+
+  /// By key; kUnchecked where there is no result.
+  std::vector<NonFinite> results() const;
+  /// All that any of the checks has found.
+  NonFinite found() const { return found_; }
+  static constexpr NonFinite kUnchecked = 8;
+
+ private:
+  struct Extremes {
+    uint32_t key;
+    at::Tensor least, greatest;
+  };
+  struct Packed {
+    std::vector<uint32_t> keys;
+    at::Tensor results;
+  };
+
+  void set(uint32_t key, NonFinite result);
+  void pack();
+
+  mutable std::mutex mutex_;
+  std::vector<NonFinite> results_;
+  std::vector<Extremes> waiting_;
+  std::vector<Packed> packed_;
+  std::vector<uint32_t> being_read_;
+  std::atomic<NonFinite> found_ = 0;
+};
+
+}  // namespace gradwalk

@@ -1,0 +1,23 @@
+"""The checks, a file for each. docs/architecture.md tells how to add one."""
+
+from gradwalk._checks.check import Check
+from gradwalk._checks.errors import Errors
+from gradwalk._checks.frozen_groups import FrozenGroups
+from gradwalk._checks.gradient import Gradient
+from gradwalk._checks.idle_terms import IdleTerms
+from gradwalk._checks.kept_graphs import KeptGraphs
+from gradwalk._checks.non_finite import NonFinite
+from gradwalk._checks.outside import Outsiders
+from gradwalk._checks.update import Update
+
+#: They judge in this order. The first gives each weight a verdict, which later ones may overrule.
+CHECKS: tuple[type[Check], ...] = (
+    Gradient,
+    Update,
+    NonFinite,
+    Errors,
+    IdleTerms,
+    KeptGraphs,
+    FrozenGroups,
+    Outsiders,
+)

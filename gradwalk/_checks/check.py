@@ -1,0 +1,143 @@
+"""What a check is, and what its hooks are given."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwalk._causes.findings import Draft
+from gradwalk._causes.verdict import Verdict
+from gradwalk._evidence.arguments import Endpoint
+from gradwalk._evidence.case import Evidence
+from gradwalk._evidence.faults import Fault
+from gradwalk._evidence.finite import FiniteCheck
+from gradwalk._evidence.trace import Recording
+from gradwalk._extension.load import C
+from gradwalk._log.log import Log
+from gradwalk._log.records import Sighting
+from gradwalk._torch.batch import Batch
+from gradwalk._torch.patches import BackwardCall
+from gradwalk._weights.roster import Roster
+from gradwalk._weights.weight import Bound, Holder, Weight
+
+
+@dataclasses.dataclass
+class Loop:
+    """What lasts for a whole watch or audit."""
+
+    log: Log
+    roster: Roster
+    #: The trace, and what it was before it last started again. Empty while the watch rests.
+    recorders: Callable[[], list[C.Recorder]]
+    #: It is read once for each pass. What a reader's `then` gives goes into the log.
+    batch: Batch = dataclasses.field(default_factory=Batch)
+    with_values: set[Weight] = dataclasses.field(default_factory=set)  # in .grad, at some step
+    frozen: dict[Weight, Verdict] = dataclasses.field(default_factory=dict)
+
+    def read(self, step: int) -> None:
+        self.log.see(step, *self.batch.read())
+
+    def models_of(self, weights: Iterable[Weight]) -> list[nn.Module]:
+        models = dict.fromkeys(weight.model for weight in weights if weight.model)
+        return [module for model in models if (module := model.get()) is not None]
+
+
+@dataclasses.dataclass
+class Pass:
+    """One backward pass. It holds the graph, so keep neither it nor its `evidence`."""
+
+    step: int  # the one that it leads up to
+    bound: Bound  # the weights of each model that it reaches, in the order of evidence.subjects
+    evidence: Evidence
+    recording: Recording | None  # the trace up to its loss, which may be kept; None if untraced
+    #: A call of autograd.grad counts only if a step follows it, with no backward() in between.
+    is_tentative: bool = False
+    # These are set once it has run, and never for a pass that is only predicted.
+    probe: C.EdgeProbe | None = None
+    finite: FiniteCheck | None = None
+    may_read_grads: bool = False
+    grads: C.ValueChecks | None = None  # by position; only where the probe may not have seen all
+    #: Only for a pass that is predicted: what it would be asked to compute.
+    demand: C.Demand | None = None
+
+
+@dataclasses.dataclass
+class Step:
+    """One step of an optimizer."""
+
+    number: int
+    holder: Holder
+    optimizer: Optimizer
+    bound: Bound  # the weights that it should move
+    tensors: dict[Weight, Tensor]  # what it holds for each, unless that is a flat master
+    is_skipped: bool = False  # set by a check, if a loss scaler makes it do nothing
+
+
+class Check:
+    """One kind of fault. Its hooks only observe, and `judge` sees only what they have returned.
+
+    There is one instance for each watch or audit. An audit is one pass that has not run, followed
+    by a step that is not taken, and calls only `after_pass`, the hooks of the step and `at_rest`.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+
+    # While the watch is awake.
+
+    def before_pass(self, running: Pass) -> None:
+        pass
+
+    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+        return ()
+
+    def before_step(self, step: Step) -> Iterable[Sighting]:
+        return ()
+
+    def after_step(self, step: Step) -> Iterable[Sighting]:
+        """Not for one that was skipped."""
+        return ()
+
+    def at_rest(self) -> Iterable[Sighting]:
+        """The trace is about to close."""
+        return ()
+
+    # While it rests. These must be cheap.
+
+    def later_pass(self, outputs: list[Endpoint]) -> Iterable[Sighting]:
+        """Before the passes that follow steps 3, 4, 6, 8, 12, 16, 24 and so on."""
+        return ()
+
+    def later_step(self, holder: Holder, optimizer: Optimizer) -> Iterable[Sighting]:
+        """Before each step that follows such a pass."""
+        return ()
+
+    # At any time.
+
+    def after_error(
+        self, error: BaseException, call: BackwardCall, foreseen: list[Fault]
+    ) -> Iterable[Sighting]:
+        """The engine has raised. The log forgets what this returns once another call succeeds."""
+        return ()
+
+    def at_end(self, has_died: bool) -> Iterable[Sighting]:
+        return ()
+
+    # Afterwards, and perhaps in another process.
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        """Add to the report on one rank. The log has only the weights to show, by their names."""
+
+    @staticmethod
+    def compare(logs: Mapping[int, Log]) -> Mapping[int, Iterable[Sighting]]:
+        """For several ranks: what they show together, to be added to each one's log."""
+        return {}
+
+
+def is_later_look(step: int) -> bool:
+    """1, 2, 3, 4, 6, 8, 12, 16, 24 and so on: few enough to cost nothing in a long run."""
+    return step > 0 and step // (step & -step) <= 3

@@ -1,0 +1,87 @@
+"""Tell why a backward pass raised, or would."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from gradwalk._causes import failures
+from gradwalk._causes.findings import Draft
+from gradwalk._checks.check import Check, Loop, Pass
+from gradwalk._evidence import faults
+from gradwalk._evidence.arguments import find_endpoints
+from gradwalk._evidence.faults import Fault
+from gradwalk._extension.load import C
+from gradwalk._log.log import Log
+from gradwalk._log.records import Alarm, Sighting
+from gradwalk._torch.patches import BackwardCall
+
+
+@dataclasses.dataclass(frozen=True)
+class Raised(Alarm):
+    pass
+
+
+def foresee(call: BackwardCall, loop: Loop) -> list[Fault]:
+    """Call before the pass, since one that fails frees nodes too."""
+    inputs = find_endpoints(call.inputs)
+    demand = C.Demand.FILLING_INPUTS if call.fills_grad else C.Demand.GRAD_OF_INPUTS
+    try:
+        obstacles = C.Obstacles(
+            find_endpoints(call.outputs), inputs, demand if inputs else C.Demand.EVERYTHING
+        )
+    except ValueError:  # inside a transform, which hides the graph
+        return []
+    if not obstacles:
+        return []
+    # The trace may have started again since the forward pass, so the one that knows most counts.
+    names = faults.TensorNames((), list(loop.roster.models().values()))
+    views = [faults.find(obstacles, recorder, names) for recorder in loop.recorders()]
+    best = max(views, key=lambda view: sum(bool(f.write or f.reuse) for f in view), default=None)
+    return faults.find(obstacles, None, names) if best is None else best
+
+
+class Errors(Check):
+    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+        """For a pass that is only predicted."""
+        evidence, weights = running.evidence, list(running.bound)
+        if running.demand is None:
+            return
+        obstacles = C.Obstacles(evidence.outputs, evidence.inputs, running.demand)
+        names = faults.TensorNames(evidence.subjects, evidence.models)
+        # To ask about a loss after its own backward() is ordinary use.
+        listed = faults.find(obstacles, evidence.recorder, names, not evidence.whole)
+        # What the engine has just run through is no obstacle, whatever a custom Function saves.
+        certain = (
+            f for f in listed if f.obstacle.is_certain and evidence.verified.isdisjoint(f.inputs)
+        )
+        for verdict, inputs in failures.of_faults(certain):
+            yield Raised(verdict.stripped(), frozenset(weights[index].number for index in inputs))
+        kind = failures.kind_of_error(evidence.engine_error)
+        if not listed and kind is not None and kind != C.ObstacleKind.FREED:
+            yield Raised(failures.of_error_alone(evidence.engine_error))
+
+    def after_error(
+        self, error: BaseException, call: BackwardCall, foreseen: list[Fault]
+    ) -> Iterator[Sighting]:
+        kind = failures.kind_of_error(error)
+        if kind is None:
+            return
+
+        def of_this_kind(listed: Sequence[Fault]) -> list[Fault]:
+            return [fault for fault in listed if fault.obstacle.kind == kind]
+
+        found = [fault for fault in foreseen if fault.obstacle.is_certain]
+        if not of_this_kind(found):
+            # A Function did read its freed tensors, the watch rested, or a hook wrote in the pass.
+            is_freed = kind == C.ObstacleKind.FREED
+            found += of_this_kind(foreseen if is_freed else foresee(call, self.loop))
+        yield from (Raised(failure.verdict.stripped()) for failure in failures.of_faults(found))
+        if not of_this_kind(found):
+            yield Raised(failures.of_error_alone(error))
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        for raised, span in log.seen(Raised).items():
+            verdict = dataclasses.replace(raised.verdict, step=log.shown_step(span.first))
+            draft.fail(verdict, log.identities(raised.weights))

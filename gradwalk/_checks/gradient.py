@@ -1,0 +1,268 @@
+"""Does each weight get a gradient, and is that still there when its optimizer steps?"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch.optim import Optimizer
+
+from gradwalk._causes.findings import Draft
+from gradwalk._causes.rules import reached, stand_ins, unapplied, unknown, updates, zeros
+from gradwalk._causes.verdict import IDLE, REACHED, Verdict, at
+from gradwalk._checks.check import Check, Loop
+from gradwalk._checks.errors import Raised
+from gradwalk._checks.update import Movement
+from gradwalk._evidence.arguments import Endpoint
+from gradwalk._extension.load import C
+from gradwalk._log.log import Log, Span, WeightLog
+from gradwalk._log.records import Grad, Holding, Outcome, Role, Sighting
+from gradwalk._report.finding import Cause, Rule
+from gradwalk._report.names import counted
+from gradwalk._weights.weight import Holder, Weight, grad_of
+
+#: With every step watched, a gradient counts as gone for good after this many steps without one.
+_STEPS_TO_BE_GONE = 3
+
+Outcomes = Mapping[Outcome, Span]
+
+
+@dataclasses.dataclass(frozen=True)
+class FedLater(Sighting):
+    """A later look has found what the watched steps lacked."""
+
+    weight: int
+
+
+@dataclasses.dataclass(frozen=True)
+class LeftBehind(Sighting):
+    """Another optimizer has stepped some of the weights that this one stepped before."""
+
+    optimizer: int
+
+
+class Gradient(Check):
+    """The Session records the outcomes. These hooks only add to them."""
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._idle: set[Weight] = set()  # no pass has used them
+        self._emptied: set[Weight] = set()  # reached, and yet with nothing in .grad at the step
+
+    def at_rest(self) -> Iterable[Sighting]:
+        log = self.loop.log
+        for weight in self.loop.roster.everything() if not log.is_predicted else ():
+            outcomes = log.weights[weight.number].outcomes
+            if outcomes and all(each.arrival.verdict.cause in IDLE for each in outcomes):
+                self._idle.add(weight)
+            elif log.weights[weight.number].was_reached and all(
+                o.grad < Grad.UNREAD for o in outcomes
+            ):
+                self._emptied.add(weight)
+        return ()
+
+    def later_pass(self, outputs: list[Endpoint]) -> Iterator[Sighting]:
+        if bound := self.loop.roster.binding(self._idle):
+            facts = C.GraphQuery(outputs).facts([s.value for s in bound.values()], None)
+            fed = [w for w, each in zip(bound, facts, strict=True) if each.live and not each.opaque]
+            self._idle.difference_update(fed)
+            yield from (FedLater(weight.number) for weight in fed)
+
+    def later_step(self, holder: Holder, optimizer: Optimizer) -> Iterable[Sighting]:
+        if any(weight.holder is holder for weight in self._emptied):
+            tensors = self.loop.roster.stepped_by(holder, optimizer)[1]
+            asked = [weight for weight in self._emptied if weight in tensors]
+
+            def note(checks: C.ValueChecks) -> Iterator[Sighting]:
+                fed = [weight for index, weight in enumerate(asked) if checks.is_nonzero(index)]
+                self._emptied.difference_update(fed)
+                yield from (FedLater(weight.number) for weight in fed)
+
+            self.loop.batch.add(C.ValueChecks([grad_of(tensors[w]) for w in asked]), note)
+        return ()
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        judge, waiting = _Judge(log), []
+        # A loop that was stopped by an error has not shown what it would have trained.
+        is_cut_short = bool(log.seen(Raised)) and not log.is_predicted
+        for number, weight in log.weights.items():
+            is_unregistered = weight.record.role is Role.UNREGISTERED
+            if is_cut_short and not (weight.outcomes or is_unregistered):
+                continue
+            if log.steps and weight.record.optimizer and not weight.outcomes:
+                waiting += [weight.record.identity] * weight.record.is_trainable
+                if weight.record.is_trainable and not weight.was_reached:
+                    continue
+            if verdict := judge.verdict(number, weight):
+                draft.add(weight.record.identity, verdict)
+        if names := draft.summary(waiting):
+            draft.missing.append(
+                f"The optimizer of {names} took no step, so {counted(len(waiting), 'parameter')} "
+                "could not be judged. Check that its step() is called, or let the loop run until "
+                "it is."
+            )
+
+
+class _Judge:
+    def __init__(self, log: Log) -> None:
+        self._log, self._movement = log, Movement(log)
+        parameters = {
+            n: w.record for n, w in log.weights.items() if w.record.role is Role.PARAMETER
+        }
+        unheld = [n for n, each in parameters.items() if each.is_trainable and not each.optimizer]
+        self._has_unheld = bool(unheld)
+        # If weights move that no optimizer is seen to hold, it is unknown which others should.
+        self._moves_unheld = any(map(self._movement.has_moved, unheld))
+        has_held = any(weight.record.optimizer for weight in log.weights.values())
+        self._excuses_unheld = has_held and not (log.is_model_given or self._moves_unheld)
+        self._with_values = {
+            weight.record.optimizer
+            for weight in log.weights.values()
+            if any(outcome.grad >= Grad.UNREAD for outcome in weight.outcomes)
+        }
+
+    def verdict(self, number: int, weight: WeightLog) -> Verdict | None:
+        """None for a weight on which nothing can be said."""
+        record, latest = weight.record, weight.since_step and weight.since_step.verdict
+        if latest and latest.is_sound and not record.optimizer:
+            verdict: Verdict | None = self._unheld(number, weight, latest)
+        else:
+            verdict = self._over_phases(number, weight) if weight.outcomes else latest
+        if verdict is None or verdict.cause is Cause.FROZEN:
+            return verdict
+        if verdict.status == "reachable":
+            # An audit is about the model, and not about what else its optimizers train.
+            is_foreign = record.role is Role.LOOSE and self._log.is_predicted and verdict.is_sound
+            return None if is_foreign else verdict
+        if record.role is Role.LOOSE:
+            return stand_ins.as_orphan(verdict, self._has_unheld)
+        is_untrained = self._excuses_unheld and not record.optimizer
+        return dataclasses.replace(verdict, is_untrained=is_untrained)
+
+    def _unheld(self, number: int, weight: WeightLog, arrival: Verdict) -> Verdict:
+        log = self._log
+        if self._movement.has_moved(number):
+            return arrival
+        if weight.record.role is Role.UNREGISTERED:
+            return unapplied.unregistered()
+        if not log.steps:
+            return arrival
+        if self._moves_unheld and weight.record.is_half:
+            return arrival.noting(updates.MAY_BE_ROUNDED)
+        last = max((span.last for span in weight.outcomes.values()), default=0)
+        return unapplied.not_held(log.shown_step(last + 1))
+
+    def _over_phases(self, number: int, weight: WeightLog) -> Verdict:
+        """What it learnt in one phase says nothing of the loss that the next one has."""
+        verdict = REACHED
+        for phase in sorted({outcome.phase for outcome in weight.outcomes}):
+            if verdict.cause not in (None, Cause.FROZEN):
+                break
+            outcomes = {o: span for o, span in weight.outcomes.items() if o.phase == phase}
+            thawed = {
+                o: s for o, s in outcomes.items() if o.arrival.verdict.cause is not Cause.FROZEN
+            }
+            verdict = self._over_steps(number, weight, thawed or outcomes)
+        return verdict
+
+    def _over_steps(self, number: int, weight: WeightLog, outcomes: Outcomes) -> Verdict:
+        log = self._log
+        if log.is_predicted:
+            return next(iter(outcomes)).arrival.verdict
+        fed = {o: span for o, span in outcomes.items() if self._is_fed(weight, o)}
+        missed = {o: span for o, span in outcomes.items() if o not in fed}
+        if any(outcome.grad >= Grad.UNREAD for outcome in fed):
+            return self._when_fed(weight, fed, missed)
+        if max(outcomes, key=lambda outcome: outcomes[outcome].last).awaits_factor:
+            return REACHED.noting(reached.AWAITS_FACTOR)
+        verdict = self._when_empty(number, weight, fed) if fed else _most_telling(missed)
+        if verdict.cause in IDLE or (verdict.cause and verdict.so_far):
+            # An optimizer passes over a .grad that is None, so only a gradient can have moved it.
+            is_passed_over = all(o.grad is Grad.NONE and o.is_read_by_step for o in outcomes)
+            has_begun = is_passed_over and self._movement.has_begun_to_move(number)
+            if has_begun or FedLater(number) in log.seen(FedLater):
+                return REACHED.noting(reached.LATER)
+            return dataclasses.replace(verdict, so_far=not log.has_ended)
+        return verdict
+
+    def _is_fed(self, weight: WeightLog, outcome: Outcome) -> bool:
+        verdict = outcome.arrival.verdict
+        if verdict.is_sound or outcome.grad is not Grad.VALUES:
+            return verdict.is_sound
+        # Its .grad was set by hand, unless an earlier pass or another rank has filled it.
+        return not weight.was_reached and not (self._log.ranks > 1 and verdict.is_cut)
+
+    def _when_empty(self, number: int, weight: WeightLog, fed: Outcomes) -> Verdict:
+        """Passes reached it, and no step found anything in its .grad."""
+        record, first = weight.record, min(span.first for span in fed.values())
+        if self._movement.has_moved(number) and not any(o.is_read_by_step for o in fed):
+            return REACHED
+        had_values = [o for o in fed if o.arrival.grad is Grad.VALUES]
+        suspect = next((o.arrival.suspect for o in fed if o.arrival.suspect), None)
+        if record.holding is Holding.SHARE:
+            verdict = updates.never_reduced()
+        elif record.holding is Holding.MASTER and (
+            had_values or all(o.grad is Grad.NONE for o in fed)
+        ):
+            verdict = updates.not_given_to_master()
+        elif had_values:
+            verdict = unapplied.cleared_before_step(had_values[0].cleared_at)
+        elif suspect:
+            verdict = suspect
+        elif all(outcome.grad is Grad.NONE for outcome in fed):
+            verdict = unknown.grad_stayed_none()
+        elif record.optimizer not in self._with_values:
+            verdict = zeros.at_every_step()
+        else:
+            return REACHED.noting(*[reached.ALL_ZEROS] * (_times(fed) >= _STEPS_TO_BE_GONE))
+        return dataclasses.replace(verdict, step=first)
+
+    def _when_fed(self, weight: WeightLog, fed: Outcomes, missed: Outcomes) -> Verdict:
+        if self._log.watches_all and (stopped := self._when_stopped(weight, fed, missed)):
+            return stopped
+        miss = _most_telling(missed) if missed else None
+        # Zeros at the first step are how a weight behind a zero factor begins, as in LoRA.
+        if miss is None or (miss.variant is Rule.OPAQUE_NODE and miss.step == 1):
+            return REACHED
+        return REACHED.noting(
+            f"Reached in only {_times(fed):,} of {_times(fed) + _times(missed):,} steps; in the "
+            f"others: {miss.cause}{at(miss.site)}."
+        )
+
+    def _when_stopped(self, weight: WeightLog, fed: Outcomes, missed: Outcomes) -> Verdict | None:
+        applied = [span for outcome, span in fed.items() if outcome.grad >= Grad.UNREAD]
+        last, end = (max(s.last for s in spans) for spans in (applied, weight.outcomes.values()))
+        left = self._log.seen(LeftBehind).get(LeftBehind(weight.record.optimizer or 0))
+        if left and left.last_pass > weight.stepped_after and weight.since_step:
+            has_waited = self._log.passes - left.last_pass >= _STEPS_TO_BE_GONE
+            if has_waited and weight.since_step.verdict.is_sound:
+                return unapplied.dropped_by_new_optimizer(end + 1)
+        # A cut that comes and goes is part of a schedule, so this must outlast the earlier gaps.
+        if (
+            end - last
+            < 2 * max(applied, key=lambda span: span.times).longest_pause + _STEPS_TO_BE_GONE
+        ):
+            return None
+        for outcome, span in (*fed.items(), *missed.items()):
+            verdict = outcome.arrival.verdict
+            if span.last <= last or not weight.record.is_trainable:
+                continue
+            if verdict.is_cut:
+                verdict = dataclasses.replace(verdict, step=max(span.first, last + 1))
+                return verdict.noting("It had a gradient at earlier steps, and none since.")
+            if outcome.arrival.grad >= Grad.UNREAD and outcome.is_read_by_step:
+                cleared = unapplied.cleared_before_step(outcome.cleared_at)
+                return dataclasses.replace(cleared, step=last + 1, so_far=False)
+        return None
+
+
+def _most_telling(missed: Outcomes) -> Verdict:
+    best = min(
+        missed, key=lambda outcome: (outcome.arrival.verdict.vagueness, missed[outcome].first)
+    )
+    return dataclasses.replace(best.arrival.verdict, step=missed[best].first)
+
+
+def _times(outcomes: Outcomes) -> int:
+    return sum(span.times for span in outcomes.values())

@@ -1,0 +1,1 @@
+"""Where each framework keeps a weight, and how the weight lies across ranks."""

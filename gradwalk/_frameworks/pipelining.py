@@ -1,0 +1,25 @@
+"""A pipeline puts other layers on each rank, and sends activations from one to the next."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+from gradwalk._extension.load import C
+
+
+def stage_classes() -> tuple[type, ...]:
+    module = sys.modules.get("torch.distributed.pipelining.stage")
+    return (module._PipelineStageBase,) if module else ()
+
+
+def received_by(stage: Any) -> list[Tensor]:
+    """The leaves that stand for the last stage's outputs, in all of the micro-batches."""
+    infos = (info for chunk in stage.args_recv_info.values() for info in chunk)
+    return [info.buffer for info in infos if getattr(info, "buffer", None) is not None]
+
+
+def passes_tensors(recorder: C.Recorder) -> bool:
+    return recorder.has_run("send") or recorder.has_run("recv_")

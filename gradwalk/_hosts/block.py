@@ -1,0 +1,46 @@
+"""The watch on one test or one cell, in a process that runs many."""
+
+from __future__ import annotations
+
+from gradwalk._checks import judgement
+from gradwalk._checks.errors import Raised
+from gradwalk._hosts.options import Options
+from gradwalk._log.log import Gap
+from gradwalk._report.content import Content
+from gradwalk._session.finders import Everywhere
+from gradwalk._session.schedule import Schedule
+from gradwalk._session.session import Listener, Session
+
+
+class Block:
+    """Call `session.begin` first, and `finish` last."""
+
+    def __init__(self, options: Options, listener: Listener | None, shares_trace: bool) -> None:
+        finder, schedule = Everywhere(has_bystanders=True), Schedule(options.steps)
+        self.session = Session(finder, schedule, listener, shares_trace)
+        self._ignore = options.ignore
+
+    @property
+    def has_fault(self) -> bool:
+        """Of gradwalk's own."""
+        return Gap.FAULT in self.session.log.gaps
+
+    @property
+    def crash(self) -> Content | None:
+        return judgement.of_crash(self.session.log)
+
+    def finish(
+        self, error: BaseException | None, excuses_caught: bool = False
+    ) -> tuple[Content, Content | None]:
+        """The report and the crash. With `excuses_caught`, an error that was caught is neither."""
+        session, log = self.session, self.session.log
+        try:
+            session.end(error)
+        finally:
+            session.close()
+        if excuses_caught and error is None:
+            log.forget_error(Raised)
+        # A fault in judging would end a whole run of pytest, or hide a cell's error.
+        content = session.guard(judgement.of_loop, log, self._ignore)
+        missing = judgement.gaps_of(log)
+        return content or Content((), "parameter", missing=tuple(missing)), self.crash

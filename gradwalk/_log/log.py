@@ -1,0 +1,168 @@
+"""One process's records. Equal ones are counted together, so it does not grow with the run."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import io
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from gradwalk._evidence.subjects import Identity
+from gradwalk._log.records import (
+    Arrival,
+    Grad,
+    ModelRecord,
+    Outcome,
+    PassRecord,
+    Sighting,
+    StepRecord,
+    WeightRecord,
+)
+from gradwalk._report.content import Content
+
+S = TypeVar("S", bound=Sighting)
+
+
+class Span(NamedTuple):
+    """When something was seen."""
+
+    first: int  # these two are steps
+    last: int
+    last_pass: int
+    times: int = 1
+    longest_pause: int = 0  # the most steps in a row without it, between those two
+
+
+def _count(spans: dict[Any, Span], key: object, step: int, passes: int) -> None:
+    if before := spans.get(key):
+        pause = max(before.longest_pause, step - before.last - 1)
+        spans[key] = Span(before.first, step, passes, before.times + 1, pause)
+    else:
+        spans[key] = Span(step, step, passes)
+
+
+@dataclasses.dataclass
+class WeightLog:
+    record: WeightRecord
+    outcomes: dict[Outcome, Span] = dataclasses.field(default_factory=dict)
+    since_step: Arrival | None = None
+    last_pass: int = 0  # that it had an arrival in
+    stepped_after: int = 0  # the pass that its last step followed
+
+    @property
+    def was_reached(self) -> bool:
+        arrivals = (self.since_step, *(outcome.arrival for outcome in self.outcomes))
+        return any(arrival and arrival.verdict.is_sound for arrival in arrivals)
+
+    @property
+    def steps(self) -> int:
+        return sum(span.times for span in self.outcomes.values())
+
+
+class Gap(enum.Enum):
+    """What a watch could not see."""
+
+    FAULT = enum.auto()  # of gradwalk's own
+    LOST_MODEL = enum.auto()
+    RUNS_TESTS = enum.auto()  # it takes a whole run of pytest for one program
+    NEW_WEIGHTS = enum.auto()  # they came too often to be watched each time
+
+
+@dataclasses.dataclass
+class Log:
+    # What kind of log it is.
+    is_predicted: bool = False  # from the graph of one pass that has not run
+    watches_all: bool = False  # every step
+    is_model_given: bool = False
+    has_bystanders: bool = False  # models may belong to other tests or cells
+    ranks: int = 1
+    stage: str = ""  # the name of this rank's part of a pipeline
+
+    models: dict[int, ModelRecord] = dataclasses.field(default_factory=dict)
+    weights: dict[int, WeightLog] = dataclasses.field(default_factory=dict)
+    sightings: dict[type, dict[Any, Span]] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(dict)
+    )
+    #: By check, what only serves to compare ranks. Without it, the logs of most ranks are equal.
+    of_rank: dict[str, Any] = dataclasses.field(default_factory=dict)
+    gaps: dict[Gap, str] = dataclasses.field(default_factory=dict)  # with any details
+    crash: Content | None = None  # the diagnosis of an error that no pass has followed
+
+    passes: int = 0
+    steps: int = 0  # the most that were watched of one optimizer or weight
+    idle_steps: int = 0  # before the first pass
+    stepped_after: int = 0  # the pass that the last step followed
+    has_ended: bool = False
+
+    def add_pass(self, record: PassRecord) -> None:
+        self.passes += 1
+        for number, arrival in record.arrivals.items():
+            weight = self.weights[number]
+            if earlier := weight.since_step:
+                # What a pass for another optimizer left in .grad may be cleared with good reason.
+                is_stale = weight.last_pass <= self.stepped_after
+                arrival = (earlier._replace(grad=Grad.NONE) if is_stale else earlier).then(arrival)
+            weight.since_step, weight.last_pass = arrival, self.passes
+        self.see(record.step, *record.sightings)
+
+    def add_step(self, record: StepRecord) -> None:
+        for number, outcome in record.outcomes.items():
+            weight = self.weights[number]
+            _count(weight.outcomes, outcome, record.step, self.passes)
+            weight.since_step, weight.stepped_after = None, self.passes
+        if record.outcomes:
+            self.steps = max(self.steps, self.weights[next(iter(record.outcomes))].steps)
+        self.stepped_after = self.passes
+        self.see(record.step, *record.sightings)
+
+    def see(self, step: int, *sightings: Sighting) -> None:
+        for sighting in sightings:
+            _count(self.sightings[type(sighting)], sighting, step, self.passes)
+
+    def seen(self, kind: type[S]) -> dict[S, Span]:
+        return self.sightings.get(kind, {})
+
+    def note_run(self, model: int) -> None:
+        self.models[model] = self.models[model]._replace(has_run=True)
+
+    def forget_error(self, kind: type[Sighting]) -> None:
+        self.sightings.pop(kind, None)
+        self.crash = None
+
+    def with_sightings(self, more: Sequence[Sighting]) -> Log:
+        kinds = collections.defaultdict(dict, {k: dict(own) for k, own in self.sightings.items()})
+        log = dataclasses.replace(self, sightings=kinds)
+        log.see(0, *more)
+        return log
+
+    def identities(self, numbers: Iterable[int]) -> list[Identity]:
+        return [self.weights[n].record.identity for n in sorted(numbers) if n in self.weights]
+
+    def shown_step(self, step: int) -> int | None:
+        return None if self.is_predicted else step
+
+    def dump(self) -> tuple[bytes, bytes]:
+        """What many ranks have in common, and the rest."""
+        common = dataclasses.replace(self, sightings=dict(self.sightings), of_rank={})
+        return pickle.dumps(common), pickle.dumps(self.of_rank)
+
+
+def load(part: bytes) -> Any:
+    """One part of what `Log.dump` gave."""
+    return _Records(io.BytesIO(part)).load()
+
+
+class _Records(pickle.Unpickler):
+    """It comes through a store that anyone on the network may write to, so it may run nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        layers = ("gradwalk._log.", "gradwalk._checks.", "gradwalk._report.")
+        homes = (*layers, "gradwalk._causes.verdict", "gradwalk._evidence.")
+        found = super().find_class(module, name) if module.startswith(homes) else None
+        is_class = isinstance(found, type) and found.__module__ == module
+        if is_class and (dataclasses.is_dataclass(found) or issubclass(found, tuple | enum.Enum)):  # type: ignore[arg-type]
+            return found
+        raise pickle.UnpicklingError(f"{module}.{name} is no part of a log")

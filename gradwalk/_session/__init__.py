@@ -1,0 +1,1 @@
+"""Watch a training loop, and write what happens into a log."""

@@ -1,0 +1,155 @@
+"""Diagnose the error that a program died of."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwalk._causes.decide import Diagnosis
+from gradwalk._causes.findings import Draft
+from gradwalk._causes.verdict import Verdict
+from gradwalk._checks import judgement
+from gradwalk._checks.check import Loop
+from gradwalk._evidence.arguments import Endpoint, find_endpoints
+from gradwalk._evidence.case import Evidence
+from gradwalk._evidence.subjects import Subject, parameters_of
+from gradwalk._evidence.variables import Variables
+from gradwalk._extension.load import C
+from gradwalk._frameworks import ddp
+from gradwalk._log.log import Log, WeightLog
+from gradwalk._log.records import Arrival
+from gradwalk._report.content import Content
+from gradwalk._session.finders import Finder, Scene
+from gradwalk._session.passes import PastPass
+from gradwalk._session.prediction import explained
+from gradwalk._torch import frames
+from gradwalk._torch.modules import is_module
+from gradwalk._torch.patches import BackwardCall
+from gradwalk._weights.weight import Weight
+
+_ENGINE_ERRORS = ("appears to not have been used in the graph", "does not require grad")
+_TOO_LATE = "This happened after the watched steps. To get the line, run again with --steps all."
+
+
+def of_engine_error(
+    error: BaseException, call: BackwardCall, loop: Loop, finder: Finder
+) -> Content | None:
+    """Call where the engine raised: what catches the error later may reword it, or drop it."""
+    if not any(text in str(error) for text in _ENGINE_ERRORS):
+        return None
+    variables, outputs = Variables(frames.stack()), find_endpoints(call.outputs)
+    recorder = next(iter(loop.recorders()), None)
+    # torch stops at the first output without grad, whatever the others reach.
+    outputs = [o for o in outputs if isinstance(o, Tensor) and not o.requires_grad] or outputs
+    if inputs := find_endpoints(call.inputs):
+        content = explained(
+            outputs, _named(inputs, variables), recorder, whole=True, honours_comments=False
+        )
+    else:
+        ran = [reference() for reference in (recorder.modules() if recorder else ())]
+        finder.search(Scene(variables, ran, []))
+        if bound := loop.roster.everything():
+            for model, module in loop.roster.models().items():
+                if not set(map(id, ran)).isdisjoint(map(id, module.modules())):
+                    loop.log.note_run(model.number)
+            verdicts = Diagnosis(Evidence(outputs, [*bound.values()], recorder, True)).verdicts()
+            content = _of_one_pass(loop, dict(zip(bound, verdicts, strict=True)))
+        # If a model ran and is gone, the tensors that are left are only its data.
+        elif subjects := _loose(variables, None not in ran):
+            content = _audited(outputs, subjects, recorder)
+        else:
+            return None
+    if content.ok:
+        return None
+    return content.noting(_TOO_LATE) if recorder is None else content
+
+
+def of_ddp_error(error: BaseException, loop: Loop, last_pass: PastPass | None) -> Content | None:
+    """DDP complains at the next forward pass. `last_pass` is None if that one was not watched."""
+    for raised in _chain(error):
+        stack = [frame for frame, _ in traceback.walk_tb(raised.__traceback__)][::-1]
+        if isinstance(raised, RuntimeError) and stack and ddp.raised_by_ddp(stack[0]):
+            verdicts = last_pass and last_pass.judge(loop.roster.everything(), loop)
+            content = _of_one_pass(loop, verdicts) if verdicts else _from_last_loss(stack)
+            if content and any(f.status != "reachable" and not f.ok for f in content.findings):
+                return content.noting(
+                    "DDP waits for a gradient for every trainable parameter. If these are unused "
+                    "on purpose, freeze them, or pass find_unused_parameters=True.",
+                    *([] if last_pass else [_TOO_LATE]),
+                )
+    return None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """A framework may have raised an error of its own, or exited, while it handled torch's."""
+    for _ in range(16):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _named(inputs: list[Endpoint], variables: Variables) -> list[Subject]:
+    names = dict(variables.names)
+    for module in variables.of_type(nn.Module):
+        for parameter in (
+            parameters_of(module, f"{names[id(module)]}.")
+            if id(module) in names and is_module(module)
+            else ()
+        ):
+            # A parameter's own name says more than that of a list which holds it.
+            if "[" in names.get(id(parameter.value), "["):
+                names[id(parameter.value)] = parameter.name
+    return [
+        Subject.of(names.get(id(x), f"inputs[{i}]"), x, id(x) in names)
+        for i, x in enumerate(inputs)
+    ]
+
+
+def _of_one_pass(loop: Loop, verdicts: dict[Weight, Verdict]) -> Content:
+    weights = {
+        weight.number: WeightLog(
+            loop.log.weights[weight.number].record, since_step=Arrival(verdict)
+        )
+        for weight, verdict in verdicts.items()
+    }
+    log = Log(is_model_given=True, has_bystanders=loop.log.has_bystanders, weights=weights)
+    log.models = loop.log.models
+    return judgement.judged(log, Draft(honours_comments=False)).finish()
+
+
+def _loose(variables: Variables, may_be_frozen: bool) -> list[Subject]:
+    """For a program with neither a model nor an optimizer."""
+    named = (tensor for tensor in variables.of_type(Tensor) if id(tensor) in variables.names)
+    leaves = [tensor for tensor in named if tensor.is_leaf and tensor.is_floating_point()]
+    trainable = [tensor for tensor in leaves if tensor.requires_grad]
+    chosen = trainable or (leaves if may_be_frozen else [])
+    return [Subject.of(variables.names[id(tensor)], tensor) for tensor in chosen]
+
+
+def _from_last_loss(stack: list[FrameType]) -> Content | None:
+    """The edges outlast the backward pass, and the program mostly still holds its last loss."""
+    variables = Variables(stack)
+    losses: list[Endpoint] = [
+        tensor
+        for tensor in variables.of_type(Tensor)
+        if id(tensor) in variables.names and tensor.grad_fn and tensor.numel() == 1
+    ]
+    model = frames.variables(stack[0]).get("self")
+    if not losses or not isinstance(model, DistributedDataParallel):
+        return None
+    return _audited(losses, parameters_of(model), None)
+
+
+def _audited(
+    outputs: list[Endpoint], subjects: list[Subject], recorder: C.Recorder | None
+) -> Content:
+    diagnosis = Diagnosis(Evidence(outputs, subjects, recorder, whole=True))
+    draft = Draft(notes=diagnosis.notes, honours_comments=False)
+    for subject, verdict in zip(subjects, diagnosis.verdicts(), strict=True):
+        draft.add(subject, verdict)
+    return draft.finish()

@@ -1,0 +1,51 @@
+"""Keep a hook of gradwalk's from hurting the program that calls it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradwalk._extension.load import C
+from gradwalk._torch import frames
+from gradwalk._torch.compiler import uncompiled
+
+
+class Guard:
+    """Hooks run one at a time, and only in the process that made this.
+
+    No trace, profiler, compiler or tensor subclass hears of them. Their faults go to `on_fault`.
+    """
+
+    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
+        self._on_fault, self._process, self._lock = on_fault, os.getpid(), threading.RLock()
+
+    @uncompiled
+    def __call__(self, action: Callable[..., Any], *args: Any) -> Any:
+        if os.getpid() != self._process:
+            return None
+        return C.call_unseen(self._run, action, args)
+
+    def _run(self, action: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        with self._lock, torch._C.DisableTorchFunction():
+            try:
+                return action(*args)
+            except Exception as error:
+                if _is_from_signal_handler(error):
+                    raise
+                self._on_fault(error)
+                return None
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """A handler runs wherever the main thread is, and is given the frame that it interrupts."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        arguments = list(frames.variables(frame).values())[: frame.f_code.co_argcount + 1]
+        given = [x for each in arguments for x in (each if type(each) is tuple else (each,))]
+        if any(each is frame.f_back for each in given if each is not None):
+            return True
+    return False

@@ -1,0 +1,274 @@
+"""One stretch of watched steps: its trace, and the passes and steps that are under way."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradwalk._checks.check import Check, Loop, Pass, Step
+from gradwalk._checks.gradient import LeftBehind
+from gradwalk._evidence import optimizers
+from gradwalk._evidence.arguments import find_endpoints
+from gradwalk._evidence.case import Evidence
+from gradwalk._evidence.trace import Recording
+from gradwalk._extension.load import C
+from gradwalk._log.records import Arrival, PassRecord, StepRecord
+from gradwalk._session.discovery import Discovery
+from gradwalk._session.finders import Finder
+from gradwalk._session.passes import PassObserver, PastPass
+from gradwalk._session.schedule import DEFAULT_STEPS, Schedule
+from gradwalk._session.steps import Misses, StepObserver
+from gradwalk._torch import distributed
+from gradwalk._torch.patches import BackwardCall, in_backward
+from gradwalk._trace import RollingTrace
+from gradwalk._weights.weight import Bound, Holder, Weight, memory_of
+
+#: About 100 MB. A trace that is full starts again.
+_MAX_OPS = 2_000_000
+#: With every step watched, it starts again at the first step after this many.
+_OPS_BETWEEN_STEPS = 20_000
+#: How many calls of autograd.grad are remembered between a backward pass and a step.
+_MAX_GRAD_CALLS = 256
+
+
+class Watching:
+    def __init__(
+        self,
+        loop: Loop,
+        checks: Sequence[Check],
+        finder: Finder,
+        schedule: Schedule,
+        shares_trace: bool,
+    ) -> None:
+        self._loop, self._log, self._checks, self._schedule = loop, loop.log, checks, schedule
+        self._finder, self._discovery = finder, Discovery(loop, finder, schedule)
+        self._misses = Misses(loop)
+        self._trace = RollingTrace(_MAX_OPS, shares_trace)
+        self._earlier_recorder: C.Recorder | None = None  # before the trace last started again
+        self._recorder_of_last_pass: C.Recorder | None = None
+        self._passes: dict[PassObserver, list[StepObserver]] = {}  # with the steps inside each
+        self._steps: dict[Holder, StepObserver] = {}
+        self._grad_calls = collections.deque[tuple[PassRecord, PastPass]](maxlen=_MAX_GRAD_CALLS)
+        self._round_began = self._log.passes  # the pass after which optimizers last stepped
+
+    def begin(self, is_traced: bool) -> None:
+        # In a backward pass, the engine would take the trace's callback away again.
+        if not in_backward():
+            self._follow_this_thread()
+            self._recorder_of_last_pass = self._trace.recorder if is_traced else None
+
+    def close(self) -> None:
+        self._trace.__exit__()
+
+    def recorders(self) -> list[C.Recorder]:
+        own = [self._trace.recorder] if self._trace.has_begun else []
+        return [*own, self._earlier_recorder] if self._earlier_recorder else own
+
+    @property
+    def is_between_steps(self) -> bool:
+        return not self._passes and not self._steps
+
+    @property
+    def last_pass(self) -> PastPass | None:
+        return self._misses.passes[-1] if self._misses.passes else None
+
+    def add_optimizer(self, holder: Holder) -> None:
+        self._discovery.needs_search = True
+        if self._finder.owns_thread() and not in_backward():
+            self._follow_this_thread()
+
+    def _follow_this_thread(self) -> C.Recorder:
+        if not self._trace.has_begun:
+            self._trace.__enter__()
+        self._trace.recorder.join()
+        return self._trace.recorder
+
+    # Backward passes.
+
+    def before_pass(self, call: BackwardCall) -> PassObserver | None:
+        """None for a pass that trains nothing of the loop's."""
+        if not (
+            call.fills_grad or any(isinstance(x, nn.Parameter) for x in find_endpoints(call.inputs))
+        ):
+            return None
+        loop, outputs = self._loop, find_endpoints(call.outputs)
+        try:
+            graph = C.GraphQuery(outputs)
+        except ValueError:  # inside a transform, which hides the graph
+            return None
+        leaves, was_followed = (
+            graph.leaves(),
+            any(r in C.traces_of_thread() for r in self.recorders()),
+        )
+        if not (
+            was_followed or self._finder.owns_thread() or any(map(loop.roster.weight_of, leaves))
+        ):
+            return None
+        recorder = self._follow_this_thread()
+        is_whole = was_followed and recorder is self._recorder_of_last_pass
+        self._recorder_of_last_pass = recorder
+        if world := distributed.world():
+            self._log.ranks = world.size
+
+        bound = self._discovery.weights_of(graph, leaves, recorder)
+        subjects, models = list(bound.values()), loop.models_of(bound)
+        recording = Recording(recorder, outputs)
+        evidence = Evidence(
+            outputs,
+            subjects,
+            recorder,
+            is_whole,
+            models,
+            graph=graph,
+            recording=Recording(recorder, outputs, [s.value for s in subjects]),
+        )
+        step = 1 + min((w.holder.steps for w in bound if w.holder), default=self._log.steps)
+        running = Pass(step, bound, evidence, recording, is_tentative=not call.fills_grad)
+        for check in self._checks:
+            check.before_pass(running)
+        observer = PassObserver(loop, running, set(map(id, find_endpoints(call.inputs))))
+        self._passes[observer] = []
+        return observer
+
+    def after_pass(self, observer: PassObserver, error: BaseException | None) -> Holder | None:
+        """Returns the last optimizer that stepped inside it."""
+        inner_steps, running, log = self._passes.pop(observer), observer.running, self._log
+        if error is not None:
+            observer.cancel()
+            return None
+        # Between two steps, the trace is read anew only at passes 1, 2, 4, 8 and so on.
+        count = log.passes + 1 - max(log.stepped_after, self._schedule.passes_at_wake)
+        known = self.last_pass if count & (count - 1) else None
+        arrivals = observer.finish(known, fills_grad=not running.is_tentative)
+        arrivals |= self._misses_with_no_step(observer.past, running.bound, arrivals)
+        sightings = [each for check in self._checks for each in check.after_pass(running)]
+        record = PassRecord(running.step, {w.number: a for w, a in arrivals.items()}, sightings)
+        if running.is_tentative:
+            self._grad_calls.append((record, observer.past))
+            return None
+        self._grad_calls.clear()
+        self._add_pass(record, observer.past)
+        for step in (*inner_steps, *self._steps_not_taken(running.bound, arrivals, inner_steps)):
+            self._add_step(step)
+        return inner_steps[-1].step.holder if inner_steps else None
+
+    def _add_pass(self, record: PassRecord, past: PastPass) -> None:
+        if self._log.stepped_after == self._log.passes:
+            self._round_began = self._log.passes
+        self._log.add_pass(record)
+        past.number = self._log.passes
+        self._misses.passes.append(past)
+
+    def _misses_with_no_step(
+        self, past: PastPass, bound: Bound, reached: dict[Weight, Arrival]
+    ) -> dict[Weight, Arrival]:
+        """A weight that no step will ask about is diagnosed now, while it still exists."""
+        log, count = self._log, self._log.passes + 1 - self._schedule.passes_at_wake
+        new = self._discovery.take_new_weights()
+        asked = self._loop.roster.everything() | bound if count & (count - 1) == 0 else new
+        missed = {
+            weight: subject
+            for weight, subject in asked.items()
+            if weight not in reached
+            and not (weight.holder and log.steps and weight not in new)
+            and not log.weights[weight.number].was_reached
+        }
+        return {w: Arrival(v.stripped()) for w, v in past.judge(missed, self._loop).items()}
+
+    def _steps_not_taken(
+        self, bound: Bound, reached: dict[Weight, Arrival], taken: list[StepObserver]
+    ) -> list[StepObserver]:
+        """An optimizer that steps inside backward does so only where a gradient arrives."""
+        stepped = {observer.step.holder for observer in taken}
+        missed = (w for w in bound if w not in reached or not reached[w].verdict.is_sound)
+        holders = (
+            dict.fromkeys(w.holder for w in missed if w.holder and w.holder not in stepped)
+            if taken
+            else {}
+        )
+        due = [h for h in holders if h.get() and (h.steps_in_backward or not h.steps)]
+        for holder in due:
+            holder.steps_in_backward = True
+        return [self._observe_step(holder, holder.get(), False) for holder in due]  # type: ignore[arg-type]
+
+    # Steps.
+
+    def before_step(self, holder: Holder, optimizer: Optimizer, has_closure: bool) -> None:
+        while self._grad_calls:
+            self._add_pass(*self._grad_calls.popleft())
+        if not holder.steps and not in_backward():
+            self._loop.roster.match_masters(holder, optimizer)
+        self._steps[holder] = self._observe_step(holder, optimizer, has_closure)
+        if not has_closure and self._trace.has_begun:
+            self._trace.set_checking(C.Checking.EXCEPT_UPDATES)
+            # torch's own optimizers only write their parameters, and the trace is told of that.
+            if optimizers.is_torchs(optimizer) and not in_backward():
+                self._trace.leave_thread()
+
+    def _observe_step(
+        self, holder: Holder, optimizer: Optimizer, has_closure: bool
+    ) -> StepObserver:
+        bound, tensors = self._loop.roster.stepped_by(holder, optimizer)
+        for earlier in {w.last_holder for w in bound if w.last_holder} - {holder}:
+            self._log.see(holder.steps + 1, LeftBehind(earlier.number))
+            self._schedule.excuse(earlier)
+            holder.steps = holder.steps or earlier.steps
+        step = Step(holder.steps + 1, holder, optimizer, bound, tensors)
+        self._log.see(step.number, *(s for check in self._checks for s in check.before_step(step)))
+        return StepObserver(self._loop, step, has_closure, self.last_pass)
+
+    def after_step(self, holder: Holder) -> bool:
+        """Returns whether it has been logged."""
+        observer, log = self._steps.pop(holder, None), self._log
+        if self._trace.has_begun:
+            self._trace.set_checking(C.Checking.EVERYTHING)
+            self._trace.return_to_thread()
+        if observer is None or observer.step.is_skipped:
+            return False
+        if in_backward() and self._passes:
+            holder.steps_in_backward = True
+            next(reversed(self._passes.values())).append(observer)
+            return False
+        if log.passes == self._schedule.passes_at_wake:  # as when a scheduler is wound forward
+            log.idle_steps += 1
+            return False
+        if holder.stepped_after == log.passes:  # as ZeRO does, once for each group
+            return False
+        step = observer.step
+        if observer.has_closure:  # whose passes may have found its weights
+            step.bound, step.tensors = self._loop.roster.stepped_by(holder, step.optimizer)
+        self._add_step(observer)
+        return True
+
+    def _add_step(self, observer: StepObserver) -> None:
+        step, log = observer.step, self._log
+        holder, steps = step.holder, self._schedule.steps or 1
+        logs = [log.weights[weight.number] for weight in step.bound]
+        if holder.has_new_group and not all(each.outcomes for each in logs):
+            for weight, own in zip(step.bound, logs, strict=True):
+                weight.phase += (
+                    sum(s.times for o, s in own.outcomes.items() if o.phase == weight.phase)
+                    >= steps
+                )
+        outcomes = observer.finish(self._misses, self._round_began)
+        holder.steps, holder.stepped_after, holder.has_new_group = step.number, log.passes, False
+        sightings = [each for check in self._checks for each in check.after_step(step)]
+        record = StepRecord(step.number, outcomes, sightings)
+        log.add_step(record)
+        for weight in step.bound:
+            weight.last_holder = holder
+        self._schedule.add_step(log, holder, step.optimizer, record)
+        for recorder in self.recorders()[:1]:
+            # Else all that had a gradient would seem to feed the next loss through its update.
+            tensors = [*optimizers.held_by(step.optimizer)]
+            tensors += (
+                memory_of(s) for w, s in step.bound.items() if s.held is not step.tensors.get(w)
+            )
+            recorder.note_step(tensors)
+            is_long = log.watches_all and recorder.ops() > _OPS_BETWEEN_STEPS
+            if is_long and self.is_between_steps and log.steps > DEFAULT_STEPS:
+                self._earlier_recorder = recorder
+                self._trace.restart()

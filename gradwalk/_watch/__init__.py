@@ -1,1 +1,0 @@
-"""Follow a training loop: its passes, its optimizers, its models and its crashes."""

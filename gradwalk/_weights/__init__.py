@@ -1,0 +1,1 @@
+"""The things that should learn, and the models and optimizers that they belong to."""
