@@ -204,6 +204,7 @@ class Recorder:
     def __init__(
         self,
         owners: Mapping[CodeType | str, Owner],
+        frameworks: Sequence[str],
         max_ops: int,
         on_full: Callable[[], None] | None,
         /,

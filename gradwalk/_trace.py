@@ -79,7 +79,9 @@ class Trace:
         return f"<gradwalk trace of {self.ops:,} ops{', truncated' if self.truncated else ''}>"
 
     def _new_recorder(self, on_full: Callable[[], None] | None = None) -> C.Recorder:
-        recorder = C.Recorder(frames.owners(call_traced.__code__), self._max_ops, on_full)
+        recorder = C.Recorder(
+            frames.owners(call_traced.__code__), frames.FRAMEWORKS, self._max_ops, on_full
+        )
         if self._checking is not None:
             recorder.set_checking(self._checking)
         patches.swaps_allowed.__enter__()

@@ -43,7 +43,6 @@ def _serve():
     """Returns only in a fork, with its request."""
     for module in sys.argv[1:]:
         __import__(module)
-    __import__("gc").freeze()  # so that a fork's collections, and its shutdown, copy few pages
     for line in sys.stdin:
         if (pid := os.fork()) == 0:
             return json.loads(line)

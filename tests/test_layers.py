@@ -11,10 +11,15 @@ PACKAGE, CSRC = ROOT / "gradwalk", ROOT / "csrc"
 #: A module may import from its own layer and from those after it.
 LAYERS = [
     ["__main__", "_hosts"],
-    ["_watch"],
-    ["testing", "_audit", "_benchmark", "_explain", "_memory", "_queries", "_trace"],
+    ["testing", "_audit", "_benchmark", "_explain", "_memory", "_queries", "_watch"],
+    ["_session"],
+    ["_checks"],
+    ["_weights"],
+    ["_log"],
+    ["_trace"],
     ["_causes"],
     ["_evidence"],
+    ["_frameworks"],
     ["_hf"],
     ["_report"],
     ["_torch"],
@@ -26,8 +31,10 @@ LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in part
 MAY_INCLUDE = {
     "graph": set(),
     "tape": set(),
-    "record": {"graph", "tape"},
-    "query": {"graph", "tape", "record"},
+    "values": set(),
+    "probe": {"graph", "values"},
+    "record": {"graph", "tape", "values"},
+    "query": {"graph", "tape", "values", "record"},
 }
 
 
@@ -61,6 +68,17 @@ def test_no_module_imports_from_a_layer_above_it():
 
     pairs = [(module, other) for module, others in imports().items() for other in others]
     assert pairs and [(a, b) for a, b in pairs if layer(a) > layer(b)] == []
+
+
+def test_only_the_hosts_know_of_hugging_face():
+    users = {m for m, others in imports().items() if any(o.startswith("_hf") for o in others)}
+    assert users and {module.partition(".")[0] for module in users} == {"_hosts", "_hf"}
+
+
+def test_no_class_extends_the_session():
+    assert not [
+        m for m, file in modules().items() if re.search(r"class \w+\(.*Session", file.read_text())
+    ]
 
 
 def test_there_is_no_cycle():

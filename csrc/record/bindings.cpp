@@ -30,8 +30,10 @@ py::list to_list(const Recorders& recorders) {
   return list;
 }
 
-SharedRecorder open_trace(const py::dict& owners_by_key, size_t max_ops, py::object on_full) {
+SharedRecorder open_trace(const py::dict& owners_by_key, std::vector<std::string> frameworks,
+                          size_t max_ops, py::object on_full) {
   Owners owners;
+  owners.frameworks = std::move(frameworks);
   for (const auto& [key, value] : owners_by_key) {
     const auto owner = value.cast<Owner>();
     if (PyCode_Check(key.ptr())) {

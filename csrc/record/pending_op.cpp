@@ -83,6 +83,7 @@ void PendingOp::collect(const Target& target, const c10::IValue& value, Access a
     if (const Memory* memory = target.tables.aliases.find(value.toStorage().unsafeGetStorageImpl()))
       arguments_.push_back(
           {{}, nullptr, {Role::Foreign, memory->through_storage()}, Access::Reads, element});
+    takes_number_ = true;  // as when a file is loaded
   } else if (value.isTensor() && value.toTensor().defined()) {
     const TensorImpl* tensor = value.toTensor().unsafeGetTensorImpl();
     if (tensor->is_wrapped_number()) {

@@ -84,7 +84,12 @@ Id SiteLocator::frame_number(PyCodeObject* code, int offset) {
   if (is_new) {
     const Owner owner = owner_of(code);
     const int line = line_at(codes_.at(code), offset);
-    sites_.frames.push_back({codes_.at(code).code, offset, line, owner});
+    const auto is_in = [&](const std::string& part) {
+      return file_of(code).find(part) != part.npos;
+    };
+    const bool is_frameworks =
+        std::any_of(owners_.frameworks.begin(), owners_.frameworks.end(), is_in);
+    sites_.frames.push_back({codes_.at(code).code, offset, line, owner, is_frameworks});
   }
   return entry->second;
 }

@@ -16,6 +16,8 @@ struct Owners {
   std::vector<std::pair<std::string, Owner>> prefixes;
   std::vector<std::pair<py::object, Owner>> codes;
 
+  std::vector<std::string> frameworks;  ///< parts of the names of their files
+
   Owner of(PyCodeObject* code) const;
   const std::pair<std::string, Owner>* prefix_of(std::string_view file) const;
 };

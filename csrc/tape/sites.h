@@ -27,6 +27,7 @@ struct Frame {
   int offset;  ///< of the instruction, in bytes
   int line;
   Owner owner;
+  bool is_frameworks;  ///< its code copies, shards or broadcasts weights
 };
 
 /// Frames and a module, by number; kNoId where there is none.
@@ -52,6 +53,14 @@ struct Sites {
   std::vector<Id> callers;
 
   Site operator[](Id site) const { return site == kNoId ? Site{} : sites.at(site); }
+
+  /// A framework's frames also lie above the ops of each module that it runs.
+  bool is_frameworks(Id number) const {
+    const Site site = (*this)[number];
+    const auto is = [&](Id frame) { return frame != kNoId && frames[frame].is_frameworks; };
+    if (is(site.inner == kNoId ? site.near : site.inner)) return true;
+    return site.module == kNoId && (is(site.via) || is(site.near));
+  }
 
   bool on_one_line(Id a, Id b) const {
     const Id first = (*this)[a].near, second = (*this)[b].near;

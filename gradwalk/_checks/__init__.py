@@ -8,15 +8,23 @@ from gradwalk._checks.idle_terms import IdleTerms
 from gradwalk._checks.kept_graphs import KeptGraphs
 from gradwalk._checks.non_finite import NonFinite
 from gradwalk._checks.outside import Outsiders
+from gradwalk._checks.replicas import Replicas
+from gradwalk._checks.stage_edges import StageEdges
+from gradwalk._checks.stale_gradients import StaleGradients
+from gradwalk._checks.starved_experts import StarvedExperts
 from gradwalk._checks.update import Update
 
 #: They judge in this order. The first gives each weight a verdict, which later ones may overrule.
 CHECKS: tuple[type[Check], ...] = (
     Gradient,
+    StageEdges,
     Update,
+    Replicas,
     NonFinite,
     Errors,
     IdleTerms,
+    StaleGradients,
+    StarvedExperts,
     KeptGraphs,
     FrozenGroups,
     Outsiders,

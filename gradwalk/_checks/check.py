@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 
@@ -36,6 +37,7 @@ class Loop:
     batch: Batch = dataclasses.field(default_factory=Batch)
     with_values: set[Weight] = dataclasses.field(default_factory=set)  # in .grad, at some step
     frozen: dict[Weight, Verdict] = dataclasses.field(default_factory=dict)
+    each_step: set[Check] = dataclasses.field(default_factory=set)
 
     def read(self, step: int) -> None:
         self.log.see(step, *self.batch.read())
@@ -86,6 +88,9 @@ class Check:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
 
+    def begin(self, hooks: contextlib.ExitStack) -> None:
+        """For a watch. What is entered into `hooks` is undone when that is over."""
+
     # While the watch is awake.
 
     def before_pass(self, running: Pass) -> None:
@@ -116,6 +121,9 @@ class Check:
         return ()
 
     # At any time.
+
+    def at_each_step(self, holder: Holder, optimizer: Optimizer) -> None:
+        """Before it, and only while the check has put itself into `loop.each_step`."""
 
     def after_error(
         self, error: BaseException, call: BackwardCall, foreseen: list[Fault]

@@ -171,3 +171,12 @@ def _holds_itself(argument: str, container: object) -> ValueError:
 
 def requires_grad(endpoint: Endpoint) -> bool:
     return isinstance(endpoint, GradientEdge) or endpoint.requires_grad
+
+
+def leaf_behind(endpoint: Endpoint) -> Endpoint:
+    """For the edge into a leaf's accumulator, that leaf; for anything else, itself."""
+    return (
+        getattr(endpoint.node, "variable", endpoint)
+        if isinstance(endpoint, GradientEdge)
+        else endpoint
+    )

@@ -23,56 +23,63 @@ _METADATA = ("shape", "size", "ndim", "dtype")
 def link(escapes: Mapping[int, C.Frame], entries: Mapping[int, C.Frame]) -> dict[int, list[int]]:
     """For each frame at which Python data entered torch, those at which it had left."""
     links = collections.defaultdict[int, list[int]](list)
-    by_code = collections.defaultdict[int, list[int]](list)
+    by_file = collections.defaultdict[str, dict[int, C.Frame]](dict)
     for number, frame in entries.items():
-        by_code[id(frame.code)].append(number)
+        by_file[frame.code.co_filename][number] = frame
     for number, escape in escapes.items():
-        if others := by_code.get(id(escape.code)):
-            flow = _Flow(escape, {n for each in others for n in source.nodes_at(entries[each])})
-            for other in others:
-                if flow.enters_at(entries[other]):
-                    links[other].append(number)
+        if others := by_file.get(escape.code.co_filename):
+            for other in _Flow(escape, others).entries():
+                links[other].append(number)
     return links
 
 
-def is_only_printed(escape: C.Frame) -> bool:
-    """Whether the source shows that the number goes into text, and nowhere else."""
-    flow = _Flow(escape, set())
+def is_followed(escape: C.Frame, entries: Mapping[int, C.Frame]) -> bool:
+    """Whether the source shows all that becomes of the number: it goes into text, or into ops."""
+    flow = _Flow(escape, {n: f for n, f in entries.items() if f.code is escape.code})
     return bool(flow.start) and not any(map(flow.lets_go, flow.nodes))
 
 
 class _Flow:
-    """`in_torch` are the operations whose results are tensors, which the trace itself follows."""
+    """The names that one number may be in. `entries` are frames of its file at which ops ran."""
 
-    def __init__(self, escape: C.Frame, in_torch: set[ast.AST]) -> None:
-        self._escape, self.start = escape, source.nodes_at(escape)
-        self._in_torch = in_torch.difference(self.start)
+    def __init__(self, escape: C.Frame, entries: Mapping[int, C.Frame]) -> None:
+        self.start = source.nodes_at(escape)
         self.nodes = source.function_around(self.start[0]) if self.start else []
-        self._names: set[str] = set()
-        while new := {name for node in self.nodes for name in self._binds(node)} - self._names:
-            self._names |= new
+        own = set(self.nodes)
+        lines = {getattr(node, "lineno", 0) for node in own} | {escape.line}
+        near = {number: frame for number, frame in entries.items() if frame.line in lines}
+        self._entries = {n: own.intersection(source.nodes_at(frame)) for n, frame in near.items()}
+        # The results of these are tensors, which the trace itself follows.
+        self._in_torch = set[ast.AST]().union(*self._entries.values()).difference(self.start)
+        self._names: dict[str, int] = {}  # with the last line that puts the number there
+        for _ in self.nodes:  # until no name is new
+            found = {name: line for node in self.nodes for name, line in self._binds(node)}
+            if found == self._names:
+                break
+            self._names = found
 
-    def enters_at(self, entry: C.Frame) -> bool:
-        if not self.start:  # with no source, the line is all there is to go by
-            return entry.line == self._escape.line
-        return any(map(self._is_given, source.nodes_at(entry)))
+    def entries(self) -> list[int]:
+        """With no source, all that are on the same line."""
+        return [
+            n for n, ops in self._entries.items() if not self.start or any(map(self._is_given, ops))
+        ]
 
     def lets_go(self, node: ast.AST) -> bool:
-        match node:
+        match None if node in self._in_torch else node:
             case ast.Call(ast.Name("print")):
                 return False
             case ast.Call():
-                return node not in self.start and self._is_given(node)
-            case ast.Return() | ast.Yield() | ast.Lambda() | ast.BinOp() | ast.AugAssign():
+                return not self._holds(node) and self._is_given(node)
+            case ast.Return() | ast.Yield() | ast.AugAssign(ast.Attribute() | ast.Subscript()):
                 return self._is_given(node)
             case ast.Assign(targets, value):
                 return self._holds(value) and not all(isinstance(t, ast.Name) for t in targets)
             case ast.Global(names) | ast.Nonlocal(names):
-                return not self._names.isdisjoint(names)
+                return not self._names.keys().isdisjoint(names)
         # A module's names are there for all its functions to read.
         return isinstance(node, ast.Module) and bool(self._names)
 
-    def _binds(self, node: ast.AST) -> Iterator[str]:
+    def _binds(self, node: ast.AST) -> Iterator[tuple[str, int]]:
         match node:
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
                 pairs = list(zip(targets, values, strict=False))
@@ -91,7 +98,7 @@ class _Flow:
         for target, value in pairs:
             if self._holds(value):
                 parts = target.elts if isinstance(target, ast.Tuple) else [target]
-                yield from map(_name, parts)
+                yield from ((_name(part), part.lineno) for part in parts)
 
     def _is_given(self, operation: ast.AST) -> bool:
         return any(map(self._holds, ast.iter_child_nodes(operation)))
@@ -105,12 +112,23 @@ class _Flow:
             case ast.Attribute(_, attribute) if attribute in _METADATA:
                 return False
             case ast.Name() | ast.Attribute() | ast.Subscript() if _name(node) in self._names:
-                return True
+                return not self._is_overwritten(node)
             case ast.Call(function):
                 root = ast.unparse(function).partition(".")[0]
                 passes_on = root in _PASS_ON or root in _LIBRARIES
                 return self._is_given(node) if passes_on else self._holds(function)
         return self._is_given(node)
+
+    def _is_overwritten(self, use: ast.expr) -> bool:
+        """By a plain assignment between the number's and this use, which is sure to have run."""
+        name, around = _name(use), set(source.ancestors(use))
+        return any(
+            isinstance(node, ast.Assign)
+            and name in map(_name, node.targets)
+            and self._names[name] < node.lineno < use.lineno
+            and next(source.ancestors(node)) in around
+            for node in self.nodes
+        )
 
 
 def _name(node: ast.AST) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import collections
 import functools
 import linecache
 import re
@@ -37,18 +36,6 @@ class _Parsed:
         except (SyntaxError, ValueError, RecursionError):
             self.tree = ast.parse("")
 
-    @functools.cached_property
-    def by_line(self) -> dict[int, list[ast.AST]]:
-        """The nodes that cover each line, outermost first. Each learns its `parent`."""
-        found = collections.defaultdict(list)
-        for parent in ast.walk(self.tree):
-            for node in ast.iter_child_nodes(parent):
-                vars(node)["parent"] = parent
-                if isinstance(node, ast.stmt | ast.expr):
-                    for line in range(node.lineno, (node.end_lineno or 0) + 1):
-                        found[line].append(node)
-        return found  # type: ignore[return-value]
-
 
 _parsed: dict[str, _Parsed] = {}
 
@@ -61,7 +48,21 @@ def _parse(file: str) -> _Parsed:
 
 
 def _nodes_on(place: Place) -> list[ast.AST]:
-    return _parse(place.file).by_line[place.line]
+    """Those that cover the line, outermost first."""
+    found: list[ast.AST] = [_parse(place.file).tree]
+    for parent in found:
+        for node in _children(parent):
+            if getattr(node, "lineno", 0) <= place.line <= getattr(node, "end_lineno", place.line):
+                found.append(node)
+    return [node for node in found if isinstance(node, ast.stmt | ast.expr)]
+
+
+def _children(parent: ast.AST) -> list[ast.AST]:
+    """Each learns its `parent`."""
+    children = [node for node in ast.iter_child_nodes(parent) if node._fields or node._attributes]
+    for node in children:
+        vars(node)["parent"] = parent
+    return children
 
 
 def statement_at(place: Place) -> ast.AST | None:
@@ -98,13 +99,19 @@ def _positions(code: object) -> list[tuple[int | None, ...]]:
     return list(getattr(code, "co_positions", list)())
 
 
+def ancestors(node: ast.AST) -> Iterator[ast.AST]:
+    """For a node that `nodes_at` has led to."""
+    while "parent" in vars(node):
+        yield (node := vars(node)["parent"])
+
+
 def function_around(node: ast.AST) -> list[ast.AST]:
     """The nodes of the function or module that has this one, without its inner functions."""
-    while not isinstance(node, (*_FUNCTIONS, ast.Module)):
-        node = vars(node)["parent"]
-    nodes: list[ast.AST] = [node]
+    nodes: list[ast.AST] = [
+        next(each for each in ancestors(node) if isinstance(each, (*_FUNCTIONS, ast.Module)))
+    ]
     for each in nodes:
-        nodes += (n for n in ast.iter_child_nodes(each) if not isinstance(n, _FUNCTIONS))
+        nodes += (n for n in _children(each) if not isinstance(n, _FUNCTIONS))
     return nodes
 
 

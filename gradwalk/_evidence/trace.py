@@ -108,11 +108,10 @@ class Recording:
 
     def follow_numbers(self) -> None:
         """Search again, now also through numbers that left torch. This reads source files."""
-        escapes, entries = (
-            {number: self.query.frame(number) for number in self.query.frames(of_escapes=flag)}
-            for flag in (True, False)
-        )
-        self.query.follow_numbers(numbers.link(escapes, entries))
+        self.query.follow_numbers(numbers.link(self._frames(True), self._frames(False)))
+
+    def _frames(self, of_escapes: bool) -> dict[int, C.Frame]:
+        return {number: self.query.frame(number) for number in self.query.frames(of_escapes)}
 
     def about(self, leaves: Sequence[Endpoint]) -> Recording:
         """The same outputs, with these for inputs. It works once the outputs are gone."""
@@ -210,6 +209,7 @@ class TraceEvidence(Recording):
 
     def __init__(self, recording: Recording) -> None:
         super().__init__(recording.recorder, query=recording.query)
+        self._followed: dict[int, bool] = {}
         self.histories, self.gap = self.query.histories(), self.query.gap()
 
     def follow_numbers(self) -> None:
@@ -224,7 +224,11 @@ class TraceEvidence(Recording):
         entry, frame = self.query.last_number_entry(), escape.site.instruction
         if entry is None or entry < escape.number:
             return False
-        return frame is None or not numbers.is_only_printed(self.query.frame(frame))
+        if frame is not None and frame not in self._followed:
+            self._followed[frame] = numbers.is_followed(
+                self.query.frame(frame), self._frames(False)
+            )
+        return frame is None or not self._followed[frame]
 
     def first_use_of(self, other: Endpoint) -> Op | None:
         """The first op at which a tensor that is none of the inputs fed the outputs."""

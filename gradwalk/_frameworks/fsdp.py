@@ -40,13 +40,17 @@ def any_in_fsdp(tensors: Iterable[object]) -> bool:
         tensor.requires_grad
         for tensor in tensors
         if isinstance(tensor, Tensor)
-        and (id(tensor) in managed or is_flattened(tensor) or hasattr(tensor, "_is_flat_param"))
+        and (id(tensor) in managed or is_flattened(tensor) or is_flat_parameter(tensor))
     )
+
+
+def is_flat_parameter(tensor: object) -> bool:
+    return hasattr(tensor, "_is_flat_param")
 
 
 def is_flattened(tensor: object) -> bool:
     """Whether FSDP1 has copied it into a flat parameter."""
-    return getattr(tensor, "_fsdp_flattened", False) and not hasattr(tensor, "_is_flat_param")
+    return getattr(tensor, "_fsdp_flattened", False) and not is_flat_parameter(tensor)
 
 
 def fsdp2_parameters() -> dict[int, Sharded]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from gradwalk._checks.check import Loop
 from gradwalk._evidence.variables import Variables
 from gradwalk._extension.load import C
+from gradwalk._frameworks.fsdp import is_flat_parameter
 from gradwalk._session.finders import Finder, Scene
 from gradwalk._session.schedule import Schedule
 from gradwalk._torch import frames
@@ -23,7 +24,7 @@ class Discovery:
         self._has_new = False
 
     def weights_of(self, graph: C.GraphQuery, leaves: list[Tensor], recorder: C.Recorder) -> Bound:
-        """Those of each model that the pass reaches, or may reach inside a checkpoint."""
+        """Those of each model that the pass reaches, or may where the graph does not show it."""
         loop, roster = self._loop, self._loop.roster
         known = self._modules[1] if self._modules[0] is recorder else 0
         ran = [reference() for reference in recorder.modules(known)]
@@ -51,7 +52,8 @@ class Discovery:
             )
         for model in {w.model for w in map(roster.weight_of, own) if w and w.model}:
             loop.log.note_run(model.number)
-        bound = roster.everything() if graph.has_checkpoint() else {}
+        is_hidden = graph.has_checkpoint() or any(map(is_flat_parameter, leaves))
+        bound = roster.everything() if is_hidden else {}
         bound |= roster.owning(leaves)
         for holder in {weight.holder for weight in bound if weight.holder}:
             self._schedule.expect(holder)

@@ -27,20 +27,20 @@ class PastPass:
     recording: Recording  # the trace as it was when the pass began
     is_whole: bool  # that holds the entire forward pass
     size: tuple[int, int, int]  # of the graph
-    #: On the weights for which it took the graph to tell.
+    #: At first, only on the weights for which it took the graph to tell.
     verdicts: dict[Weight, Verdict]
 
     def judge(self, bound: Bound, loop: Loop) -> dict[Weight, Verdict]:
         absent = [weight for weight in bound if weight not in self.verdicts]
-        found = {weight: self.verdicts[weight] for weight in bound if weight in self.verdicts}
         if absent:
             subjects, recorder = [bound[weight] for weight in absent], self.recording.recorder
             recording = self.recording.about([subject.value for subject in subjects])
             evidence = Evidence(
                 [], subjects, recorder, self.is_whole, loop.models_of(absent), recording=recording
             )
-            found |= zip(absent, Diagnosis(evidence).verdicts(), strict=True)
-        return found
+            # They are kept, since the trace forgets a weight at its step.
+            self.verdicts |= zip(absent, Diagnosis(evidence).verdicts(), strict=True)
+        return {weight: self.verdicts[weight] for weight in bound}
 
 
 class PassObserver:

@@ -31,6 +31,8 @@ from gradwalk._weights.weight import Holder
 
 #: A program may catch the same error in a loop.
 _MAX_DIAGNOSED_ERRORS = 16
+#: While the watch rests, no pass reads the batch.
+_MAX_UNREAD = 256
 
 
 class Phase(enum.Enum):
@@ -83,6 +85,8 @@ class Session:
         hook(patches.around_backward(guarded(self._before_engine)))
         hook(patches.around_steps(guarded(self._before_step), guarded(self._after_step)))
         hook(patches.after_new_group(self.notice))
+        for check in self._checks:
+            check.begin(self._hooks)
 
     def end(self, error: BaseException | None = None, has_died: bool = False) -> None:
         """The program is over, by `error` if there is one. The hooks stay, and do nothing."""
@@ -213,6 +217,8 @@ class Session:
         if self._errors > _MAX_DIAGNOSED_ERRORS or not self._is_ours():
             return
         self.log.forget_error(errors.Raised)
+        roster, leaves = self.loop.roster, C.GraphQuery(find_endpoints(call.outputs)).leaves()
+        self._step = roster.next_step(map(roster.weight_of, leaves))
         self._tell(lambda check: check.after_error(error, call, foreseen))
         self.log.crash = crash.of_engine_error(error, call, self.loop, self._finder)
 
@@ -249,6 +255,11 @@ class Session:
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         holder = self._holder(optimizer)
+        if holder and not patches.in_backward():
+            for check in list(self.loop.each_step):
+                check.at_each_step(holder, optimizer)
+            if len(self.loop.batch) > _MAX_UNREAD:
+                self.loop.read(self._step)
         if holder and self._watching:
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             self._watching.before_step(holder, optimizer, has_closure)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from gradwalk._checks.check import Check, Loop, Pass, Step
 from gradwalk._checks.gradient import LeftBehind
 from gradwalk._evidence import optimizers
-from gradwalk._evidence.arguments import find_endpoints
+from gradwalk._evidence.arguments import find_endpoints, leaf_behind
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
@@ -90,9 +90,8 @@ class Watching:
 
     def before_pass(self, call: BackwardCall) -> PassObserver | None:
         """None for a pass that trains nothing of the loop's."""
-        if not (
-            call.fills_grad or any(isinstance(x, nn.Parameter) for x in find_endpoints(call.inputs))
-        ):
+        chosen = list(map(leaf_behind, find_endpoints(call.inputs)))
+        if not (call.fills_grad or any(isinstance(each, nn.Parameter) for each in chosen)):
             return None
         loop, outputs = self._loop, find_endpoints(call.outputs)
         try:
@@ -125,11 +124,11 @@ class Watching:
             graph=graph,
             recording=Recording(recorder, outputs, [s.value for s in subjects]),
         )
-        step = 1 + min((w.holder.steps for w in bound if w.holder), default=self._log.steps)
+        step = loop.roster.next_step(bound)
         running = Pass(step, bound, evidence, recording, is_tentative=not call.fills_grad)
         for check in self._checks:
             check.before_pass(running)
-        observer = PassObserver(loop, running, set(map(id, find_endpoints(call.inputs))))
+        observer = PassObserver(loop, running, set(map(id, chosen)))
         self._passes[observer] = []
         return observer
 

@@ -32,6 +32,9 @@ class Batch:
         self._readers.append((reader, then))
         return reader
 
+    def __len__(self) -> int:
+        return len(self._readers)
+
     def check(self, tensors: Iterable[object]) -> C.ValueChecks:
         return self.add(C.ValueChecks(list(tensors)))
 

@@ -60,7 +60,7 @@ def _record(graph: fx.GraphModule, args: Sequence[Any]) -> C.CompiledRegion:
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True)
     fakes = tree_map_only(Tensor, mode.from_tensor, list(args))
     inputs = tensors_in(fakes)
-    recorder = C.Recorder(frames.owners(_record.__code__), _MAX_OPS, None)
+    recorder = C.Recorder(frames.owners(_record.__code__), frames.FRAMEWORKS, _MAX_OPS, None)
     try:
         with mode:
             region = C.CompiledRegion(recorder, inputs)

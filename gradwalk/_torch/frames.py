@@ -25,6 +25,16 @@ _GRADWALK = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DECORATORS = os.path.join(_TORCH, "utils", "_contextlib.py")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
+#: Parts of the names of the files that copy, shard or broadcast weights.
+FRAMEWORKS = (
+    "/torch/nn/parallel/distributed.py",
+    "/torch/distributed/fsdp/",
+    "/torch/distributed/utils.py",
+    "/deepspeed/runtime/",
+    "/megatron/core/distributed/",
+    "/megatron/core/optimizer/",
+)
+
 # Each is on one line, so that all of it moves to another.
 _CALL = (lambda call: call()).__code__
 _DECORATOR = (lambda _decorated: _decorated()).__code__

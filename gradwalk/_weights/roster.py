@@ -20,7 +20,7 @@ from gradwalk._evidence.subjects import Identity, Subject, parameters_of
 from gradwalk._log.log import Log, WeightLog
 from gradwalk._log.records import Holding, ModelRecord, Role, WeightRecord
 from gradwalk._weights import masters
-from gradwalk._weights.weight import Bound, Holder, Model, Weight
+from gradwalk._weights.weight import Bound, Holder, Model, Weight, grad_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 #: A loop may make weights for every sample. Past this many, healthy ones that are gone are dropped.
@@ -105,6 +105,11 @@ class Roster:
         """Only its owner vouches for the id of a tensor."""
         owner = weight.model or weight.holder
         return owner is not None and owner.get() is not None
+
+    def next_step(self, weights: Iterable[Weight | None]) -> int:
+        """The number of the step that they are waiting for."""
+        holders = (weight.holder for weight in weights if weight and weight.holder)
+        return 1 + min((holder.steps for holder in holders), default=self._log.steps)
 
     def bind(self, model: Model) -> Bound:
         """Also brings the records up to date, since a model may change at any time."""
@@ -227,7 +232,9 @@ class Roster:
     def match_masters(self, holder: Holder, optimizer: Optimizer) -> None:
         """A tensor that no loss has reached, and that has the values of a weight, is its master."""
         copies = [t for t in optimizers.held_by(optimizer) if self._may_be_master(t)]
-        if holder.behind_masters or not copies:
+        # Parameters that a model has replaced by equal ones get no gradient by hand.
+        is_fed = any(not isinstance(t, nn.Parameter) or grad_of(t) is not None for t in copies)
+        if holder.behind_masters or not is_fed:
             return
         unheld = {
             weight: subject

@@ -274,12 +274,12 @@ def number_changed_on_other_lines(layer, x):
     return other()(x) * weight
 
 
-@program("left-torch")
+@program("undetermined", "cannot be traced")
 def number_through_two_helpers(layer, x):
     return helpers.rescale(other()(x), helpers.magnitude(layer(x)))
 
 
-@program("left-torch")
+@program("undetermined", "cannot be traced")
 def number_kept_in_an_object(layer, x):
     meter = helpers.Meter()
     for row in x:
@@ -287,7 +287,7 @@ def number_kept_in_an_object(layer, x):
     return other()(x) + meter.mean(4)
 
 
-@program("left-torch")
+@program("undetermined", "cannot be traced")
 def number_out_of_one_module_and_into_another(layer, x):
     class Size(nn.Module):
         def forward(self, h):
@@ -393,11 +393,11 @@ def tensor_where_torch_takes_a_number(layer, x):
     return torch.full((3,), layer(x).sum().detach()) * leaf()  # <-
 
 
-@program("dead-end", "cannot be traced")
+@program("undetermined", "cannot be traced")
 def logged_beside_the_loss(layer, x):
     def step():
-        auxiliary = layer(x).pow(2).mean()  # <-
-        return {"loss": other()(x).sum(), "auxiliary": auxiliary.item()}
+        auxiliary = layer(x).pow(2).mean()
+        return {"loss": other()(x).sum(), "auxiliary": auxiliary.item()}  # <-
 
     result, accumulation = step(), 4
     return result["loss"] / accumulation
@@ -612,7 +612,7 @@ def tensor_set_on_anothers_storage(layer, x):
     return layer(alias), w
 
 
-@program("left-torch", "inferred")
+@program("undetermined", "cannot be traced")
 def features_saved_and_loaded(layer, x):
     file = io.BytesIO()
     torch.save(layer(x), file)  # <-

@@ -136,14 +136,15 @@ def test_the_interpreter_exits_inside_a_trace(ending, code):
         kept = begin(), Late()
         {ending}
     """
-    result = run_code(program, check=False)
+    result = run_code(program, check=False, fresh=True)
     assert (result.returncode, result.stderr) == (code, "")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="calls glibc")
 @pytest.mark.slow
 def test_a_thread_that_traced_is_still_ending_when_the_interpreter_exits():
-    result = run_code("""
+    result = run_code(
+        """
         import atexit, ctypes
         atexit._clear()
         atexit.register(ctypes.PyDLL(None).usleep, 600_000)  # holds the GIL into the shutdown
@@ -155,13 +156,16 @@ def test_a_thread_that_traced_is_still_ending_when_the_interpreter_exits():
         thread = threading.Thread(target=begin)
         thread.start()
         thread.join()
-    """)
+    """,
+        fresh=True,
+    )
     assert result.stderr == ""
 
 
 @pytest.mark.slow
 def test_the_interpreter_exits_while_daemon_threads_query():
-    result = run_code("""
+    result = run_code(
+        """
         import threading, torch, gradwalk
         y, unused = (torch.ones(1, requires_grad=True) for _ in range(2))
         for _ in range(20_000):
@@ -175,7 +179,9 @@ def test_the_interpreter_exits_while_daemon_threads_query():
         for job in ((gradwalk.reachable, y, unused), (gradwalk.stats, y)):
             threading.Thread(target=repeat, args=job, daemon=True).start()
         started.wait()
-    """)
+    """,
+        fresh=True,
+    )
     assert result.stderr == ""
 
 

@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("expecttest")
 
-from tests import operator_sweep
+from tests.csrc import operator_sweep
 
 OPERATORS = operator_sweep.operators()
 ROUTED = ("_foreach_", "linalg.slogdet", "native_group_norm", "linalg.vector_norm")

@@ -106,6 +106,9 @@ def _is_bypassed_by_attention(case: Case) -> bool:
 def _minding_escape(case: Case, verdict: Verdict, escape: Op | None) -> Verdict:
     """No trace follows Python's numbers, so one that left torch may have come back unseen."""
     trace = case.evidence.trace
-    if escape is None or trace is None or not trace.number_may_return(escape):
+    # The trace itself follows a kernel that is given an address.
+    if escape is None or escape.name == "data_ptr":
+        return verdict
+    if trace is None or not trace.number_may_return(escape):
         return verdict
     return unknown.number_not_followed(escape)

@@ -88,3 +88,14 @@ def never_reduced() -> Verdict:
         "Turn gradient sync on for the last micro-batch, with set_requires_gradient_sync(True) or "
         "outside no_sync(), and call zero_grad() before backward().",
     )
+
+
+def stale(names: str, step: Site) -> Verdict:
+    return Verdict(
+        Cause.STALE_GRADIENT,
+        f"This step applies again what the last one applied, since nothing cleared .grad in "
+        f"between, and backward() adds to it: {names}.",
+        "Call optimizer.zero_grad() once for each step, before its first backward().",
+        step,
+        "step()",
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Sequence
 
 from gradwalk._causes.cuts import Cuts
 from gradwalk._causes.verdict import Verdict, label, node_label, site_of
@@ -11,6 +12,7 @@ from gradwalk._evidence.case import Arrival, Case
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
 from gradwalk._report.finding import Cause, Rule
+from gradwalk._report.names import ranges
 
 
 def zero_gradient(case: Case, cuts: Cuts) -> Verdict | None:
@@ -183,4 +185,13 @@ def at_every_step() -> Verdict:
         "Check for a loss that is constant, or multiplied by zero. audit() with verify=True names "
         "the op.",
         "every-step",
+    )
+
+
+def starved(names: str, experts: Sequence[int], total: int) -> Verdict:
+    return _zeros(
+        f"In {names}, up to {len(experts)} of {total} experts ({ranges(experts)}) have had a "
+        "gradient of zeros at every step so far: no token was sent to them.",
+        "Check the router's scores and bias, or add a loss that balances the load.",
+        "experts",
     )

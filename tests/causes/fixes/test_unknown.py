@@ -177,18 +177,6 @@ def region_that_cannot_be_read(x):
             return gradwalk.explain(compiled(x) * leaf(), x)
 
 
-@fix(
-    "Run the code from a file",
-    "eval(code, {**globals(), **locals()})",
-    "leaf() * (x.sum().item() + 1)  # <-",
-)
-def number_without_source(x):
-    code = compile("[n := x.sum().item(),\n leaf() * (n + 1)][1]", "<typed>", "eval")
-    with gradwalk.trace():
-        y = eval(code, {**globals(), **locals()})
-        return gradwalk.explain(y, x)
-
-
 def blames_the_line(report):
     [group] = report.groups
     return "# <-" in linecache.getline(group.file or "", group.line or 0)

@@ -1,0 +1,63 @@
+"""In a pipeline, a cut at a stage's input leaves the stages before it with zeros."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch import Tensor, nn
+
+from gradwalk._causes.decide import Diagnosis
+from gradwalk._causes.findings import Draft
+from gradwalk._causes.verdict import Verdict
+from gradwalk._checks.check import Check, Pass, is_later_look
+from gradwalk._evidence.case import Evidence
+from gradwalk._evidence.subjects import Subject
+from gradwalk._evidence.variables import Variables
+from gradwalk._frameworks import pipelining
+from gradwalk._log.log import Log
+from gradwalk._log.records import Grad, Sighting
+from gradwalk._torch import distributed, frames
+
+
+@dataclasses.dataclass(frozen=True)
+class EdgeCut(Sighting):
+    """A pass has missed a tensor that came from another rank."""
+
+    verdict: Verdict
+
+
+class StageEdges(Check):
+    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+        log, evidence, recording = self.loop.log, running.evidence, running.recording
+        world = distributed.world() if log.ranks > 1 and is_later_look(log.passes + 1) else None
+        if not (world and recording and pipelining.passes_tensors(recording.recorder)):
+            return
+        variables = Variables(frames.stack())
+        stages = [each for kind in pipelining.stage_classes() for each in variables.of_type(kind)]
+        indices = [vars(stage)["stage_index"] for stage in stages]
+        log.stage = log.stage or (f"stage{min(indices)}" if indices else f"rank{world.rank}")
+        received = [tensor for stage in stages for tensor in pipelining.received_by(stage)]
+        subjects = [
+            Subject.of("input", tensor)
+            for tensor in received or variables.of_type(Tensor)
+            if tensor.requires_grad and tensor.is_leaf and not isinstance(tensor, nn.Parameter)
+        ]
+        about = recording.about([subject.value for subject in subjects])
+        inputs = Evidence(evidence.outputs, subjects, about.recorder, True, recording=about)
+        verdicts = Diagnosis(inputs).verdicts()
+        yield from (EdgeCut(verdict.stripped()) for verdict in verdicts if verdict.is_cut)
+
+    @staticmethod
+    def compare(logs: Mapping[int, Log]) -> Mapping[int, Iterable[Sighting]]:
+        cuts = list(dict.fromkeys(cut for log in logs.values() for cut in log.seen(EdgeCut)))
+        return dict.fromkeys(logs, cuts[-1:])
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        for cut in list(log.seen(EdgeCut))[-1:]:
+            verdict = cut.verdict.noting("That is the input of a later stage of the pipeline.")
+            for weight in log.weights.values():
+                is_empty = weight.outcomes and all(o.grad < Grad.UNREAD for o in weight.outcomes)
+                if is_empty and weight.was_reached:
+                    draft.add(weight.record.identity, verdict)
