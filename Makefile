@@ -61,6 +61,7 @@ $(VENV)/runs: requirements.txt
 
 $(VENV)/ready: $(VENV)/runs requirements-dev.txt
 	$(INSTALL) -r requirements-dev.txt
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(INSTALL) --no-build-isolation deepspeed==0.20.3
 	touch $@
 
 # Apart, so that the matrix does not wait for a torch that it will not use.

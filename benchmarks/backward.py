@@ -19,7 +19,7 @@ from gradwalk._extension.load import C
 from gradwalk._session.finders import Everywhere
 from gradwalk._watch import Watch
 
-CASES = Path(__file__).parent.parent / "tests" / "backward" / "cases"
+CASES = Path(__file__).parent.parent / "tests" / "checks" / "cases"
 KINDS = {
     "inplace": "modified in place",
     "twice": "backward a second time",

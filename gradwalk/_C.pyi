@@ -501,7 +501,7 @@ def version_counter(tensor: Tensor, /) -> int:
     """What a tensor shares with its views and its detached aliases."""
 
 def has_grad_fn(tensor: Tensor, /) -> bool:
-    """Unlike `tensor.grad_fn`, it makes no Python object for the node."""
+    """Unlike `tensor.grad_fn`, it makes no Python object for the node, and never raises."""
 
 class ValueOrigin:
     op: int  # made the first value that is not finite

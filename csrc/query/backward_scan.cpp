@@ -54,8 +54,11 @@ bool BackwardScan::is_more_telling(Id value, Id other) const {
 void BackwardScan::follow(Id from, Id to, Id op, bool is_read, bool is_cut) {
   // To copy, shard or broadcast a weight is no use of it.
   const Op& made = tape_.ops[op];
-  const bool is_plain_cut = is_cut && is_read && made.context == Context::Plain && !made.engine;
-  if (is_plain_cut && tape_.values[from].grad && sites_.is_frameworks(made.site)) return;
+  const bool goes_nowhere = !paths[to].exists() && !tape_.maker(from).computes();
+  const bool is_plain = is_read && made.context == Context::Plain && !made.engine;
+  if ((is_cut || goes_nowhere) && is_plain && tape_.values[from].grad &&
+      sites_.is_frameworks(made.site))
+    return;
   const Step step{from, to, op, tape_.ops[op], is_read, is_cut, !is_cut && tape_.values[from].grad};
   paths.follow(step);
   gradients.follow(step);

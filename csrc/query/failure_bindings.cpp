@@ -87,7 +87,11 @@ void bind_warnings(py::module_& module) {
       .def_readonly("may_hide_number", &TermSearch::may_hide_number)
       .def("feeds_trained_term", &TermSearch::feeds_trained_term);
   module.def("has_grad_fn", [](py::handle tensor) {
-    return internals::stored_grad_fn(internals::unpack(tensor).unsafeGetTensorImpl()) != nullptr;
+    try {
+      return internals::unpack(tensor).grad_fn() != nullptr;
+    } catch (const c10::Error&) {  // a view whose base has changed, as FSDP's do
+      return false;
+    }
   });
   py::class_<HeldGraph>(module, "HeldGraph", py::module_local())
       .def(py::init([](const py::list& tensors) { return measure_held_graph(roots_of(tensors)); }))

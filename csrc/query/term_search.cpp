@@ -149,12 +149,9 @@ std::optional<TermSearch::Values> TermSearch::summands_of(Id value) const {
                                                              "nansum", "nanmean"});
       }
       break;
-    case OpKind::Result:
-      is_linear = op.context != Context::Function;
-      break;
-    default:
-      is_linear =
-          op.kind == OpKind::Rearrange || op.kind == OpKind::Detach || op.kind == OpKind::Alias;
+    default:  // a Function is as linear as what ran in it, such as a hook's detach()
+      is_linear = op.kind == OpKind::Rearrange || op.kind == OpKind::Detach ||
+                  op.kind == OpKind::Alias || op.kind == OpKind::Result;
   }
   return is_linear ? std::optional(summands) : std::nullopt;
 }

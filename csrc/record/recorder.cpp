@@ -243,7 +243,7 @@ void Recorder::start_function(const at::RecordFunction& record, Id site) {
   Tensors arguments;
   for (const c10::IValue& argument : record.inputs()) gather_tensors(argument, arguments);
 
-  const Lock held = lock();
+  Lock held = lock();
   if (is_recording()) count_ops();
   if (!is_recording()) return;
   RecordedThread& thread = this_thread();
@@ -251,6 +251,14 @@ void Recorder::start_function(const at::RecordFunction& record, Id site) {
   for (const TensorImpl* tensor : arguments) reads.push_back(tracker_.read(thread, tensor));
   const Op call = thread.begin_op(OpKind::Call, name_number(record.name()), site);
   thread.functions.enter(thread.writer, &record, call, reads, role);
+  held.unlock();
+  // No op may ever be seen to read a subclass itself.
+  for (size_t i = 0; i < arguments.size() && wants_checks(call); ++i) {
+    if (!arguments[i]->is_python_dispatch() || checks_->was_checked(reads[i].value())) continue;
+    using Pointer = c10::intrusive_ptr<TensorImpl, c10::UndefinedTensorImpl>;
+    checks_->check(reads[i].value(),
+                   at::Tensor(Pointer::reclaim_copy(const_cast<TensorImpl*>(arguments[i]))));
+  }
 }
 
 void Recorder::leave_function(const at::RecordFunction& record) {

@@ -10,10 +10,12 @@ from torch.optim import Optimizer
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import reached, stand_ins, unapplied, unknown, updates, zeros
 from gradwalk._causes.verdict import IDLE, REACHED, Verdict, at
-from gradwalk._checks.check import Check, Loop
+from gradwalk._checks.check import Check, Loop, Pass
 from gradwalk._checks.errors import Raised
 from gradwalk._checks.update import Movement
 from gradwalk._evidence.arguments import Endpoint
+from gradwalk._evidence.case import Case
+from gradwalk._evidence.trace import Site
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log, Span, WeightLog
 from gradwalk._log.records import Grad, Holding, Outcome, Role, Sighting
@@ -41,6 +43,14 @@ class LeftBehind(Sighting):
     optimizer: int
 
 
+@dataclasses.dataclass(frozen=True)
+class MadePlain(Sighting):
+    """All that the model keeps of this parameter is a cast that was made outside its forward."""
+
+    weight: int
+    site: Site
+
+
 class Gradient(Check):
     """The Session records the outcomes. These hooks only add to them."""
 
@@ -48,6 +58,16 @@ class Gradient(Check):
         super().__init__(loop)
         self._idle: set[Weight] = set()  # no pass has used them
         self._emptied: set[Weight] = set()  # reached, and yet with nothing in .grad at the step
+        self._unregistered: set[Weight] = set()
+
+    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+        for index, weight in enumerate(running.bound):
+            if weight.role is Role.UNREGISTERED and weight not in self._unregistered:
+                self._unregistered.add(weight)
+                case = Case(running.evidence, index)
+                use = case.op(case.history.first_use) if case.history else None
+                if use and use.kind == C.OpKind.REARRANGE and use.site.module is None:
+                    yield MadePlain(weight.number, use.site.stripped())
 
     def at_rest(self) -> Iterable[Sighting]:
         log = self.loop.log
@@ -125,6 +145,9 @@ class _Judge:
     def verdict(self, number: int, weight: WeightLog) -> Verdict | None:
         """None for a weight on which nothing can be said."""
         record, latest = weight.record, weight.since_step and weight.since_step.verdict
+        if latest and latest.variant is Rule.OPAQUE_NODE and self._excuses_unheld:
+            # Its zeros may be due to a factor that starts at zero, and is left out as it is.
+            latest = REACHED if latest.cause is Cause.ZERO_GRADIENT else latest
         if latest and latest.is_sound and not record.optimizer:
             verdict: Verdict | None = self._unheld(number, weight, latest)
         else:
@@ -145,7 +168,8 @@ class _Judge:
         if self._movement.has_moved(number):
             return arrival
         if weight.record.role is Role.UNREGISTERED:
-            return unapplied.unregistered()
+            casts = (each.site for each in log.seen(MadePlain) if each.weight == number)
+            return next(map(unapplied.made_plain, casts), unapplied.unregistered())
         if not log.steps:
             return arrival
         if self._moves_unheld and weight.record.is_half:

@@ -48,8 +48,9 @@ class IdleTerms(Check):
             tensors = (x for x in evidence.outputs if isinstance(x, Tensor) and x.dim() <= 1)
             losses = [loss for loss in tensors if not loss.is_nested and loss.numel() == 1]
             recording = Recording(recording.recorder, losses, evidence.inputs) if losses else None
-        elif recording:
-            recording = recording.about(evidence.inputs)
+        elif recording:  # a pass that starts from edges only goes on where another has stopped
+            has_loss = any(isinstance(output, Tensor) for output in evidence.outputs)
+            recording = recording.about(evidence.inputs) if has_loss else None
         while not running.is_tentative and self._losses and self._losses[-1].is_tentative:
             self._losses.pop()
         if recording:

@@ -138,7 +138,7 @@ class Replicas(Check):
         witness = self._witness
         if witness and witness.holder is holder:
             tensors = [t for t in optimizers.held_by(optimizer) if id(t) == witness.tensor_id]
-            self.loop.batch.add(C.Checksums(tensors), functools.partial(self._attest, holder.steps))
+            self.loop.batch.add(C.Checksums(tensors), functools.partial(self._attest, holder.calls))
 
     def _attest(self, steps: int, sums: C.Checksums) -> Iterable[Sighting]:
         self._sums.witness[steps] = next(iter(sums.results), None)
@@ -154,7 +154,7 @@ class Replicas(Check):
 
     def _look(self, bound: Bound, is_due: Callable[[int], bool]) -> None:
         looks = self._sums.looks
-        steps = {w: w.holder.steps for w in bound if w.holder and is_due(w.holder.steps)}
+        steps = {w: w.holder.calls for w in bound if w.holder and is_due(w.holder.calls)}
         due = [w for w, count in steps.items() if w.number not in looks.get(count, ())]
 
         def receive(sums: C.Checksums) -> Iterable[Sighting]:

@@ -34,7 +34,9 @@ class StageEdges(Check):
         if not (world and recording and pipelining.passes_tensors(recording.recorder)):
             return
         variables = Variables(frames.stack())
-        stages = [each for kind in pipelining.stage_classes() for each in variables.of_type(kind)]
+        stages: list[object] = [
+            each for kind in pipelining.stage_classes() for each in variables.of_type(kind)
+        ]
         indices = [vars(stage)["stage_index"] for stage in stages]
         log.stage = log.stage or (f"stage{min(indices)}" if indices else f"rank{world.rank}")
         received = [tensor for stage in stages for tensor in pipelining.received_by(stage)]

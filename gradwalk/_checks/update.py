@@ -98,8 +98,8 @@ class Update(Check):
         return offers
 
     def after_step(self, step: Step) -> Iterable[Sighting]:
-        """A master is copied back later, so this look can show only that a weight has moved."""
-        if step.number == 1 or is_later_look(step.number):
+        """For a model that is gone by the next look. It cannot show that a weight stood still."""
+        if step.number == 1:
             self._look({w: s for w, s in step.bound.items() if w in self._doubtful}, is_early=True)
         return ()
 
@@ -147,13 +147,16 @@ class Update(Check):
                 elif checksum == C.CHECKSUM_OF_NOTHING:  # the other ranks have all of it
                     self._doubtful.discard(weight)
                     yield Compared(weight.number, True, is_held)
+            elif is_early:
+                if checksum != before.checksum:
+                    yield Compared(weight.number, True, is_held, is_early=True)
             elif checksum != before.checksum:
                 self._looks[weight] = look._replace(checksum=checksum, moves=before.moves + 1)
                 # One change without an optimizer may be a clamp, or a checkpoint that was loaded.
                 if is_held or before.moves:
                     self._doubtful.discard(weight)
                 yield Compared(weight.number, True, is_held)
-            elif not is_early:
+            else:
                 self._looks[weight] = before._replace(steps=look.steps, has_stood_still=True)
                 yield Compared(weight.number, False, is_held)
 
@@ -236,9 +239,10 @@ class Movement:
 
     def has_moved(self, number: int) -> bool:
         key = self._key(number, True)
-        span = self._seen.get(key)
-        is_steady = key.is_held or self._key(number, False) not in self._seen
-        return span is not None and (is_steady or span.times > 1)
+        has_stood_still = self._key(number, False) in self._seen
+        if span := self._seen.get(key):
+            return key.is_held or not has_stood_still or span.times > 1
+        return not has_stood_still and dataclasses.replace(key, is_early=True) in self._seen
 
     def has_begun_to_move(self, number: int) -> bool:
         """Having stood still at first."""

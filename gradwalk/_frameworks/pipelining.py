@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwalk._extension.load import C
+from gradwalk._torch import frames
 
 
 def stage_classes() -> tuple[type, ...]:
@@ -19,6 +20,12 @@ def received_by(stage: Any) -> list[Tensor]:
     """The leaves that stand for the last stage's outputs, in all of the micro-batches."""
     infos = (info for chunk in stage.args_recv_info.values() for info in chunk)
     return [info.buffer for info in infos if getattr(info, "buffer", None) is not None]
+
+
+def is_running_backward() -> bool:
+    """A zero-bubble schedule asks autograd.grad first about a stage's inputs alone."""
+    names = (frame.f_globals.get("__name__") for frame in frames.stack())
+    return bool(stage_classes()) and "torch.distributed.pipelining._backward" in names
 
 
 def passes_tensors(recorder: C.Recorder) -> bool:

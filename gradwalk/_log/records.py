@@ -98,6 +98,7 @@ class Compared(Sighting):
     weight: int
     has_moved: bool | None  # None if they could not be read
     is_held: bool
+    is_early: bool = False  # straight after a step, so that the old values may yet be put back
 
 
 @dataclasses.dataclass(frozen=True)

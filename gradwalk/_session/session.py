@@ -270,12 +270,13 @@ class Session:
         holder = self.loop.roster.holder_of(optimizer)
         if holder is None:
             return
+        holder.calls += 1
         if self._watching:
             if self._watching.after_step(holder):
                 self._rest_if_done(holder)
         else:
             holder.steps += 1
-            self._is_looking |= is_later_look(holder.steps)
+            self._is_looking |= is_later_look(holder.steps) or is_later_look(holder.calls)
             self._wake_if_new(holder, optimizer, has_new_group=False)
         self._step = holder.steps + 1
         self._listener.on_step()

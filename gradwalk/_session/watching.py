@@ -15,6 +15,7 @@ from gradwalk._evidence.arguments import find_endpoints, leaf_behind
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
+from gradwalk._frameworks import pipelining
 from gradwalk._log.records import Arrival, PassRecord, StepRecord
 from gradwalk._session.discovery import Discovery
 from gradwalk._session.finders import Finder
@@ -91,7 +92,8 @@ class Watching:
     def before_pass(self, call: BackwardCall) -> PassObserver | None:
         """None for a pass that trains nothing of the loop's."""
         chosen = list(map(leaf_behind, find_endpoints(call.inputs)))
-        if not (call.fills_grad or any(isinstance(each, nn.Parameter) for each in chosen)):
+        has_weight = any(isinstance(each, nn.Parameter) for each in chosen)
+        if not (call.fills_grad or has_weight or pipelining.is_running_backward()):
             return None
         loop, outputs = self._loop, find_endpoints(call.outputs)
         try:

@@ -29,6 +29,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 FRAMEWORKS = (
     "/torch/nn/parallel/distributed.py",
     "/torch/distributed/fsdp/",
+    "/torch/distributed/pipelining/_backward.py",
     "/torch/distributed/utils.py",
     "/deepspeed/runtime/",
     "/megatron/core/distributed/",

@@ -28,6 +28,7 @@ class Holder:
     number: int
     get: weakref.ref[Optimizer]
     steps: int = 0  # watched or not, with those of the optimizer that it took over from
+    calls: int = 0  # of step(). Unlike `steps`, equal on all ranks, whatever a scaler skips
     stepped_after: int = 0  # the pass that its last watched step followed
     has_new_group: bool = True  # since that step
     steps_in_backward: bool = False

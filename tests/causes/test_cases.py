@@ -20,8 +20,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture(params=CASES, ids=lambda path: path.stem)
 def case(request):
+    return load(request.param)
+
+
+def load(path):
     try:
-        case = runpy.run_path(str(request.param))
+        case = runpy.run_path(str(path))
     except ModuleNotFoundError as error:
         pytest.skip(f"needs {error.name}")
     if "FakeStore" in case and copies_with_gradient(case["case"]):

@@ -1,11 +1,9 @@
-"""Whole programs that never mention gradwalk. Their causes and lines are model-labelled.
+"""Whole programs that never mention gradwalk. See tests/labels.py for their comments.
 
-Each is broken as it stands and healthy with --fixed, except those in healthy/. `# <- cause` marks
-the lines that may be blamed, `# <- victim` the op that saved the tensor, and `# <- freed` the
-earlier pass.
+Each is broken as it stands and healthy with --fixed, except those in healthy/. `# <- victim` marks
+the op that saved the tensor, and `# <- freed` the earlier pass.
 """
 
-import re
 import runpy
 from pathlib import Path
 
@@ -14,8 +12,10 @@ import torch
 
 from tests.checks.helpers import is_clean, line_of, watched
 from tests.hosts.support import reported
+from tests.labels import assert_as_labelled, label
 
 CASES = Path(__file__).with_name("cases")
+PROGRAMS = sorted(CASES.glob("*/*.py"))
 CAUSES = {"inplace": "modified-in-place", "twice": "freed-graph", "nan": "non-finite"}
 ERRORS = {"inplace": "modified by an inplace operation", "twice": "a second time"}
 
@@ -25,22 +25,26 @@ def clamp_passes_a_gradient_at_its_bound():
     return bool(torch.autograd.grad(x.clamp(-1, 1), x)[0])
 
 
+def report_on(path, program, is_fixed=False):
+    steps = None if "--steps all" in label(path, "options") else 3
+    raises = None if is_fixed else label(path, "raises") or ERRORS.get(path.parent.name)
+    return watched(program, steps, raises)
+
+
 def check(path, report):
     kind, text = path.parent.name, path.read_text()
-    expected = re.findall("^# expect: (.*)", text, re.MULTILINE) or [CAUSES.get(kind, "kept-graph")]
-    [group] = (*report.groups, *report.warnings)
-    assert group.cause in expected and "# <- cause" in line_of(group), report
-    assert report.ok == (kind not in CAUSES) and report.complete
+    shown_as = "warning" if kind in ("leak", "term") else "failure"
+    [group] = assert_as_labelled(path, report, CAUSES.get(kind, "kept-graph"), shown_as)
+    assert (*report.groups, *report.warnings) == (group,) and report.complete
     for mark, role in (("victim", "saved"), ("freed", "freed")):
         assert f"# <- {mark}" not in text or f"# <- {mark}" in line_of(group.places[role]), report
     assert str(group.cause) in str(report) and str(group.cause) in report.to_html()
 
 
-@pytest.mark.parametrize("path", sorted(CASES.glob("*/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
 def test_case(path, monkeypatch, capsys):
     if path.stem == "acos_of_cosine_clamped_to_one" and not clamp_passes_a_gradient_at_its_bound():
         pytest.skip("the program is healthy on this torch")
-    steps = None if "# options: --steps all" in path.read_text() else 3
 
     def program(*flags):
         monkeypatch.setattr("sys.argv", [str(path), *flags])
@@ -48,10 +52,10 @@ def test_case(path, monkeypatch, capsys):
 
     program("--fixed")()
     plain = capsys.readouterr().out
-    assert is_clean(watched(program("--fixed"), steps))
+    assert is_clean(report_on(path, program("--fixed"), is_fixed=True))
     assert capsys.readouterr().out == plain
     if path.parent.name != "healthy":
-        check(path, watched(program(), steps, ERRORS.get(path.parent.name)))
+        check(path, report_on(path, program()))
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,14 @@ def test_without_a_home_or_an_activated_environment(source, tmp_path):
     assert result.stdout.startswith(f"{tmp_path}/gradwalk-{os.getuid()}/")
 
 
+def test_the_build_of_another_node_is_left_alone(source, tmp_path):
+    """Its lock may hold for that node only, so it may be running."""
+    theirs = tmp_path / "my cache" / "key" / "build-another-node+1234"
+    theirs.mkdir(parents=True)
+    build.load("tiny", "key", [source], [])
+    assert theirs.exists()
+
+
 def test_a_damaged_binary_is_rebuilt(source, tmp_path):
     (tmp_path / "my cache/key").mkdir(parents=True)
     (tmp_path / "my cache/key/tiny.so").write_text("not a binary")

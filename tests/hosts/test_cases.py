@@ -1,20 +1,22 @@
-"""Whole programs that never mention gradwalk. Their causes and lines are model-labelled.
+"""Whole programs that never mention gradwalk. See tests/labels.py for their comments.
 
-Each is broken as its `# expect:` comment says, at a line marked `# <- cause`, and healthy with
---fixed. They need a process of their own; those that do not are in tests/checks/cases.
+Each is broken as it stands and healthy with --fixed, except those in healthy/. They need a process
+of their own; those that do not are in tests/checks/cases.
 """
 
+import importlib.util
 import re
 from pathlib import Path
 
 import pytest
 
 from tests.hosts.support import reported
-from tests.support import LOOPBACK, blamed_lines, python
+from tests.labels import assert_as_labelled, label
+from tests.support import LOOPBACK, python
 
 pytestmark = pytest.mark.slow
 
-CASES = sorted(Path(__file__).with_name("cases").glob("*.py"))
+CASES = sorted(Path(__file__).with_name("cases").rglob("*.py"))
 
 
 def outcome(process):
@@ -25,18 +27,14 @@ def outcome(process):
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case(path, tmp_path):
     text = path.read_text()
-    for library in ("lightning", "numpy"):
-        if f"import {library}" in text:
-            pytest.importorskip(library)
-    causes, options = (
-        " ".join(re.findall(f"^# {key}: (.*)", text, re.MULTILINE)).split()
-        for key in ("expect", "options")
-    )
+    for library in ("lightning", "numpy", "deepspeed"):
+        if f"import {library}" in text and not importlib.util.find_spec(library):
+            pytest.skip(f"needs {library}")
+    options = label(path, "options").split()
     plain = python(path, cwd=tmp_path, check=False, env=LOOPBACK | {"OMP_NUM_THREADS": "1"})
     result, report = reported(tmp_path, *options, path)
     assert outcome(result) == outcome(plain), result.stderr
-    assert report.groups and all(group.cause in causes for group in report.groups), report
-    marked = ["# <- cause" in line for line in blamed_lines(report)]
-    assert "# <- cause" not in text or marked == [True] * len(report.groups), report
-    _, report = reported(tmp_path, *options, path, "--fixed")
+    if path.parent.name != "healthy":
+        assert_as_labelled(path, report)
+        _, report = reported(tmp_path, *options, path, "--fixed")
     assert report.ok and not report.warnings, report

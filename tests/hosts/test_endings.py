@@ -1,9 +1,12 @@
 """What is said, written and returned, however a program ends or treats its process."""
 
+import signal
+
 import pytest
 
+from gradwalk import Report
 from tests.hosts.support import reported, run
-from tests.support import failures
+from tests.support import failures, python
 
 pytestmark = pytest.mark.slow
 
@@ -99,3 +102,32 @@ def test_a_local_module_named_like_one_of_ours(script):
     script("print('mine')", "argparse.py")
     script("print('mine too')", "random.py")
     assert run(script("import argparse, random"), fresh=True).stdout == "mine\nmine too\n"
+
+
+@pytest.mark.parametrize("has_handler", [False, True])
+def test_sigterm_reports_and_then_ends_as_the_program_would(loop, tmp_path, has_handler):
+    path = loop(f"""
+        import signal
+        def save(number, frame):
+            print("saved", signal.getsignal(number) is save)
+            sys.exit(7)
+        if {has_handler}:
+            assert signal.signal(signal.SIGTERM, save) is signal.SIG_DFL
+        train(steps=2)
+        os.kill(os.getpid(), signal.SIGTERM)
+        print("went on")
+    """)
+    plain, (result, report) = python(path, check=False), reported(tmp_path, path)
+    assert (result.returncode, result.stdout) == (plain.returncode, plain.stdout)
+    assert plain.returncode == (7 if has_handler else -signal.SIGTERM)
+    assert [group.cause for group in report.groups] == ["detached"] and not report.complete
+    assert "detached" in result.stderr
+
+
+def test_a_file_that_is_written_during_the_run_is_incomplete(loop, tmp_path):
+    path = loop("""
+        train(cut=False, steps=20)
+        print(open("report.json").read())
+    """)
+    result, report = reported(tmp_path, "--steps=all", path)
+    assert report.ok and not Report.from_json(result.stdout).complete

@@ -14,6 +14,8 @@ from torch import nn
 import gradwalk
 from gradwalk import audit, explain, trace, watch
 from gradwalk._extension.load import C
+from gradwalk._session.finders import Everywhere
+from gradwalk._watch import Watch
 from tests.support import assert_agrees_with_backward, blamed_lines, failures, leaf
 
 
@@ -381,3 +383,33 @@ def test_a_function_of_the_users_named_broadcast_is_not_routed():
 
     a, b = leaf(), leaf()
     assert gradwalk.explain(Broadcast.apply(a, b)[0], [a, b]).ok
+
+
+def run_together(work, arguments):
+    with concurrent.futures.ThreadPoolExecutor(len(arguments)) as pool:
+        list(pool.map(work, arguments))
+
+
+def test_threads_that_each_train_a_model_under_one_watch():
+    def work(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(30):
+            optimizer.zero_grad()
+            model(torch.ones(4)).square().sum().backward()
+            optimizer.step()
+
+    models = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+    with Watch(Everywhere(), None) as watch:
+        run_together(work, models)
+    assert watch.report.ok and len(watch.report.findings) == 8, watch.report
+
+
+def test_threads_that_run_backward_through_one_watched_graph():
+    def work(shared):
+        for _ in range(10):
+            shared.sum().backward(retain_graph=True)
+
+    model = nn.Linear(4, 4)
+    with Watch(Everywhere(), None) as watch:
+        run_together(work, [model(torch.ones(512, 4)).clone().clone()] * 4)
+    assert model.bias.grad.tolist() == [40 * 512] * 4 and watch.report.ok

@@ -20,7 +20,7 @@ def around_ddp(call: Site) -> Verdict:
 
 
 def never_synced(no_sync: Site) -> Verdict:
-    why = "The last forward pass before the step ran under this no_sync(), so no gradient is averaged."
+    why = "The step's last forward pass ran under this no_sync(), so no gradient is averaged."
     fix = "Run the last micro-batch of each step, forward and backward, outside no_sync()."
     return _diverged("no-sync", why, fix, no_sync)
 

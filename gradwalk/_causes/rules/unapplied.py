@@ -66,6 +66,16 @@ def left_out() -> Verdict:
     )
 
 
+def made_plain(cast: Site) -> Verdict:
+    verdict = _unapplied(
+        "made-plain",
+        "This line casts or moves a Parameter, and the result is a plain tensor. The model keeps "
+        "that, so model.parameters() leaves the weight out, and no optimizer applies its gradient.",
+        "Cast or move the data first, and wrap it last: `nn.Parameter(data.to(...))`.",
+    )
+    return dataclasses.replace(verdict, site=cast)
+
+
 def unregistered() -> Verdict:
     return _unapplied(
         "unregistered",

@@ -1,0 +1,18 @@
+"""The rate is 0 at the first step, and so small after it that a float32 norm does not move at once."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 1))
+optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 10_000))
+for step in range(40):
+    x = torch.randn(16, 4)
+    loss = F.mse_loss(model(x), x[:, :1])
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    schedule.step()
+print(f"{loss.item():.4f}")
