@@ -7,7 +7,7 @@ import platform
 
 import torch
 
-SUITES = ("walk", "trace", "backward", "audit", "memory", "scale", "peers", "sweep")
+SUITES = ("walk", "trace", "backward", "loops", "audit", "memory", "scale", "peers", "sweep")
 
 
 def main() -> None:

@@ -215,6 +215,8 @@ class Recorder:
     def note_step(self, tensors: list[Tensor], /) -> None:
         """An optimizer has written them. From now on they count as from before the trace."""
     def set_checking(self, checking: Checking, /) -> None: ...
+    def take_fingerprints(self) -> None:
+        """Of each op's result from now on, for `TraceQuery.partings`. It waits for the device."""
     def checks(self) -> ValueChecks:
         """By value."""
     def ops(self) -> int: ...
@@ -245,6 +247,9 @@ def traces_of_thread() -> list[Recorder]:
 
 def set_traces_of_thread(traces: Sequence[Recorder], /) -> list[Recorder]:
     """Returns those that it had."""
+
+def listen_to_empty_grads(listener: Callable[[Tensor], None] | None, /) -> None:
+    """See csrc/record/tensor_hooks.h."""
 
 def has_callback() -> bool:
     """Whether torch reports the calling thread's ops to gradwalk."""
@@ -330,13 +335,14 @@ class Frame:
     owner: Owner
 
 class Site:
-    """Four frames and a module; see csrc/tape/sites.h."""
+    """Frames and a module; see csrc/tape/sites.h."""
 
     inner: int | None
     via: int | None
     near: int | None
     user: int | None
     module: int | None
+    callers: list[int]
 
 class GradModeOff:
     site: int | None
@@ -409,6 +415,20 @@ class TraceQuery:
     def caller_of(self, module: int, /) -> int | None:
         """The user's frame that a module was first called from."""
     def follow_numbers(self, links: dict[int, list[int]], /) -> None: ...
+    def ops_named(self, names: Sequence[str], /) -> list[Op]:
+        """The last at each site, of those through which a gradient goes from the outputs."""
+    def sources(self, op: int, /) -> list[Op]:
+        """What made each of its tensor arguments, in order."""
+    def readers(self, op: int, /) -> list[Op]:
+        """The ops that read one of its results, and feed the outputs."""
+    def cuts(self) -> list[int]:
+        """The value after each cut between an input and the outputs; one for each site."""
+    def failed_op(self) -> tuple[str, int | None, list[Op]] | None:
+        """The name, the site and the `sources` of the last op that raised."""
+    def last_differentiated(self) -> Op | None:
+        """The op whose node the engine ran last."""
+    def partings(self) -> list[tuple[Op, Op, bool]]:
+        """The first ops at which the two runs of each checkpoint differ; True if only in value."""
     def focus(self, value: int, /) -> None:
         """From now on, paths lead to this value in the place of the outputs."""
     def inputs_behind_outputs(self) -> list[list[int]]: ...
@@ -483,6 +503,7 @@ class Fault:
     forward_op: int | None  # if `op` ran in a backward pass, the op that it differentiated
     write: Write | None  # the first after the tensor was saved
     reuse: Reuse | None
+    carried: list[int]  # with a reuse: the ops that made all the tensors which are used again
     inputs: list[int]  # those behind it, unless another fault comes first
 
 class Obstacles:

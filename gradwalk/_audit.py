@@ -22,6 +22,7 @@ from gradwalk._evidence.state import buffers_kept, undisturbed
 from gradwalk._evidence.subjects import Subject, check_model
 from gradwalk._evidence.variables import Variables
 from gradwalk._extension.load import C
+from gradwalk._log.log import Extras
 from gradwalk._log.records import Role
 from gradwalk._memory import counted
 from gradwalk._report import merging, storage
@@ -46,6 +47,7 @@ def audit(
     trace: Trace | None = None,
     verify: bool = False,
     memory: bool = False,
+    all_cuts: bool = False,
 ) -> Report:
     """Find the parameters of `model` that will not learn, grouped by root cause.
 
@@ -61,6 +63,7 @@ def audit(
     a mapping of named losses, and tells which trains what. Parameters that match an `ignore`
     pattern are no failure. With `process_group`, every rank calls this and gets the merged report.
     `memory=True` adds what the graph keeps for backward; on the meta device, what a GPU would keep.
+    `all_cuts=True` warns of every cut between a parameter and the loss, though it gets a gradient.
     """
     check_model(model)
     given, patterns, recorder = optimizers.listed(optimizer), Ignore(ignore), recorder_of(trace)
@@ -86,7 +89,7 @@ def audit(
         draft = Draft(ignore=patterns)
         roots = _roots(result, terms, draft)
         kept = counted(roots, model, own, kernels) if memory else None
-        parameters = _judge(draft, model, roots, given, own, verify, whole)
+        parameters = _judge(draft, model, roots, given, own, Extras(all_cuts, verify), whole)
         if terms:
             loss_terms.judge(draft, result, parameters, own, whole)
         return dataclasses.replace(draft.finish(), memory=kept)
@@ -120,11 +123,12 @@ def _judge(
     roots: list[Endpoint],
     given: Sequence[Optimizer] | None,
     recorder: C.Recorder | None,
-    verify: bool,
+    extras: Extras,
     whole: bool,
 ) -> list[Subject]:
     """Returns the parameters."""
     loop = prediction.new_loop(recorder)
+    loop.log.extras = Extras(extras.all_cuts)
     finder, graph = Given(model, given), C.GraphQuery(roots)
     finder.begin(loop.log, loop.roster)
     leaves = graph.leaves()
@@ -135,7 +139,7 @@ def _judge(
     bound = loop.roster.everything() | loop.roster.owning(leaves)
     evidence = Evidence(roots, [*bound.values()], recorder, whole, [model], whole, graph)
     diagnosis = Diagnosis(evidence)
-    verdicts = diagnosis.verdicts(verify)
+    verdicts = diagnosis.verdicts(extras.verify)
     prediction.predict(loop, bound, evidence, verdicts, C.Demand.EVERYTHING)
     judged(loop.log, draft)
     parameters = [subject for weight, subject in bound.items() if weight.role is Role.PARAMETER]

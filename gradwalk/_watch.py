@@ -25,9 +25,11 @@ if TYPE_CHECKING:
 class Watch:
     """Watches a training loop from `__enter__` to `__exit__`."""
 
-    def __init__(self, finder: Finder, steps: int | None, ignore: object = ()) -> None:
+    def __init__(
+        self, finder: Finder, steps: int | None, ignore: object = (), **extras: bool
+    ) -> None:
         self._finder: Finder | None = finder
-        self._steps, self._ignore = steps, Ignore(ignore).patterns
+        self._schedule, self._ignore = Schedule(steps, **extras), Ignore(ignore).patterns
         self._session: Session | None = None
         self._log = Log()
 
@@ -41,7 +43,7 @@ class Watch:
     def __enter__(self) -> Self:
         if self._finder is None:
             raise RuntimeError("A watch runs once. Call gradwalk.watch() again for another.")
-        self._session = Session(self._finder, Schedule(self._steps))
+        self._session = Session(self._finder, self._schedule)
         self._session.begin()
         self._finder, self._log = None, self._session.log
         return self
@@ -63,6 +65,8 @@ def watch(
     *,
     steps: int | None = DEFAULT_STEPS,
     ignore: str | Iterable[str] = (),
+    all_cuts: bool = False,
+    verify: bool = False,
 ) -> Watch:
     """Audit each optimizer's first `steps` steps inside a `with` block. The result is `.report`.
 
@@ -78,6 +82,9 @@ def watch(
     A parameter fails if it gets a gradient in none of those steps; one that gets it in only some
     has a note. After them all tracing is off. `steps=None` watches every step, and also finds a
     parameter that stops learning later. Without `optimizer`, it finds the model's own.
+
+    `all_cuts=True` warns of every cut between a trained parameter and the loss. `verify=True`
+    compares custom backwards and recomputations with their forward pass.
     """
     check_model(model)
     remedy = "Pass an int of at least 1, or None for every step."
@@ -85,4 +92,6 @@ def watch(
         raise TypeError(f"steps is of type {type(steps).__name__}. {remedy}")
     if steps is not None and steps < 1:
         raise ValueError(f"steps is {steps}. {remedy}")
-    return Watch(Given(model, optimizers.listed(optimizer)), steps, ignore)
+    return Watch(
+        Given(model, optimizers.listed(optimizer)), steps, ignore, all_cuts=all_cuts, verify=verify
+    )

@@ -54,6 +54,10 @@ void bind_places(py::module_& module) {
       .def_readonly("line", &Frame::line)
       .def_readonly("owner", &Frame::owner);
   py::class_<Site> site(module, "Site", py::module_local());
+  site.def_property_readonly("callers", [](const Site& self) {
+    return std::vector(self.callers.begin(),
+                       std::find(self.callers.begin(), self.callers.end(), kNoId));
+  });
   for (const auto& [name, field] : {std::pair("inner", &Site::inner), std::pair("via", &Site::via),
                                     std::pair("near", &Site::near), std::pair("user", &Site::user),
                                     std::pair("module", &Site::module)}) {
@@ -128,6 +132,13 @@ void bind_queries(py::module_& module) {
       .def("follow_numbers", &TraceQuery::follow_numbers)
       .def("about", &TraceQuery::about)
       .def("site_of_grad_change", &TraceQuery::site_of_grad_change)
+      .def("ops_named", &TraceQuery::ops_named)
+      .def("sources", &TraceQuery::sources)
+      .def("readers", &TraceQuery::readers)
+      .def("failed_op", &TraceQuery::failed_op)
+      .def("last_differentiated", &TraceQuery::last_differentiated)
+      .def("cuts", &TraceQuery::cuts)
+      .def("partings", &TraceQuery::partings)
       .def("focus", &TraceQuery::focus)
       .def("inputs_behind_outputs", &TraceQuery::inputs_behind_outputs)
       .def("forward_op", &TraceQuery::forward_op)

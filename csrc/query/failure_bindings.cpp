@@ -48,6 +48,7 @@ void bind_obstacles(py::module_& module) {
       .def_readonly("forward_op", &Fault::forward_op)
       .def_readonly("write", &Fault::write)
       .def_readonly("reuse", &Fault::reuse)
+      .def_readonly("carried", &Fault::carried)
       .def_readonly("inputs", &Fault::inputs);
   py::class_<Obstacles>(module, "Obstacles", py::module_local())
       .def(py::init([](const py::list& outputs, const py::list& inputs, Demand demand) {

@@ -5,6 +5,9 @@
 namespace gradwalk::trace {
 namespace {
 
+/// Finding those takes a pass over the graph.
+constexpr size_t kMostWithCarried = 16;
+
 /// What the tape knows of the graph's vertices. Hold the recorder's lock.
 class VertexHistory {
  public:
@@ -90,6 +93,22 @@ class VertexHistory {
         reuse.used && *reuse.used >= earlier.op && ran_before(*reuse.used, earlier.op);
     reuse.weights_changed = last_weight_write_ != kNoId && last_weight_write_ > earlier.op;
     return remembered(v, entry, pass, reuse);
+  }
+
+  /// The ops, one for each site, whose results are from before `pass` and were used since.
+  std::vector<Id> carried_over(Id pass) const {
+    std::vector<Id> ops;
+    ska::flat_hash_set<Id> sites;
+    for (uint32_t v = 0; v < graph_.size(); ++v) {
+      if (graph_.arcs(v).empty() || is_older(v, tape_.passes[pass])) continue;
+      for (const Graph::Arc& arc : graph_.arcs(v)) {
+        const Id op = graph_.arcs(arc.vertex).empty() ? kNoId : op_of(arc.vertex);
+        if (op < tape_.passes[pass].op && sites.insert(tape_.ops[op].site).second)
+          ops.push_back(op);
+      }
+    }
+    std::sort(ops.begin(), ops.end());
+    return ops;
   }
 
  private:
@@ -224,6 +243,8 @@ std::vector<Fault> find_faults(const Obstacles& obstacles, const TraceQuery* que
         numbers.emplace(std::tuple(obstacle.kind, obstacle.is_certain,
                                    obstacle.node.name + obstacle.error, site(fault.op), culprit),
                         faults.size());
+    if (is_new && fault.reuse && faults.size() < kMostWithCarried)
+      fault.carried = history->carried_over(history->pass_of(obstacle.vertex));
     if (is_new) faults.push_back(std::move(fault));
     if (obstacle.is_certain)
       at_vertex[obstacle.vertex] = std::min(at_vertex[obstacle.vertex], entry->second);

@@ -27,6 +27,7 @@ struct Fault {
   std::optional<FaultyWrite> write;
   std::optional<Reuse> reuse;
   std::vector<size_t> inputs;
+  std::vector<Id> carried;  // ops
 };
 
 /// `query` may be null. With `spares_own_pass`, it is no fault that a pass from these very roots

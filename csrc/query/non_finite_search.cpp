@@ -92,9 +92,9 @@ std::optional<ValueOrigin> NonFiniteSearch::from_dropped_value(
     const Value& made = tape_.values[value];
     if (!made.grad || tape_.ops[made.op].engine) continue;
     for (const Id source : sources_of(value)) goes_on[source] = true;
-    if ((results_[value] & kNan) && !goes_on[value] && test(made.op)) first = value;
+    if ((results_[value] & (kNan | kPlusInf)) && !goes_on[value] && test(made.op)) first = value;
   }
-  return first == kNoId ? std::nullopt : std::optional(from_value(first, kNan));
+  return first == kNoId ? std::nullopt : std::optional(from_value(first, results_[first]));
 }
 
 ValueOrigin NonFiniteSearch::follow(Id value, ValueOrigin origin) const {

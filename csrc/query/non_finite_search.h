@@ -32,8 +32,8 @@ class NonFiniteSearch {
   ValueOrigin from_value(Id value, NonFinite holds) const;
   /// For an op whose backward gave NaN or Inf; nothing if all that it read and made is finite.
   std::optional<ValueOrigin> from_op(Id op) const;
-  /// For the first NaN that requires grad, that nothing with a gradient was computed from, and
-  /// whose op passes the test: a loss that the program looked at, and dropped.
+  /// For the first NaN or +Inf that requires grad, that nothing with a gradient was computed from,
+  /// and whose op passes the test: a loss that the program looked at, and dropped.
   std::optional<ValueOrigin> from_dropped_value(c10::function_ref<bool(Id op)> test) const;
 
  private:

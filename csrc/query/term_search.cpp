@@ -50,13 +50,17 @@ TermSearch::TermSearch(const Tape& tape, const Sites& sites, const std::vector<I
 }
 
 /// A gradient that a layer of the model is run on has become data, as an adversarial example is.
-/// One that weights what is computed after it has become a coefficient, as a Fisher matrix is.
+/// One that is divided by, or weights what is computed after it, has become a coefficient, as a
+/// clipping factor and a Fisher matrix are.
 bool TermSearch::keeps_slope(Id number) const {
   const Op& op = tape_.ops[number];
   if (op.grad_off || op.kind == OpKind::Detach || op.kind == OpKind::Escape) return false;
   if (op.kind == OpKind::Enable || has_zero_derivative(tape_, op)) return false;
   const std::string& name = name_of(op);
   const auto reads = tape_.reads_of(number);
+  const bool is_divisor = plain(name) == "reciprocal" ||
+                          (divides(name) && reads.size() == 2 && !has(reads[0].value(), kSlope));
+  if (!op.engine && is_divisor) return false;
   if (!op.engine && multiplies(name) && reads.size() == 2) {
     const auto [older, newer] = std::minmax({reads[0].value(), reads[1].value()});
     if (has(newer, kTrains) && !has(newer, kSlope) && !has(older, kTrains)) return false;
@@ -88,7 +92,8 @@ void TermSearch::spread(Id number) {
         take(read.value(), is_cut(tape_, read.value(), read.role(), to));
     }
     if ((got & kTrains) && has_zero_derivative(tape_, op)) got &= ~kTrains;
-    const bool goes_on = op.engine && op.grad_off;
+    const bool is_cut_by_hook = op.kind == OpKind::Detach && sites_[op.site].inner == kNoId;
+    const bool goes_on = op.engine && op.grad_off && !is_cut_by_hook;
     if ((got & kSlope) && (value.discrete || !(goes_on || keeps_slope(number)))) got &= ~kSlope;
     if (read_trained && op.engine && op.grad_off && !value.discrete) got |= kSlope;
     // The graph behind this one is unknown, and gets the benefit of the doubt.

@@ -73,13 +73,24 @@ class TraceQuery {
   /// Where the NaN or Inf in an output came from; nothing if the trace never met that output.
   std::optional<ValueOrigin> origin_of_output(size_t output, NonFinite holds) const;
   std::optional<ValueOrigin> origin_at_op(Id op) const;
-  /// For a loss that was NaN, and so got no backward pass. A loss is what is made on the line of
-  /// another that had one or, if the program `has_died`, anything since the last pass.
+  /// For a loss that was NaN or +Inf, and so got no backward pass. A loss is what is made on the
+  /// line of another that had one or, if the program `has_died`, anything since the last pass.
   std::optional<ValueOrigin> origin_of_dropped_loss(bool has_died) const;
   /// For each output, the positions of the inputs whose values reach it, through cuts or not.
   std::vector<std::vector<size_t>> inputs_behind_outputs() const;
   /// For the inputs at these positions, as parameters.
   std::unique_ptr<TermSearch> search_terms(const std::vector<size_t>& inputs) const;
+
+  // In op_search.cpp and recomputation.cpp. gradwalk/_C.pyi says what each gives.
+  using Failure = std::tuple<std::string, std::optional<Id>, std::vector<OpInfo>>;
+  using Parting = std::tuple<OpInfo, OpInfo, bool>;
+  std::vector<OpInfo> ops_named(const std::vector<std::string>& names) const;
+  std::vector<OpInfo> sources(Id op) const;
+  std::vector<OpInfo> readers(Id op) const;
+  std::optional<Failure> failed_op() const;
+  std::optional<OpInfo> last_differentiated() const;
+  std::vector<Id> cuts() const;
+  std::vector<Parting> partings() const;
 
   // For other searches, which must hold `lock()`. These return kNoId where there is no op.
   Recorder::Lock lock() const { return recorder_->lock(); }
@@ -101,6 +112,7 @@ class TraceQuery {
   Id op_number_of(NodeId node, uintptr_t address) const;
   Id checked_value(Id value) const;
   OpInfo describe(Id number) const;
+  OpInfo origin_of_value(Id value) const;
   const NodeRun* run_of(Id op) const;
   std::optional<GradModeOffInfo> grad_mode_off_before(Id number) const;
 

@@ -6,6 +6,7 @@
 
 #include "../graph/arguments.h"
 #include "compiled_region.h"
+#include "tensor_hooks.h"
 #include "threads.h"
 
 namespace gradwalk {
@@ -97,6 +98,7 @@ void bind_recorder(py::module_& module) {
       .def("note_step",
            [](Recorder& self, const py::list& tensors) { self.note_step(impls(tensors)); })
       .def("set_checking", &Recorder::set_checking)
+      .def("take_fingerprints", &Recorder::take_fingerprints)
       .def("checks", &Recorder::checks)
       .def("ops", &Recorder::ops)
       .def("ops_of_first_thread", &Recorder::ops_of_first_thread)
@@ -118,6 +120,7 @@ void bind_recorder(py::module_& module) {
             return std::vector(all.begin() + std::min(start, all.size()), all.end());
           },
           py::arg("start") = 0);
+  module.def("listen_to_empty_grads", &listen_to_empty_grads);
 }
 
 void bind_regions(py::module_& module) {

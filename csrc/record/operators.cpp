@@ -32,6 +32,9 @@ Access access_to(const c10::Argument& argument, size_t position, std::string_vie
   }
   // flatten_parameters() moves an RNN's weights into one buffer, and computes nothing from them.
   if (name == "_cudnn_rnn_flatten_weight") return Access::ShapeOnly;
+  // A sparse tensor's indices do not depend on its values.
+  if (one_of(name, {"_indices", "indices", "crow_indices", "col_indices"}))
+    return Access::ShapeOnly;
   if (name == "lift_fresh") return Access::Updates;  // returns its argument, which is new
   if (argument.alias_info() && argument.alias_info()->isWrite()) {
     if (name == "set_") return Access::Rebinds;

@@ -109,6 +109,12 @@ void PendingOp::check_arguments(ValueChecks& checks) const {
   }
 }
 
+FailedOp PendingOp::failure() const {
+  FailedOp failed{op_, {}};
+  for (const Argument& argument : arguments_) failed.reads.push_back(argument.read.value());
+  return failed;
+}
+
 void PendingOp::finish(const Target& target, const at::RecordFunction& record) {
   Tensors results;
   for (const c10::IValue& output : record.outputs()) gather_tensors(output, results);

@@ -15,6 +15,12 @@ std::optional<double> first_number(const TensorImpl* tensor);
 /// Keeps a number for the op about to be written, if meeting it again would be no coincidence.
 void note_number(Tape& tape, const Op& op, double number);
 
+/// An operator that raised, with the values that it was given.
+struct FailedOp {
+  Op op;
+  std::vector<Id> reads;
+};
+
 class PendingOp {
  public:
   /// What the op is being written with.
@@ -33,6 +39,7 @@ class PendingOp {
   /// Call after `start`, with no lock held, while the record's inputs are still there.
   void check_arguments(ValueChecks& checks) const;
   void finish(const Target& target, const at::RecordFunction& record);
+  FailedOp failure() const;
   void clear();
 
  private:

@@ -1,6 +1,7 @@
 #include "recorder.h"
 
 #include <cstring>
+#include "../names.h"
 
 #include "../gil.h"
 #include "../names.h"
@@ -134,18 +135,32 @@ void Recorder::report_full() {
   if (!on_full.is_none()) on_full();
 }
 
-Id Recorder::locate() {
+Id Recorder::locate(bool with_callers) {
   if (const int task = internals::running_backward(); task != -1) {
     Lock held = lock();
     if (task != this_thread().outer_backward) {
-      if (const auto found = passes_.find(task); found != passes_.end())
-        return tables_.tape.passes[found->second].site;
-      held.unlock();
-      return locate_backward(task);
+      const auto found = passes_.find(task);
+      if (found == passes_.end()) {
+        held.unlock();
+        return locate_backward(task);
+      }
+      // If the program has turned grad mode on, as a checkpoint does, its own code is running.
+      const Pass& pass = tables_.tape.passes[found->second];
+      if (pass.creates_graph || !c10::GradMode::is_enabled()) {
+        const Id of_pass = pass.site;
+        if (!with_callers) return of_pass;
+        // A hook of the program's may cut a gradient on purpose.
+        held.unlock();
+        WithGil gil;
+        const Id own = locator_.locate(StackFrame::current());
+        const bool is_in_hook = own != SiteLocator::kCompiling && sites()[own].near != kNoId &&
+                                sites()[own].inner == kNoId;
+        return is_in_hook ? own : of_pass;
+      }
     }
   }
   WithGil gil;
-  return locator_.locate(StackFrame::current());
+  return locator_.locate(StackFrame::current(), with_callers);
 }
 
 /// Every op of a backward pass is put down to the call that began it, which the calling thread is
@@ -188,7 +203,7 @@ bool Recorder::wants_checks(const Op& op) const {
 }
 
 void Recorder::start(const at::RecordFunction& record, PendingOp& pending) {
-  const Id site = locate();
+  const Id site = locate(one_of(record.name(), {"aten::detach", "aten::item"}));
   if (site == SiteLocator::kCompiling) return;
   {
     Lock held = lock();
@@ -212,9 +227,23 @@ void Recorder::start(const at::RecordFunction& record, PendingOp& pending) {
 }
 
 void Recorder::finish(const at::RecordFunction& record, PendingOp& pending) {
+  const bool wants_print = takes_fingerprints_ && pending.op().kind == OpKind::Compute &&
+                           !pending.op().grad_off && !record.outputs().empty() &&
+                           record.outputs()[0].isTensor() && !pending.is_in_transform();
+  const auto print = wants_print ? fingerprint_of(record.outputs()[0].toTensor()) : std::nullopt;
   const Lock held = lock();
   if (is_recording()) count_ops();
-  if (is_recording()) pending.finish({tables_, tracker_, this_thread()}, record);
+  if (!is_recording()) return;
+  if (record.outputs().empty() && std::uncaught_exceptions()) failed_op_ = pending.failure();
+  const Id number = tables_.tape.ops.size();
+  pending.finish({tables_, tracker_, this_thread()}, record);
+  if (print && number < tables_.tape.ops.size()) fingerprints_[number] = *print;
+}
+
+bool Recorder::results_differ(Id op, Id other) const {
+  const auto first = fingerprints_.find(op), second = fingerprints_.find(other);
+  return first != fingerprints_.end() && second != fingerprints_.end() &&
+         first->second.differs_from(second->second);
 }
 
 /// Needs the GIL.

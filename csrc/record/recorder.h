@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 
+#include "../values/fingerprint.h"
 #include "pending_op.h"
 #include "site_locator.h"
 
@@ -49,6 +50,12 @@ class Recorder {
   enum class Checking : uint8_t { Nothing, ExceptUpdates, Everything };
   void set_checking(Checking checking) { checking_ = checking; }
   const std::shared_ptr<ValueChecks>& checks() const { return checks_; }
+
+  /// From now on, take a fingerprint of each op's result. That waits for the device each time.
+  void take_fingerprints() { takes_fingerprints_ = true; }
+  // Hold `lock()` for these two.
+  bool results_differ(Id op, Id other) const;
+  const std::optional<FailedOp>& failed_op() const { return failed_op_; }
 
   // The life of a trace. `close` and `report_full` need the GIL.
   void begin_thread();
@@ -103,7 +110,7 @@ class Recorder {
   explicit Recorder(Options options);
   static void dispose(Recorder* recorder);
 
-  Id locate();
+  Id locate(bool with_callers = true);
   Id locate_backward(int task);
   bool wants_checks(const Op& op) const;
   FunctionRole role_of_function(const char* name);
@@ -129,6 +136,7 @@ class Recorder {
   std::atomic<bool> closed_ = false, truncated_ = false, has_on_full_;
   std::atomic<bool> missed_compiled_code_ = false, missed_transform_ = false, has_regions_ = false;
   std::atomic<Checking> checking_ = Checking::Nothing;
+  std::atomic<bool> takes_fingerprints_ = false;
   const std::shared_ptr<ValueChecks> checks_ = std::make_shared<ValueChecks>();
 
   // Guarded by the GIL.
@@ -143,7 +151,9 @@ class Recorder {
   TensorTracker tracker_{tables_};
   Operators operators_;
   ska::flat_hash_map<uint64_t, std::unique_ptr<RecordedThread>> threads_;
-  ska::flat_hash_map<int, Id> passes_;  // by the engine's number
+  ska::flat_hash_map<int, Id> passes_;                // by the engine's number
+  ska::flat_hash_map<Id, Fingerprint> fingerprints_;  // by op
+  std::optional<FailedOp> failed_op_;                 // the last
 };
 
 }  // namespace gradwalk::trace

@@ -142,7 +142,7 @@ StackFrame SiteLocator::users_frame_above(StackFrame frame) {
   return frame;
 }
 
-Id SiteLocator::locate(StackFrame frame) {
+Id SiteLocator::locate(StackFrame frame, bool with_callers) {
   Site site;
   StackFrame inner, via;
   // When a module is met for the first time, those around it are noted too: they may run no op.
@@ -163,6 +163,12 @@ Id SiteLocator::locate(StackFrame frame) {
     } else if (owner == Owner::User && site.user == kNoId) {
       site.user = frame_number(frame);
       if (site.near == kNoId) site.near = site.user;
+      StackFrame above = with_callers ? frame.caller() : StackFrame();
+      for (Id& caller : site.callers) {
+        if (!above || owner_of(above.code()) != Owner::User) break;
+        caller = frame_number(above);
+        above = above.caller();
+      }
     } else if (owner == Owner::Library && site.near == kNoId) {
       site.near = frame_number(frame);
     }

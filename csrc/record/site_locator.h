@@ -31,7 +31,7 @@ class SiteLocator {
 
   const Sites& sites() const { return sites_; }
   /// The site of the stack that ends in `frame`, which may be null.
-  Id locate(StackFrame frame);
+  Id locate(StackFrame frame, bool with_callers = false);
   /// For a frame in a library, the nearest one around it that is not in the same package.
   StackFrame outside_package(StackFrame frame);
   /// A site of another trace, as if it had been reached from the site `caller` of this one.

@@ -51,6 +51,22 @@ int set_data(PyObject* self, PyObject* value, void* closure) {
                  });
 }
 
+PyObject* empty_grad_listener = nullptr;
+
+PyObject* get_grad(PyObject* self, void* closure) {
+  PyObject* grad = grad_hook.original->get(self, closure);
+  if (grad != Py_None || !empty_grad_listener || std::strcmp(Py_TYPE(self)->tp_name, "Tensor") ||
+      listeners().empty()) {
+    return grad;
+  }
+  PyObject* listener = Py_NewRef(empty_grad_listener);
+  PyObject* answer = PyObject_CallOneArg(listener, self);
+  Py_DECREF(listener);
+  Py_XDECREF(answer);
+  if (!answer) Py_CLEAR(grad);  // as when a signal's handler has raised
+  return grad;
+}
+
 int set_grad(PyObject* self, PyObject* value, void* closure) {
   return observe(
       nothing, [&] { return grad_hook.original->set(self, value, closure); },
@@ -169,7 +185,10 @@ void install_tensor_hooks() {
   }
   if (PyGetSetDef* flag = hook_property(requires_grad_hook, "requires_grad"))
     flag->set = set_requires_grad;
-  if (PyGetSetDef* grad = hook_property(grad_hook, "grad")) grad->set = set_grad;
+  if (PyGetSetDef* grad = hook_property(grad_hook, "grad")) {
+    grad->get = get_grad;
+    grad->set = set_grad;
+  }
   constexpr int kKeywords = METH_VARARGS | METH_KEYWORDS;
   const auto method = internals::tensor_descriptor;
   hook_call(requires_grad_method_hook, method("requires_grad_"), kKeywords, call_requires_grad);
@@ -181,6 +200,10 @@ void install_tensor_hooks() {
   hook_call(dlpack_hooks[0], exporters[0], METH_O, call_to_dlpack_with_one);
   hook_call(dlpack_hooks[0], exporters[0], kKeywords, call_to_dlpack<0>);
   hook_call(dlpack_hooks[1], exporters[1], kKeywords, call_to_dlpack<1>);
+}
+
+void listen_to_empty_grads(py::object listener) {
+  Py_XSETREF(empty_grad_listener, listener.is_none() ? nullptr : listener.release().ptr());
 }
 
 void remove_tensor_hooks() {

@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <array>
 #include <vector>
 
 #include "tape.h"
@@ -37,10 +38,12 @@ struct Site {
   Id near = kNoId;   ///< the innermost frame that is not plumbing
   Id user = kNoId;   ///< the innermost frame in the user's code
   Id module = kNoId;
+  /// The user's frames that lie straight above `user`. Only for an op that may be a cut.
+  std::array<Id, 2> callers = {kNoId, kNoId};
 
   bool operator==(const Site& other) const {
     return inner == other.inner && via == other.via && near == other.near && user == other.user &&
-           module == other.module;
+           module == other.module && callers == other.callers;
   }
 };
 

@@ -7,6 +7,8 @@
 #include "../query/memory_bindings.cpp"
 #include "../query/non_finite_search.cpp"
 #include "../query/number_linker.cpp"
+#include "../query/op_search.cpp"
+#include "../query/recomputation.cpp"
 #include "../query/tensor_lookup.cpp"
 #include "../query/term_search.cpp"
 #include "../query/trace_query.cpp"

@@ -31,7 +31,10 @@ class Cuts:
         self._laters: dict[tuple[int, bool], Verdict] = {}
 
     def name(self, cut: Cut) -> Verdict:
-        return _for_the_caller(next(verdict for rule in self._rules if (verdict := rule(cut))))
+        verdict = _for_the_caller(next(verdict for rule in self._rules if (verdict := rule(cut))))
+        # A helper may be right to cut, and the call be the fault.
+        calls = ", and that".join(at(Site(place)) for place in verdict.site.callers)
+        return verdict.noting(f"Its function was called{calls}.") if calls else verdict
 
     def first(self, case: Case) -> Verdict | None:
         """The first cut on the input's best path, with notes on one beside it and on later ones."""

@@ -16,6 +16,7 @@ from gradwalk._causes.rules import (
     no_derivative,
     reached,
     stand_ins,
+    stop_gradients,
     torch_helpers,
     unknown,
     zeros,
@@ -64,6 +65,8 @@ CUT_RULES: Sequence[CutRule] = (
     left_torch.escapes,
     detached.rewrapped,
     no_derivative.detached_to_discrete,
+    stop_gradients.straight_through,
+    stop_gradients.baseline,
     detached.detached,
 )
 

@@ -53,6 +53,12 @@ def kind_of_error(error: BaseException | str) -> C.ObstacleKind | None:
     return next((kind for kind, texts in signs.items() if any(t in text for t in texts)), None)
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether the engine would not start, for want of a path."""
+    signs = ("appears to not have been used in the graph", "does not require grad")
+    return any(sign in str(error) for sign in signs)
+
+
 def of_error_alone(error: BaseException | str) -> Verdict:
     match kind_of_error(error):
         case C.ObstacleKind.MODIFIED:

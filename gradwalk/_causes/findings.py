@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gradwalk._causes.rules import stand_ins
-from gradwalk._causes.verdict import Verdict
+from gradwalk._causes.verdict import REACHED, Verdict
 from gradwalk._evidence import source
 from gradwalk._evidence.subjects import Identity
 from gradwalk._report.content import Content
@@ -17,6 +17,8 @@ from gradwalk._report.finding import (
     Detail,
     Finding,
     Group,
+    Place,
+    ignored,
     message_lines,
     names_of,
 )
@@ -114,7 +116,7 @@ class Draft:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._entries or self.failures)
+        return not (self._entries or self.failures or self.warnings)
 
     def note_on(self, identity: Identity, note: str) -> None:
         self.add(identity, self._entries[identity.name].verdict.noting(note))
@@ -149,7 +151,12 @@ class Draft:
         joined = stand_ins.with_outdated_optimizer([entry.verdict for entry in entries])
         entries = [e._replace(verdict=verdict) for e, verdict in zip(entries, joined, strict=True)]
         any_trainable = any(entry.verdict.cause is not Cause.FROZEN for entry in entries)
-        findings = [self._excused(_finding(entry), any_trainable) for entry in entries]
+        # If all are frozen, the last line to freeze any is the mistake, and the others are meant.
+        last = max((e.verdict for e in entries), key=lambda v: v.order, default=REACHED)
+        findings = [
+            self._excused(_finding(e), any_trainable or e.verdict.site.place != last.site.place)
+            for e in entries
+        ]
         failed_terms = [_finding(entry, "trains nothing") for entry in self._failed_terms]
         failed_terms = [self._unless_marked(finding) for finding in failed_terms]
         pairs = zip(findings + failed_terms, entries + self._failed_terms, strict=True)
@@ -171,8 +178,8 @@ class Draft:
         blamed = {place for g in groups for place in (g._detail.place, g._detail.root) if place}
         warnings = [
             warning
-            for warning in (self.warnings if any_trainable else ())
-            if not (warning.places and {warning.site.place, warning.root} & blamed)
+            for warning in (self.warnings if any_trainable or not entries else ())
+            if blamed.isdisjoint(_lines_of(warning))
         ]
         return Content(
             findings=tuple(findings),
@@ -205,22 +212,22 @@ class Draft:
     def _unless_marked(self, finding: Finding) -> Finding:
         if finding.ok or finding.status == "unknown" or not self._is_marked(finding._detail):
             return finding
-        return _ignored(finding)
+        return ignored(finding)
 
-    def _excused(self, finding: Finding, any_trainable: bool) -> Finding:
+    def _excused(self, finding: Finding, may_be_frozen: bool) -> Finding:
         finding = self._unless_marked(finding)
         if finding.ok or not self.is_audit:
             return finding
-        if finding._detail.untrained or (finding.cause is Cause.FROZEN and any_trainable):
+        if finding._detail.untrained or (finding.cause is Cause.FROZEN and may_be_frozen):
             return dataclasses.replace(finding, ok=True)
         if self.ignore and self.ignore.matches(names_of(finding)):
-            return _ignored(finding)
+            return ignored(finding)
         return finding
 
 
-def _ignored(finding: Finding) -> Finding:
-    detail = dataclasses.replace(finding._detail, ignored=True)
-    return dataclasses.replace(finding, ok=True, _detail=detail)
+def _lines_of(warning: Verdict) -> set[Place | None]:
+    is_cut = warning.passage or warning.places
+    return {warning.site.place, warning.root, *warning.same_fault} if is_cut else set()
 
 
 def _detail(verdict: Verdict, identity: Identity | None = None) -> Detail:

@@ -30,20 +30,26 @@ class TermFinder:
     def find(self, recording: Recording, applied: list[int]) -> list[Verdict]:
         """`applied` are the positions of the recording's inputs that an optimizer steps."""
         search = recording.query.search_terms(applied)
-        if search.may_hide_number:
-            self._looks += 1
-            if self._looks & (self._looks - 1) == 0:  # since it reads source files
-                recording.follow_numbers()
-                search = recording.query.search_terms(applied)
-        new: list[C.IdleTerm] = []
+        new = self._new(search, recording)
+        self._looks += search.may_hide_number
+        # This reads source files. A number may be the term, or show which cut is to blame for it.
+        if new or (search.may_hide_number and self._looks & (self._looks - 1) == 0):
+            seen = set(new)
+            recording.follow_numbers()
+            search = recording.query.search_terms(applied)
+            new = self._new(search, recording)
+            self._known.update(seen, new)
+        named = ((term, _cut_of(term, recording, search, applied)) for term in new.values())
+        return [_as_warning(verdict, term, recording) for term, verdict in named if verdict]
+
+    def _new(self, search: C.TermSearch, recording: Recording) -> dict[object, C.IdleTerm]:
+        new: dict[object, C.IdleTerm] = {}
         for term in search.terms:
             sites = map(recording.site, (term.made_at, term.added_at))
             key = tuple((site.place, site.library, site.module) for site in sites)
             if key not in self._known and len(new) < _MOST_NAMED_AT_ONCE:
-                self._known.add(key)
-                new.append(term)
-        named = ((term, _cut_of(term, recording, search, applied)) for term in new)
-        return [_as_warning(verdict, term, recording) for term, verdict in named if verdict]
+                new.setdefault(key, term)
+        return new
 
 
 def _cut_of(
@@ -62,7 +68,10 @@ def _cut_of(
     histories = recording.query.histories()
     own = [histories[index] for index in applied]
     # The cut that is nearest to the term is the one that leaves it with nothing at all.
-    history = max(own, key=lambda history: -1 if history.cut is None else history.cut)
+    by_cut = {history.cut: history for history in own if history.cut is not None}
+    nearest = [by_cut[cut] for cut in sorted(by_cut, reverse=True)[:_MOST_NAMED_AT_ONCE]] or own
+    # A way through an earlier backward pass, as of a saliency map, is the last to blame.
+    history = min(nearest, key=lambda each: _crosses_a_pass(each, recording))
     if history.cut is None or history.before_cut is None or any(h.gets_values for h in own):
         return None
     verdict = Cuts(CUT_RULES).at(recording, history.before_cut, history.other_cut)
@@ -75,7 +84,13 @@ def _cut_of(
         is_reference = verdict.cause is Cause.NO_GRAD and term.is_subtracted and is_whole_pass
         if is_reference or _is_shared(history.before_cut, recording, search):
             return None
-    return verdict
+    others = (recording.op(each.cut).site.place for each in nearest if each.cut is not None)
+    return dataclasses.replace(verdict, same_fault=frozenset(filter(None, others)))
+
+
+def _crosses_a_pass(history: C.InputHistory, recording: Recording) -> bool:
+    path = [] if history.before_cut is None else recording.path(history.before_cut)
+    return any(op.engine for op in path)
 
 
 def _is_shared(before_cut: int, recording: Recording, search: C.TermSearch) -> bool:

@@ -35,6 +35,8 @@ class Verdict:
     may_be_meant: bool = False  # so the fix ends with what to do if it is
     raises: bool = False  # backward does, or would
     so_far: bool = False  # later steps may refute it
+    same_fault: frozenset[Place] = frozenset()  # of a warning: a failure there explains it too
+    order: int = 0  # of `frozen`: when that happened
     has_later_cut: bool = False
     suits_caller: bool = False  # the fix needs no edit of the line, which may be a library's
     is_untrained: bool = False  # no optimizer holds it, so that a miss is no failure

@@ -1,5 +1,6 @@
 """The checks, a file for each. docs/architecture.md tells how to add one."""
 
+from gradwalk._checks.asked import Asked
 from gradwalk._checks.check import Check
 from gradwalk._checks.errors import Errors
 from gradwalk._checks.frozen_groups import FrozenGroups
@@ -8,11 +9,13 @@ from gradwalk._checks.idle_terms import IdleTerms
 from gradwalk._checks.kept_graphs import KeptGraphs
 from gradwalk._checks.non_finite import NonFinite
 from gradwalk._checks.outside import Outsiders
+from gradwalk._checks.partial_cuts import PartialCuts
 from gradwalk._checks.replicas import Replicas
 from gradwalk._checks.stage_edges import StageEdges
 from gradwalk._checks.stale_gradients import StaleGradients
 from gradwalk._checks.starved_experts import StarvedExperts
 from gradwalk._checks.update import Update
+from gradwalk._checks.verified import Verified
 
 #: They judge in this order. The first gives each weight a verdict, which later ones may overrule.
 CHECKS: tuple[type[Check], ...] = (
@@ -27,5 +30,8 @@ CHECKS: tuple[type[Check], ...] = (
     StarvedExperts,
     KeptGraphs,
     FrozenGroups,
+    PartialCuts,
+    Verified,
+    Asked,
     Outsiders,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -92,6 +93,18 @@ class Check:
         """For a watch. What is entered into `hooks` is undone when that is over."""
 
     # While the watch is awake.
+
+    def around_call(self, call: BackwardCall) -> Callable[[], Iterable[Sighting]] | None:
+        """For any call of the engine, be it no pass. What it returns is called if that succeeds."""
+        return None
+
+    def before_function(self, function: Any, arguments: tuple[Any, ...]) -> Iterable[Sighting]:
+        """Before the `apply` of an autograd.Function, and only in a watch that verifies."""
+        return ()
+
+    def on_empty_grad(self, tensor: Tensor) -> Iterable[Sighting]:
+        """The program has read the .grad of a tensor that is no Parameter, and found None."""
+        return ()
 
     def before_pass(self, running: Pass) -> None:
         pass

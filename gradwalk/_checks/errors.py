@@ -5,12 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import torch
+from torch.utils.checkpoint import CheckpointError
+
 from gradwalk._causes import failures
 from gradwalk._causes.findings import Draft
+from gradwalk._causes.rules import errors
+from gradwalk._causes.verdict import label, site_of
 from gradwalk._checks.check import Check, Loop, Pass
 from gradwalk._evidence import faults
 from gradwalk._evidence.arguments import find_endpoints
 from gradwalk._evidence.faults import Fault
+from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log
 from gradwalk._log.records import Alarm, Sighting
@@ -66,6 +72,7 @@ class Errors(Check):
     ) -> Iterator[Sighting]:
         kind = failures.kind_of_error(error)
         if kind is None:
+            yield from self._of_any_error(error)
             return
 
         def of_this_kind(listed: Sequence[Fault]) -> list[Fault]:
@@ -79,6 +86,23 @@ class Errors(Check):
         yield from (Raised(failure.verdict.stripped()) for failure in failures.of_faults(found))
         if not of_this_kind(found):
             yield Raised(failures.of_error_alone(error))
+
+    def _of_any_error(self, error: BaseException) -> Iterator[Sighting]:
+        """The tape knows which node was running. A cut, which the engine refuses, is no node's."""
+        is_nodes = isinstance(error, RuntimeError | NotImplementedError | TypeError | ValueError)
+        if not is_nodes or isinstance(error, torch.OutOfMemoryError) or failures.is_refusal(error):
+            return
+        recording = next(map(Recording, self.loop.recorders()), None)
+        op = recording.last_differentiated() if recording else None
+        if isinstance(error, CheckpointError):
+            parting = recording.partings()[-1:] if recording else []
+            verdict = (
+                errors.recomputed(*parting[0]) if parting else errors.recomputed_by_error(error, op)
+            )
+        else:
+            sources = recording.sources(op) if recording and op else []
+            verdict = errors.raised(error, label(op) if op else None, site_of(op), sources)
+        yield Raised(verdict.stripped())
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:

@@ -59,6 +59,12 @@ class IdleTerms(Check):
 
     def after_step(self, step: Step) -> Iterator[Sighting]:
         self._step = step.number
+        # A model that the pass has missed altogether may lie behind a term too.
+        for index, loss in enumerate(list(self._losses)) if not self._applied else ():
+            if not step.bound.keys() <= set(loss.weights) and not self.loop.log.is_predicted:
+                bound = self.loop.roster.binding(set(loss.weights)) | step.bound
+                recording = loss.recording.about([subject.value for subject in bound.values()])
+                self._losses[index] = loss._replace(recording=recording, weights=list(bound))
         self._applied.update(step.bound)
         yield from ()
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from gradwalk._causes.findings import Draft, Ignore
 from gradwalk._checks import CHECKS
+from gradwalk._checks.asked import Answer
 from gradwalk._checks.errors import Errors
 from gradwalk._log.log import Gap, Log, WeightLog
 from gradwalk._log.records import Sighting
@@ -74,6 +75,8 @@ def _scope(log: Log) -> str:
         return f"Watched {counted(log.idle_steps, 'optimizer step')} and no backward pass."
     if log.steps:
         return f"Watched {counted(log.steps, 'optimizer step')}."
+    if not log.passes and log.seen(Answer):
+        return "Watched the calls of autograd.grad."
     passes = "pass" if log.passes == 1 else "passes"
     return f"Watched {log.passes:,} backward {passes} and no optimizer step."
 

@@ -35,12 +35,14 @@ class _Keeper:
     owner: type | None  # of the object that has it as an attribute
     paths: list[str] = dataclasses.field(default_factory=list)
     tensors: list[Tensor] = dataclasses.field(default_factory=list)
+    slots: int = 0  # its tensors, with or without a graph
 
 
 @dataclasses.dataclass(frozen=True)
 class _Measure:
     graph: C.HeldGraph
     tensors: int
+    slots: int
     step: int
     is_spent: bool
     size: int  # in bytes, with the tensors themselves
@@ -108,12 +110,19 @@ class KeptGraphs(Check):
 
 
 def _keepers(stack: list[FrameType], models: Sequence[nn.Module]) -> dict[str, _Keeper]:
-    variables, keepers = Variables(stack), dict[str, _Keeper]()
+    hooks: dict[str, object] = {
+        f"(a hook on {name or type(module).__name__})": hook
+        for model in models
+        for name, module in model.named_modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    }
+    variables, keepers = Variables(stack, hooks), dict[str, _Keeper]()
 
     def add(path: str, tensor: Tensor, owner: type | None) -> None:
+        name = path.partition("[")[0]
+        keeper = keepers.setdefault(name, _Keeper(name, owner))
+        keeper.slots += 1
         if C.has_grad_fn(tensor):
-            name = path.partition("[")[0]
-            keeper = keepers.setdefault(name, _Keeper(name, owner))
             keeper.paths.append(path)
             keeper.tensors.append(tensor)
 
@@ -126,7 +135,7 @@ def _keepers(stack: list[FrameType], models: Sequence[nn.Module]) -> dict[str, _
                 add(f"{label}.{own}" + f"[{inner}]" * bool(inner), tensor, type(module))
     for path, tensor, owner in variables.paths:
         add(path, tensor, owner)
-    return keepers
+    return {name: keeper for name, keeper in keepers.items() if keeper.tensors}
 
 
 def _file_of(kind: type | None) -> str | None:
@@ -141,11 +150,12 @@ def _measure(keeper: _Keeper, step: int, stepped: list[Endpoint]) -> _Measure:
     plain = {id(t): t for t in keeper.tensors if not t.is_nested and t.layout == torch.strided}
     size = sum(tensor.numel() * tensor.element_size() for tensor in plain.values())
     is_spent = graph.is_spent or any(C.reach([*keeper.tensors], [*stepped], None)[0])
-    return _Measure(graph, len(keeper.tensors), step, is_spent, graph.bytes + size)
+    return _Measure(graph, len(keeper.tensors), keeper.slots, step, is_spent, graph.bytes + size)
 
 
 def _leaks(before: _Measure, now: _Measure) -> bool:
-    has_grown = now.graph.nodes > before.graph.nodes
+    is_filling_up = now.tensors > before.tensors and now.slots == before.slots  # a bounded set
+    has_grown = now.graph.nodes > before.graph.nodes and not is_filling_up
     return before.is_spent and has_grown and now.graph.oldest == before.graph.oldest
 
 

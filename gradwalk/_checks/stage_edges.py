@@ -17,7 +17,7 @@ from gradwalk._evidence.variables import Variables
 from gradwalk._frameworks import pipelining
 from gradwalk._log.log import Log
 from gradwalk._log.records import Grad, Sighting
-from gradwalk._torch import distributed, frames
+from gradwalk._torch import distributed, frames, objects
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +33,8 @@ class StageEdges(Check):
         world = distributed.world() if log.ranks > 1 and is_later_look(log.passes + 1) else None
         if not (world and recording and pipelining.passes_tensors(recording.recorder)):
             return
-        variables = Variables(frames.stack())
-        stages: list[object] = [
-            each for kind in pipelining.stage_classes() for each in variables.of_type(kind)
-        ]
+        variables, kinds = Variables(frames.stack()), pipelining.stage_classes()
+        stages = [each for each in variables.of_type(object) if objects.is_a(each, kinds)]
         indices = [vars(stage)["stage_index"] for stage in stages]
         log.stage = log.stage or (f"stage{min(indices)}" if indices else f"rank{world.rank}")
         received = [tensor for stage in stages for tensor in pipelining.received_by(stage)]

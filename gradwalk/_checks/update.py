@@ -297,7 +297,9 @@ def _why_still(weight: WeightLog, offers: list[Offered], others_move: bool) -> V
         return updates.WARMING_UP
     if record.is_half:
         is_proven = last.is_torchs and record.holding in (Holding.ITSELF, Holding.SHARE)
-        return updates.rounded_away(last.site, True) if is_proven else updates.MAY_BE_ROUNDED
+        if is_proven or others_move or not last.is_torchs:
+            return updates.rounded_away(last.site, True) if is_proven else updates.MAY_BE_ROUNDED
+        return updates.rounded_away(last.site, False)
     if any(offer.is_large for offer in offers):
         return updates.left_unchanged(last.site)
     return updates.TOO_SMALL if others_move else updates.rounded_away(last.site, False)

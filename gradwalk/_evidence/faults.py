@@ -39,6 +39,7 @@ class Fault:
     writes_weight: bool = False
     reuse: Reuse | None = None
     tensor_name: str | None = None
+    carried: Sequence[Op] = ()
 
 
 class TensorNames:
@@ -99,4 +100,5 @@ def _looked_up(fault: C.Fault, recording: Recording | None, name: str | None) ->
         if reuse
         else None,
         name,
+        list(map(recording.op, fault.carried)),
     )

@@ -111,8 +111,8 @@ class FiniteCheck:
 
 
 def dropped_loss(recorder: C.Recorder, has_died: bool) -> Origin | None:
-    """For a loss that was NaN and so had no backward pass, by the checks that have been read."""
-    if not recorder.checks().found() & Holds.NAN:
+    """For a loss that was not finite, and so had no backward pass. Read the checks first."""
+    if not recorder.checks().found() & (Holds.NAN | Holds.PLUS_INF):
         return None
     recording = Recording(recorder)
     found = recording.query.origin_of_dropped_loss(has_died)

@@ -7,7 +7,10 @@ equal value makes a link. See csrc/query/number_linker.h.
 from __future__ import annotations
 
 import ast
+import bisect
 import collections
+import functools
+import itertools
 from collections.abc import Iterator, Mapping
 
 from gradwalk._evidence import source
@@ -18,54 +21,105 @@ _PASS_ON = {"float", "int", "abs", "min", "max", "sum", "round", "pow", "list", 
 _LIBRARIES = {"math", "numpy", "np", "scipy", "statistics", "torch", "F"}
 _COLLECTS = ("append", "extend", "insert", "add")
 _METADATA = ("shape", "size", "ndim", "dtype")
+#: These bound the reading of one number, however long its function is.
+_MOST_MENTIONS, _MOST_NAMES = 32, 8
 
 
-def link(escapes: Mapping[int, C.Frame], entries: Mapping[int, C.Frame]) -> dict[int, list[int]]:
-    """For each frame at which Python data entered torch, those at which it had left."""
-    links = collections.defaultdict[int, list[int]](list)
-    by_file = collections.defaultdict[str, dict[int, C.Frame]](dict)
-    for number, frame in entries.items():
-        by_file[frame.code.co_filename][number] = frame
-    for number, escape in escapes.items():
-        if others := by_file.get(escape.code.co_filename):
-            for other in _Flow(escape, others).entries():
-                links[other].append(number)
-    return links
+class Reader:
+    """For one trace. `entries` are the frames at which its ops ran, by number."""
+
+    def __init__(self, entries: Mapping[int, C.Frame]) -> None:
+        self._by_line = collections.defaultdict[tuple[str, int], dict[int, C.Frame]](dict)
+        for number, frame in entries.items():
+            self._by_line[frame.code.co_filename, frame.line][number] = frame
+        self._functions: dict[ast.AST, _Function] = {}
+
+    def link(self, escapes: Mapping[int, C.Frame]) -> dict[int, list[int]]:
+        """For each frame at which Python data entered torch, those at which it had left."""
+        links = collections.defaultdict[int, list[int]](list)
+        for number, escape in escapes.items():
+            flow = self._flow(escape)
+            # With no source, all that are on the same line.
+            on_line = self._by_line.get((escape.code.co_filename, escape.line), {})
+            for entry in flow.entries() if flow else on_line:
+                links[entry].append(number)
+        return links
+
+    def is_followed(self, escape: C.Frame) -> bool:
+        """Whether the source shows all that becomes of the number: it goes into text or ops."""
+        flow = self._flow(escape)
+        return flow is not None and flow.is_whole and not any(map(flow.lets_go, flow.nodes))
+
+    def _flow(self, escape: C.Frame) -> _Flow | None:
+        if not (start := source.nodes_at(escape)):
+            return None
+        root = source.function_around(start[0])
+        if root not in self._functions:
+            function = self._functions[root] = _Function(root)
+            for line in function.lines:
+                for number, frame in self._by_line.get((escape.code.co_filename, line), {}).items():
+                    for node in source.nodes_at(frame):
+                        function.entries[node].append(number)
+        return _Flow(self._functions[root], start)
 
 
-def is_followed(escape: C.Frame, entries: Mapping[int, C.Frame]) -> bool:
-    """Whether the source shows all that becomes of the number: it goes into text, or into ops."""
-    flow = _Flow(escape, {n: f for n, f in entries.items() if f.code is escape.code})
-    return bool(flow.start) and not any(map(flow.lets_go, flow.nodes))
+class _Function:
+    def __init__(self, root: ast.AST) -> None:
+        nodes = sorted(source.nodes_in(root), key=_line)
+        self.root, self.lines = root, set(map(_line, nodes))
+        self.shared = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
+        self.entries = collections.defaultdict[ast.AST, list[int]](list)  # frames, by operation
+        self._named = [n for n in nodes if isinstance(n, ast.Name | ast.Attribute | ast.Subscript)]
+
+    @functools.cached_property
+    def mentions(self) -> dict[str, list[ast.AST]]:
+        """By line. A sum that goes on, as in `total = total + y`, is no news of `total`."""
+        found, sums = collections.defaultdict[str, list[ast.AST]](list), set()
+        for node in self._named:
+            match next(source.ancestors(node)):
+                case ast.Assign([target], ast.BinOp(left) as value) if target is node:
+                    is_sum = _name(left) == _name(node) and value not in self.entries
+                    sums |= {node, left} if is_sum else set()
+            if node not in sums:
+                found[_name(node)].append(node)
+        return found
 
 
 class _Flow:
-    """The names that one number may be in. `entries` are frames of its file at which ops ran."""
+    """The names that one number may be in, and the `nodes` that it may be part of."""
 
-    def __init__(self, escape: C.Frame, entries: Mapping[int, C.Frame]) -> None:
-        self.start = source.nodes_at(escape)
-        self.nodes = source.function_around(self.start[0]) if self.start else []
-        own = set(self.nodes)
-        lines = {getattr(node, "lineno", 0) for node in own} | {escape.line}
-        near = {number: frame for number, frame in entries.items() if frame.line in lines}
-        self._entries = {n: own.intersection(source.nodes_at(frame)) for n, frame in near.items()}
-        # The results of these are tensors, which the trace itself follows.
-        self._in_torch = set[ast.AST]().union(*self._entries.values()).difference(self.start)
+    def __init__(self, function: _Function, start: list[ast.AST]) -> None:
+        self._function, self.start, self.is_whole = function, start, True
         self._names: dict[str, int] = {}  # with the last line that puts the number there
-        for _ in self.nodes:  # until no name is new
-            found = {name: line for node in self.nodes for name, line in self._binds(node)}
-            if found == self._names:
+        self.nodes: dict[ast.AST, None] = dict.fromkeys(function.shared)
+        queue = list(start)
+        for node in queue:
+            for around in (node, *source.ancestors(node, up_to=function.root)):
+                self.nodes[around] = None
+                for name, line in list(self._binds(around)):
+                    queue += () if name in self._names else self._mentions(name, line)
+                    self._names[name] = max(line, self._names.get(name, 0))
+            if len(queue) > _MOST_MENTIONS * _MOST_NAMES:
+                self.is_whole = False
                 break
-            self._names = found
 
-    def entries(self) -> list[int]:
-        """With no source, all that are on the same line."""
-        return [
-            n for n, ops in self._entries.items() if not self.start or any(map(self._is_given, ops))
-        ]
+    def _mentions(self, name: str, line: int) -> list[ast.AST]:
+        """The next ones, going round as a loop does."""
+        every = self._function.mentions[name]
+        self.is_whole &= len(every) <= _MOST_MENTIONS
+        first = bisect.bisect_left(every, line, key=_line)
+        return [*every[first : first + _MOST_MENTIONS], *every[:first]][:_MOST_MENTIONS]
+
+    def _is_in_torch(self, node: ast.AST) -> bool:
+        """Its result is a tensor, which the trace itself follows."""
+        return node in self._function.entries and node not in self.start
+
+    def entries(self) -> set[int]:
+        entries = self._function.entries
+        return {n for op in self.nodes if op in entries and self._is_given(op) for n in entries[op]}
 
     def lets_go(self, node: ast.AST) -> bool:
-        match None if node in self._in_torch else node:
+        match None if self._is_in_torch(node) else node:
             case ast.Call(ast.Name("print")):
                 return False
             case ast.Call():
@@ -85,14 +139,14 @@ class _Flow:
                 pairs = list(zip(targets, values, strict=False))
             case ast.Assign(targets, value):
                 pairs = [(target, value) for target in targets]
-            case ast.AugAssign(target, _, value) if node not in self._in_torch:
+            case ast.AugAssign(target, _, value) if not self._is_in_torch(node):
                 pairs = [(target, value)]
             case ast.AnnAssign(target, _, ast.expr() as value) | ast.NamedExpr(target, value):
                 pairs = [(target, value)]
             case ast.For(target, value) | ast.comprehension(target, value):
                 pairs = [(target, value)]
             case ast.Call(ast.Attribute(target, method), [*_, value]) if method in _COLLECTS:
-                pairs = [] if node in self._in_torch else [(target, value)]
+                pairs = [] if self._is_in_torch(node) else [(target, value)]
             case _:
                 return
         for target, value in pairs:
@@ -104,7 +158,7 @@ class _Flow:
         return any(map(self._holds, ast.iter_child_nodes(operation)))
 
     def _holds(self, node: ast.AST) -> bool:
-        if node in self.start or node in self._in_torch:
+        if node in self.start or self._is_in_torch(node):
             return node in self.start
         match node:
             case ast.JoinedStr():
@@ -122,13 +176,18 @@ class _Flow:
     def _is_overwritten(self, use: ast.expr) -> bool:
         """By a plain assignment between the number's and this use, which is sure to have run."""
         name, around = _name(use), set(source.ancestors(use))
-        return any(
-            isinstance(node, ast.Assign)
-            and name in map(_name, node.targets)
-            and self._names[name] < node.lineno < use.lineno
-            and next(source.ancestors(node)) in around
-            for node in self.nodes
-        )
+        every = self._function.mentions[name]
+        first = bisect.bisect_right(every, self._names[name], key=_line)
+        for mention in every[first : first + _MOST_MENTIONS]:
+            statement, block = itertools.islice(source.ancestors(mention), 2)
+            is_target = isinstance(statement, ast.Assign) and mention in statement.targets
+            if is_target and _line(mention) < use.lineno and block in around:
+                return True
+        return False
+
+
+def _line(node: ast.AST) -> int:
+    return getattr(node, "lineno", 0)
 
 
 def _name(node: ast.AST) -> str:

@@ -59,9 +59,12 @@ def _nodes_on(place: Place) -> list[ast.AST]:
 
 def _children(parent: ast.AST) -> list[ast.AST]:
     """Each learns its `parent`."""
-    children = [node for node in ast.iter_child_nodes(parent) if node._fields or node._attributes]
-    for node in children:
-        vars(node)["parent"] = parent
+    if "children" not in vars(parent):
+        nodes = (node for node in ast.iter_child_nodes(parent) if node._fields or node._attributes)
+        vars(parent)["children"] = list(nodes)
+        for node in vars(parent)["children"]:
+            vars(node)["parent"] = parent
+    children: list[ast.AST] = vars(parent)["children"]
     return children
 
 
@@ -99,17 +102,20 @@ def _positions(code: object) -> list[tuple[int | None, ...]]:
     return list(getattr(code, "co_positions", list)())
 
 
-def ancestors(node: ast.AST) -> Iterator[ast.AST]:
+def ancestors(node: ast.AST, up_to: ast.AST | None = None) -> Iterator[ast.AST]:
     """For a node that `nodes_at` has led to."""
-    while "parent" in vars(node):
+    while "parent" in vars(node) and node is not up_to:
         yield (node := vars(node)["parent"])
 
 
-def function_around(node: ast.AST) -> list[ast.AST]:
-    """The nodes of the function or module that has this one, without its inner functions."""
-    nodes: list[ast.AST] = [
-        next(each for each in ancestors(node) if isinstance(each, (*_FUNCTIONS, ast.Module)))
-    ]
+def function_around(node: ast.AST) -> ast.AST:
+    """Or else the module."""
+    return next(each for each in ancestors(node) if isinstance(each, (*_FUNCTIONS, ast.Module)))
+
+
+def nodes_in(function: ast.AST) -> list[ast.AST]:
+    """Without its inner functions."""
+    nodes = [function]
     for each in nodes:
         nodes += (n for n in _children(each) if not isinstance(n, _FUNCTIONS))
     return nodes

@@ -99,7 +99,22 @@ def parameters_of(model: nn.Module, prefix: str = "") -> list[Subject]:
             add(wrapped, _sharded(members.pop(wrapped)))
     for name, member in members.items():
         add(name, _sharded(member))
-    return _unsharded(_untied(subjects))
+    untied = _untied(subjects)
+    owners = (
+        dict(model.named_modules(prefix=prefix[:-1], remove_duplicate=False))
+        if len(untied) < len(subjects)
+        else {}
+    )
+
+    def home(name: str) -> object:
+        path, _, last = name.rpartition(".")
+        return owners.get(path, path), last
+
+    for subject in untied:  # a module that two paths lead to is not tied
+        same = [alias for alias in subject.aliases if home(alias) == home(subject.name)]
+        subject.aliases = [alias for alias in subject.aliases if alias not in same]
+        subject.spellings += same
+    return _unsharded(untied)
 
 
 def _sharded(member: Sharded) -> Subject:

@@ -31,6 +31,7 @@ class Site(NamedTuple):
     module: str | None = None
     package: str = ""  # if the nearest line is in an installed library
     decorates: str = ""  # the function's name, if the nearest line is a decorator of grad mode
+    callers: tuple[Place, ...] = ()  # the user's lines that led straight to a cut's `place`
 
     def called(self, function: str, file: str = "") -> bool:
         return any(code.co_name == function and file in code.co_filename for code in self.plumbing)
@@ -108,7 +109,11 @@ class Recording:
 
     def follow_numbers(self) -> None:
         """Search again, now also through numbers that left torch. This reads source files."""
-        self.query.follow_numbers(numbers.link(self._frames(True), self._frames(False)))
+        self.query.follow_numbers(self._reader.link(self._frames(True)))
+
+    @functools.cached_property
+    def _reader(self) -> numbers.Reader:
+        return numbers.Reader(self._frames(False))
 
     def _frames(self, of_escapes: bool) -> dict[int, C.Frame]:
         return {number: self.query.frame(number) for number in self.query.frames(of_escapes)}
@@ -137,6 +142,34 @@ class Recording:
     def op_of(self, node: C.NodeInfo) -> Op | None:
         op = self.query.op_of_node(node)
         return None if op is None else self._op(op)
+
+    def ops_named(self, *names: str) -> list[Op]:
+        """The last at each site, of those through which a gradient goes from the outputs."""
+        return list(map(self._op, self.query.ops_named(names)))
+
+    def sources(self, op: Op) -> list[Op]:
+        """What made each of its tensor arguments, in order."""
+        return list(map(self._op, self.query.sources(op.number)))
+
+    def readers(self, op: Op) -> list[Op]:
+        """The ops that read one of its results, and feed the outputs."""
+        return list(map(self._op, self.query.readers(op.number)))
+
+    def failed_op(self) -> tuple[str, Site, list[Op]] | None:
+        """The name, the site and the sources of the last op that raised."""
+        if (failed := self.query.failed_op()) is None:
+            return None
+        return f"{failed[0]}()", self.site(failed[1]), list(map(self._op, failed[2]))
+
+    def last_differentiated(self) -> Op | None:
+        """The op of the forward pass whose backward the engine ran last."""
+        if (found := self.query.last_differentiated()) is None:
+            return None
+        return self.forward_op(self._op(found)) or self._op(found)
+
+    def partings(self) -> list[tuple[Op, Op, bool]]:
+        """The first ops at which the two runs of each checkpoint differ; True if only in value."""
+        return [(self._op(a), self._op(b), in_value) for a, b, in_value in self.query.partings()]
 
     def path(self, value: int) -> list[Op]:
         """The first ops on the best path from a value to the outputs."""
@@ -193,6 +226,7 @@ class Recording:
                 None if running is None else type(running).__name__,
                 frames.package_of(frame.code.co_filename) if frame and is_library else "",
                 frame.code.co_name if frame and frames.is_at_decorator(frame.code) else "",
+                tuple(filter(None, map(self.place, site.callers))),
             )
         return self._sites[number]
 
@@ -224,10 +258,10 @@ class TraceEvidence(Recording):
         entry, frame = self.query.last_number_entry(), escape.site.instruction
         if entry is None or entry < escape.number:
             return False
+        if escape.name == "pickle":  # the bytes go wherever the file does
+            return True
         if frame is not None and frame not in self._followed:
-            self._followed[frame] = numbers.is_followed(
-                self.query.frame(frame), self._frames(False)
-            )
+            self._followed[frame] = self._reader.is_followed(self.query.frame(frame))
         return frame is None or not self._followed[frame]
 
     def first_use_of(self, other: Endpoint) -> Op | None:

@@ -16,9 +16,12 @@ class Block:
     """Call `session.begin` first, and `finish` last."""
 
     def __init__(self, options: Options, listener: Listener | None, shares_trace: bool) -> None:
-        finder, schedule = Everywhere(has_bystanders=True), Schedule(options.steps)
+        finder, schedule = (
+            Everywhere(has_bystanders=True),
+            Schedule(options.steps, options.all_cuts, options.verify),
+        )
         self.session = Session(finder, schedule, listener, shares_trace)
-        self._ignore = options.ignore
+        self._options = options
 
     @property
     def has_fault(self) -> bool:
@@ -41,6 +44,6 @@ class Block:
         if excuses_caught and error is None:
             log.forget_error(Raised)
         # A fault in judging would end a whole run of pytest, or hide a cell's error.
-        content = session.guard(judgement.of_loop, log, self._ignore)
-        missing = judgement.gaps_of(log)
-        return content or Content((), "parameter", missing=tuple(missing)), self.crash
+        content = session.guard(judgement.of_loop, log, self._options.ignore)
+        content = content or Content((), "parameter", missing=tuple(judgement.gaps_of(log)))
+        return self._options.applied_to(content), self.crash

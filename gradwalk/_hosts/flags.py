@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
 
-from gradwalk._hosts.options import Options
+from gradwalk._hosts.options import SWITCHES, Options
 from gradwalk._report.errors import CannotRun
+from gradwalk._report.finding import Cause
 
 DEFAULT_STEPS = 3
 
@@ -40,6 +42,32 @@ def add_for_watching(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="exit with 1 if there are findings, or else with 2 if the report is not complete",
     )
+    add_extras(parser.add_argument, "--")
+
+
+def add_extras(add: Callable[..., object], prefix: str) -> None:
+    """For argparse and for pytest."""
+    switches = {
+        "all-cuts": "warn of every cut between a trained parameter and the loss",
+        "verify": "compare custom backwards and recomputations with their forward pass",
+        "verbose": "show the notes of a clean run, and which weights are frozen or tied",
+    }
+    for name, words in switches.items():
+        add(prefix + name, action="store_true", help=words)
+    add(
+        f"{prefix}ignore-cause",
+        action="append",
+        default=[],
+        type=_cause,
+        metavar="CAUSE",
+        help="leave out the findings and warnings that have this cause; may be repeated",
+    )
+
+
+def _cause(text: str) -> str:
+    if text not in list(Cause):
+        raise argparse.ArgumentTypeError(f"{text!r} is no cause. Choose from {', '.join(Cause)}")
+    return text
 
 
 def steps(text: str) -> int | None:
@@ -65,4 +93,5 @@ def prepare_files(given: argparse.Namespace) -> None:
 def options_of(given: argparse.Namespace) -> Options:
     # The paths are made absolute, since the program may change folder.
     json, html = (path and os.path.abspath(path) for path in (given.json, given.html))
-    return Options(given.steps, given.ignore, json, html, given.strict, given.fail_on_warnings)
+    more = {name: getattr(given, name) for name in (*SWITCHES, "ignore_cause")}
+    return Options(given.steps, given.ignore, json, html, **more)

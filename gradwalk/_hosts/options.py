@@ -8,6 +8,8 @@ import enum
 from gradwalk._report.content import Content
 from gradwalk._report.finding import Cause
 
+SWITCHES = ("strict", "fail_on_warnings", "all_cuts", "verify", "verbose")
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -17,11 +19,20 @@ class Options:
     html: str | None
     strict: bool
     fail_on_warnings: bool
+    all_cuts: bool = False
+    verify: bool = False
+    verbose: bool = False
+    ignore_cause: list[str] = dataclasses.field(default_factory=list)
 
     def as_flags(self) -> list[str]:
         flags = [f"--steps={self.steps or 'all'}", *(f"--ignore={each}" for each in self.ignore)]
         flags += [f"--{name}={path}" for name in ("json", "html") if (path := getattr(self, name))]
-        return flags + ["--strict"] * self.strict + ["--fail-on-warnings"] * self.fail_on_warnings
+        flags += [f"--ignore-cause={cause}" for cause in self.ignore_cause]
+        return flags + [f"--{name.replace('_', '-')}" for name in SWITCHES if getattr(self, name)]
+
+    def applied_to(self, content: Content) -> Content:
+        content = content.ignoring(self.ignore_cause)
+        return dataclasses.replace(content, shows_inventory=self.verbose)
 
     def exit_code(self, content: Content) -> int:
         if (self.strict and content.groups) or (self.fail_on_warnings and content.warnings):

@@ -71,6 +71,13 @@ class Gap(enum.Enum):
     NEW_WEIGHTS = enum.auto()  # they came too often to be watched each time
 
 
+class Extras(NamedTuple):
+    """The checks that run only on request."""
+
+    all_cuts: bool = False
+    verify: bool = False
+
+
 @dataclasses.dataclass
 class Log:
     # What kind of log it is.
@@ -78,6 +85,7 @@ class Log:
     watches_all: bool = False  # every step
     is_model_given: bool = False
     has_bystanders: bool = False  # models may belong to other tests or cells
+    extras: Extras = Extras()  # noqa: RUF009
     ranks: int = 1
     stage: str = ""  # the name of this rank's part of a pipeline
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from gradwalk._report.finding import Cause, Finding, Group
+from gradwalk._report.finding import Cause, Finding, Group, ignored
 from gradwalk._report.memory import Memory
 from gradwalk._report.names import Folder, amount, counted
 
@@ -15,8 +16,6 @@ NOTHING_AUDITED = (
     "backward(), inside the watched block or program."
 )
 
-#: Why a parameter without a gradient is no failure: as a label, and in a sentence.
-_EXCUSES = {"frozen": "frozen", "ignored": "ignored", "unheld": "in no optimizer"}
 #: With more loss terms than this, each gets a row, and not a column.
 _LISTED_TERMS = 8
 
@@ -42,6 +41,9 @@ class Content:
     missing: tuple[str, ...] = ()  # what was not seen, and how to get it seen
     memory: Memory | None = None
     have_moved: bool = False  # all the weights that get a gradient were seen to
+    shows_inventory: bool = dataclasses.field(
+        default=True, compare=False
+    )  # of frozen and tied ones
 
     @property
     def ok(self) -> bool:
@@ -68,6 +70,15 @@ class Content:
 
     def lacking(self, *missing: str) -> Content:
         return dataclasses.replace(self, missing=(*missing, *self.missing))
+
+    def ignoring(self, causes: Collection[str]) -> Content:
+        dropped = {id(f) for group in self.groups if group.cause in causes for f in group.findings}
+        return dataclasses.replace(
+            self,
+            findings=tuple(ignored(f) if id(f) in dropped else f for f in self.findings),
+            groups=tuple(group for group in self.groups if group.cause not in causes),
+            warnings=tuple(group for group in self.warnings if group.cause not in causes),
+        )
 
     def listed(self, findings: tuple[Finding, ...] | list[Finding]) -> str:
         """Folded names, with how much they come to."""
@@ -96,11 +107,6 @@ class Content:
     def headline(self) -> str:
         first, *rest = self.headline_parts
         return " ".join([first if not rest or first in self.missing else f"{first}.", *rest])
-
-    @property
-    def has_remarks(self) -> bool:
-        """Whether it says more than its headline and scope do. Ties are not worth a remark."""
-        return sum(label != "tied" for label, _ in self.remarks()) > bool(self.scope)
 
     def _failures(self) -> str:
         raising = [group for group in self.groups if group._detail.raises]
@@ -136,17 +142,19 @@ class Content:
         return " and ".join(clauses) + (reasons if len(self.findings) != 1 else "")
 
     def _all_clear(self) -> str:
-        total = counted(len(self.findings), self.noun)
-        reached = sum(finding.status == "reachable" for finding in self.findings)
-        verb, moves = ("gets", " and moves") if reached == 1 else ("get", " and move")
-        outcome = f"{verb} a gradient{moves * self.have_moved}"
-        if len(self.findings) == reached == 1:
-            return f"{self.findings[0].name} {outcome}"
-        if reached == len(self.findings):
-            return f"All {total} {outcome}"
-        labels = dict.fromkeys(_excuse(f) for f in self.findings if f.status != "reachable")
-        rest = " or ".join(_EXCUSES[label] for label in labels if label)
-        return f"{reached:,} of {total} {outcome}, and the rest are {rest}"
+        """What is frozen, or in no optimizer, is not counted: it would read like a failure."""
+        labels = collections.Counter(map(_excuse, self.findings))
+        reached, skipped = labels[""], labels["ignored"]
+        outcome = "gets a gradient" if reached == 1 else "get a gradient"
+        outcome += (" and moves" if reached == 1 else " and move") * self.have_moved
+        noun = self.noun if reached == len(self.findings) else f"trained {self.noun}"
+        if not reached:
+            result = "Nothing fails"
+        elif reached == 1:
+            result = f"{next(f.name for f in self.findings if not _excuse(f))} {outcome}"
+        else:
+            result = f"All {counted(reached, noun)} {outcome}"
+        return f"{result} ({skipped:,} ignored)" if skipped else result
 
     def remarks(self) -> list[tuple[str, str]]:
         """What is worth knowing but is no failure, as (label, text)."""
@@ -160,8 +168,9 @@ class Content:
                 reason = [f"{detail.reason}{made} {finding.fix}"] if finding.cause else []
                 for note in (*reason, *detail.notes):
                     noted.setdefault(note, []).append(finding)
-        rows = [(label, self.listed(them)) for label, them in sorted(excused.items())]
-        if tied := [f for f in self.findings if f._detail.aliases]:
+        inventory = sorted(excused.items()) if self.shows_inventory else []
+        rows = [(label, self.listed(them)) for label, them in inventory]
+        if tied := [f for f in self.findings if f._detail.aliases and self.shows_inventory]:
             ties = [" = ".join((f.name, *f._detail.aliases[:2])) for f in tied[:2]]
             more = [f"and {len(tied) - 2:,} more"] if len(tied) > 2 else []
             rows.append(("tied", "; ".join(ties + more)))

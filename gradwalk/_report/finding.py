@@ -60,6 +60,9 @@ class Cause(str, enum.Enum):
     NO_UPDATE = "no-update"
     RANKS_DIVERGED = "ranks-diverged"
     STALE_GRADIENT = "stale-gradient"
+    AUTOGRAD_ERROR = "autograd-error"
+    RECOMPUTED_DIFFERENTLY = "recomputed-differently"
+    WRONG_GRADIENT = "wrong-gradient"
 
     def __str__(self) -> str:
         return self.value
@@ -165,6 +168,11 @@ def names_of(finding: Finding) -> tuple[str, ...]:
 def with_note(finding: Finding, note: str) -> Finding:
     detail = dataclasses.replace(finding._detail, notes=(*finding._detail.notes, note))
     return dataclasses.replace(finding, message=f"{finding.message}\n{note}", _detail=detail)
+
+
+def ignored(finding: Finding) -> Finding:
+    detail = dataclasses.replace(finding._detail, ignored=True)
+    return dataclasses.replace(finding, ok=True, _detail=detail)
 
 
 def renamed(finding: Finding, name: str) -> Finding:

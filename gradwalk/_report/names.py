@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import collections
 import itertools
+import re
 from collections.abc import Iterable, Sequence
+
+#: Not one inside a key, as in `weights['0.bias']`.
+_DOT = re.compile(r"\.(?![^[\]]*\])")
 
 
 class Folder:
@@ -21,7 +25,7 @@ class Folder:
             modules, number = self._modules, -1
             self._lineages[name] = [
                 number := modules.setdefault((number, part), len(modules))
-                for part in name.split(".")
+                for part in _DOT.split(name)
             ]
         return self._lineages[name]
 
@@ -37,10 +41,12 @@ class Folder:
             """A module stands for its parameters if all of them are meant."""
             lineage = enumerate(self._lineage(name), 1)
             depth = next((depth for depth, n in lineage if sizes[n] == self._sizes[n]), None)
-            return tuple(name.split(".", depth or -1)[:depth])
+            return tuple(_DOT.split(name, depth or 0)[:depth])
 
         whole = map(outermost, names)
         paths = list(dict.fromkeys(whole))
+        if all(len(path) == 1 and path[0].isdigit() for path in paths):  # of an nn.Sequential
+            return [f"layer{'s' * (len(paths) > 1)} {ranges(int(path[0]) for path in paths)}"]
         for position in reversed(range(max(map(len, paths)))):
             paths = _merge(paths, position, numbers=True)
         for position in reversed(range(1, max(map(len, paths)))):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
+import re
+import shlex
 import textwrap
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -88,6 +91,20 @@ def _group(content: Content, group: Group, title: tuple[str, str]) -> Iterator[L
         yield from _field(label, content.listed(group.findings), "bold")
     if group.fix:
         yield from _field("fix", group.fix, "bold green")
+    if group.findings and (line := detail.library or detail.place) and "-packages" in line.file:
+        folded = content.folder.fold([finding.name for finding in group.findings], always=True)
+        if flags := _ignoring(folded, content, group):
+            yield from _field("if meant", flags, "bold")
+
+
+def _ignoring(folded: list[str], content: Content, group: Group) -> str:
+    """The flags that excuse this group, if a few do so and excuse nothing else."""
+    names = {finding.name for finding in group.findings}
+    stems = (re.sub(r"\{.*?\}", "*", name) for name in folded)
+    patterns = [each if fnmatch.filter(names, each) else f"{each}.*" for each in stems]
+    every = [finding.name for finding in content.findings]
+    matched = {name for each in patterns[:4] for name in fnmatch.filter(every, each)}
+    return " ".join(f"--ignore {shlex.quote(each)}" for each in patterns) * (matched == names)
 
 
 def _terms(content: Content) -> Iterator[Line]:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwalk._causes import failures
 from gradwalk._causes.decide import Diagnosis
 from gradwalk._causes.findings import Draft
-from gradwalk._causes.verdict import Verdict
+from gradwalk._causes.rules import errors, non_finite
+from gradwalk._causes.verdict import Verdict, label, site_of
 from gradwalk._checks import judgement
 from gradwalk._checks.check import Loop
+from gradwalk._evidence import finite, source
 from gradwalk._evidence.arguments import Endpoint, find_endpoints
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.subjects import Subject, parameters_of
+from gradwalk._evidence.trace import Recording, Site
 from gradwalk._evidence.variables import Variables
 from gradwalk._extension.load import C
 from gradwalk._frameworks import ddp
@@ -27,11 +32,13 @@ from gradwalk._session.finders import Finder, Scene
 from gradwalk._session.passes import PastPass
 from gradwalk._session.prediction import explained
 from gradwalk._torch import frames
-from gradwalk._torch.modules import is_module
 from gradwalk._torch.patches import BackwardCall
 from gradwalk._weights.weight import Weight
 
-_ENGINE_ERRORS = ("appears to not have been used in the graph", "does not require grad")
+#: torch raises RuntimeError for all, so only these words tell autograd's from a kernel's.
+_FORWARD_ERRORS = re.compile(
+    "leaf Variable|[Ii]nference tensor|is a view and|view was created|grad can be implicitly"
+)
 _TOO_LATE = "This happened after the watched steps. To get the line, run again with --steps all."
 
 
@@ -39,12 +46,14 @@ def of_engine_error(
     error: BaseException, call: BackwardCall, loop: Loop, finder: Finder
 ) -> Content | None:
     """Call where the engine raised: what catches the error later may reword it, or drop it."""
-    if not any(text in str(error) for text in _ENGINE_ERRORS):
+    if not failures.is_refusal(error):
         return None
     variables, outputs = Variables(frames.stack()), find_endpoints(call.outputs)
     recorder = next(iter(loop.recorders()), None)
     # torch stops at the first output without grad, whatever the others reach.
     outputs = [o for o in outputs if isinstance(o, Tensor) and not o.requires_grad] or outputs
+    if recorder and (spoilt := _dropped_loss(recorder, loop)):
+        return spoilt
     if inputs := find_endpoints(call.inputs):
         content = explained(
             outputs, _named(inputs, variables), recorder, whole=True, honours_comments=False
@@ -66,6 +75,37 @@ def of_engine_error(
     if content.ok:
         return None
     return content.noting(_TOO_LATE) if recorder is None else content
+
+
+def _dropped_loss(recorder: C.Recorder, loop: Loop) -> Content | None:
+    """A guard may have put a constant in the place of a loss that was not finite."""
+    loop.batch.add(recorder.checks())
+    loop.read(0)
+    if origin := finite.dropped_loss(recorder, has_died=True):
+        [failure] = failures.of_origins([origin], [])
+        return Draft(failures=[non_finite.in_dropped_loss(failure.verdict)]).finish()
+    return None
+
+
+def outside_engine(error: BaseException, loop: Loop) -> Content | None:
+    """For what autograd raises in an op of the forward pass, or before it starts the engine."""
+    raised = next((each for each in _chain(error) if _FORWARD_ERRORS.search(str(each))), None)
+    stack = list(traceback.walk_tb(raised.__traceback__))[::-1] if raised else []
+    if raised is None or not stack:
+        return None
+    recorder, innermost = next(iter(loop.recorders()), None), stack[0][0]
+    outputs = frames.variables(innermost).get("out")
+    if recorder and innermost.f_globals.get("__name__") == "torch.autograd" and outputs is not None:
+        recording, [facts] = Recording(recorder), C.GraphQuery([]).facts([outputs], None)
+        op = recording.op_of(facts.maker) if facts.maker else None
+        verdict = errors.raised(raised, label(op) if op else None, site_of(op), [])
+    elif recorder and (failed := Recording(recorder).failed_op()):
+        verdict = errors.raised(raised, *failed)
+    else:
+        users = frames.users_first(frame for frame, _ in stack)[0]
+        lines = (source.place_at(f.f_code.co_filename, line) for f, line in stack if f in users)
+        verdict = errors.raised(raised, None, Site(next(lines, None)), [])
+    return Draft(failures=[verdict]).finish()
 
 
 def of_ddp_error(error: BaseException, loop: Loop, last_pass: PastPass | None) -> Content | None:
@@ -94,16 +134,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _named(inputs: list[Endpoint], variables: Variables) -> list[Subject]:
-    names = dict(variables.names)
-    for module in variables.of_type(nn.Module):
-        for parameter in (
-            parameters_of(module, f"{names[id(module)]}.")
-            if id(module) in names and is_module(module)
-            else ()
-        ):
-            # A parameter's own name says more than that of a list which holds it.
-            if "[" in names.get(id(parameter.value), "["):
-                names[id(parameter.value)] = parameter.name
+    names = variables.all_names()
     return [
         Subject.of(names.get(id(x), f"inputs[{i}]"), x, id(x) in names)
         for i, x in enumerate(inputs)

@@ -23,6 +23,12 @@ class Guard:
 
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
         self._on_fault, self._process, self._lock = on_fault, os.getpid(), threading.RLock()
+        self._depth = 0
+
+    @property
+    def is_nested(self) -> bool:
+        """For a hook: whether another is running below it."""
+        return self._depth > 1
 
     @uncompiled
     def __call__(self, action: Callable[..., Any], *args: Any) -> Any:
@@ -32,6 +38,7 @@ class Guard:
 
     def _run(self, action: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         with self._lock, torch._C.DisableTorchFunction():
+            self._depth += 1
             try:
                 return action(*args)
             except Exception as error:
@@ -39,6 +46,8 @@ class Guard:
                     raise
                 self._on_fault(error)
                 return None
+            finally:
+                self._depth -= 1
 
 
 def _is_from_signal_handler(error: Exception) -> bool:

@@ -102,6 +102,20 @@ class PassObserver:
                 case = Case(evidence, index, facts=delivered[index]) if is_suspect else None
                 suspect = zeros.suspect(case) if case else None
                 arrivals[weight] = Arrival(REACHED, grad, suspect and suspect.stripped())
+        if probe and self._was_read() and {a.grad for a in arrivals.values()} == {Grad.ZEROS}:
+            return self._with_endings(arrivals, probe) if not earlier else arrivals
+        return arrivals
+
+    def _with_endings(
+        self, arrivals: dict[Weight, Arrival], probe: C.EdgeProbe
+    ) -> dict[Weight, Arrival]:
+        """Nothing but zeros has arrived anywhere, as behind a softmax that is saturated."""
+        evidence = self.running.evidence
+        for index, ending in enumerate(probe.endings(evidence.graph, evidence.inputs)):
+            arrival = arrivals.get(weight := self._weights[index])
+            if arrival and ending.node and not arrival.suspect:
+                suspect = zeros.ended_at(ending.node, Case(evidence, index).op_of(ending.node))
+                arrivals[weight] = arrival._replace(suspect=suspect.stripped())
         return arrivals
 
     def _verdicts(

@@ -7,7 +7,7 @@ import collections
 from torch.optim import Optimizer
 
 from gradwalk._evidence import optimizers
-from gradwalk._log.log import Log, WeightLog
+from gradwalk._log.log import Extras, Log, WeightLog
 from gradwalk._log.records import Outcome, Role, StepRecord
 from gradwalk._report.finding import Cause
 from gradwalk._weights.roster import Roster
@@ -23,10 +23,10 @@ MAX_WAKES = 100
 
 
 class Schedule:
-    """The first `steps` steps of each weight, or with None all of them."""
+    """The first `steps` steps of each weight, or with None all of them; and what to add."""
 
-    def __init__(self, steps: int | None) -> None:
-        self.steps, self.wakes = steps, 0
+    def __init__(self, steps: int | None, all_cuts: bool = False, verify: bool = False) -> None:
+        self.steps, self.extras, self.wakes = steps, Extras(all_cuts, verify), 0
         self.passes_at_wake = 0
         self._watched = collections.Counter[Holder]()  # steps since the watch last woke
         self._awaited: dict[Holder, None] = {}

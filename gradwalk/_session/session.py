@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwalk._checks import CHECKS, errors
@@ -65,7 +66,8 @@ class Session:
         listener: Listener | None = None,
         shares_trace: bool = True,
     ) -> None:
-        self.log, self.phase = Log(watches_all=schedule.steps is None), Phase.NEW
+        self.log = Log(watches_all=schedule.steps is None, extras=schedule.extras)
+        self.phase = Phase.NEW
         self.guard = Guard(self._on_fault)
         self._finder, self._schedule, self._listener = finder, schedule, listener or Listener()
         self._shares_trace = shares_trace
@@ -85,6 +87,9 @@ class Session:
         hook(patches.around_backward(guarded(self._before_engine)))
         hook(patches.around_steps(guarded(self._before_step), guarded(self._after_step)))
         hook(patches.after_new_group(self.notice))
+        hook(patches.after_empty_grad(guarded(self._on_empty_grad)))
+        if self.log.extras.verify:
+            hook(patches.before_functions(guarded(self._before_function)))
         for check in self._checks:
             check.begin(self._hooks)
 
@@ -156,9 +161,10 @@ class Session:
 
     def _conclude(self, error: BaseException | None, has_died: bool) -> None:
         if error is not None and self.log.crash is None:
-            self.log.crash = crash.of_ddp_error(
-                error, self.loop, self._watching.last_pass if self._watching else None
-            )
+            last_pass = self._watching.last_pass if self._watching else None
+            self.log.crash = crash.of_ddp_error(error, self.loop, last_pass)
+            if not self.log.seen(errors.Raised):
+                self.log.crash = self.log.crash or crash.outside_engine(error, self.loop)
         if self._watching:
             self._tell(lambda check: check.at_rest())
         self._tell(lambda check: check.at_end(has_died))
@@ -192,11 +198,14 @@ class Session:
 
     # Backward passes.
 
-    def _before_engine(self, call: BackwardCall) -> Ending:
+    def _before_engine(self, call: BackwardCall) -> Ending | None:
+        if self.guard.is_nested:  # a check has run it
+            return None
         self._listener.on_pass()
-        watching, foreseen, observer = self._watching, [], None
+        watching, foreseen, observer, endings = self._watching, [], None, []
         if watching:
             foreseen, observer = errors.foresee(call, self.loop), watching.before_pass(call)
+            endings = [ending for check in self._checks if (ending := check.around_call(call))]
         elif self._is_looking and call.fills_grad:
             self._is_looking = False
             self._look(call.outputs)
@@ -204,6 +213,8 @@ class Session:
         def after_engine(error: BaseException | None) -> None:
             if error is None and (self.log.crash or errors.Raised in self.log.sightings):
                 self.log.forget_error(errors.Raised)  # the program has caught it, and gone on
+            for ending in endings if error is None else ():
+                self.log.see(self._step, *ending())
             if watching and observer:
                 holder = watching.after_pass(observer, error)
                 self._rest_if_done(holder)
@@ -227,6 +238,14 @@ class Session:
         return self._finder.owns_thread() or any(
             r in C.traces_of_thread() for r in self._recorders()
         )
+
+    def _on_empty_grad(self, tensor: Tensor) -> None:
+        if self._watching:
+            self._tell(lambda check: check.on_empty_grad(tensor))
+
+    def _before_function(self, function: Any, arguments: tuple[Any, ...]) -> None:
+        if self._watching and not patches.in_backward() and self._is_ours():
+            self._tell(lambda check: check.before_function(function, arguments))
 
     # Optimizers.
 

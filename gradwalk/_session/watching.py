@@ -85,6 +85,8 @@ class Watching:
         if not self._trace.has_begun:
             self._trace.__enter__()
         self._trace.recorder.join()
+        if self._log.extras.verify:
+            self._trace.recorder.take_fingerprints()
         return self._trace.recorder
 
     # Backward passes.
@@ -273,3 +275,4 @@ class Watching:
             if is_long and self.is_between_steps and log.steps > DEFAULT_STEPS:
                 self._earlier_recorder = recorder
                 self._trace.restart()
+                self._follow_this_thread()

@@ -142,3 +142,12 @@ def calling_line() -> tuple[str, int]:
     while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _GRADWALK)):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def is_called_by_user(through: tuple[str, ...]) -> bool:
+    """Whether nothing but gradwalk and these modules lie between this call and the user's code."""
+    for frame in stack():
+        name = frame.f_globals.get("__name__")
+        if not (frame.f_code.co_filename.startswith(_GRADWALK) or str(name).startswith(through)):
+            return bool(users_first([frame])[0])
+    return False

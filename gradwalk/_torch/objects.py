@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+import gc
 import itertools
 import types
 from typing import Any
@@ -34,3 +36,15 @@ def items(value: Any) -> list[tuple[str | int, object]]:
 def attributes(value: object) -> list[tuple[str, object]]:
     own = {} if is_a(value, _WITHOUT_STATE) else C.attributes_of(value)
     return [(name, member) for name, member in items(own) if isinstance(name, str)]
+
+
+def bound_into(value: Any) -> list[tuple[str, object]]:
+    """The attributes of a method's object, the arguments of a partial, or a closure's variables."""
+    if type(value) is types.MethodType:
+        return [(f"__self__.{name}", member) for name, member in attributes(value.__self__)]
+    if type(value) is functools.partial:
+        return [("args", value.args), ("keywords", value.keywords)]
+    if type(value) is not types.FunctionType:
+        return []
+    cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+    return [(name, cell.cell_contents) for name, cell in cells if gc.get_referents(cell)]

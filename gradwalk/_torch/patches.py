@@ -28,7 +28,7 @@ from gradwalk._torch import frames, regions
 from gradwalk._torch.compiler import never_compile, uncompiled
 from gradwalk._torch.imports import after_import
 from gradwalk._torch.modules import child, named_parameters
-from gradwalk._torch.wrapping import AfterCalls, Shared, wrapped
+from gradwalk._torch.wrapping import AfterCalls, Listeners, Shared, wrapped
 
 # While a trace is open.
 
@@ -240,7 +240,6 @@ Ending: TypeAlias = Callable[[BaseException | None], None]
 #: Is called before a backward pass. What it returns is called afterwards, with the error if any.
 BackwardListener: TypeAlias = Callable[[BackwardCall], Ending | None]
 
-_backward_listeners: list[BackwardListener] = []
 _ENGINE_ARGUMENTS = (
     "tensors",
     "grad_tensors",
@@ -263,7 +262,7 @@ def _before_engine(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Endi
         given.get("tensors", ()), given.get("inputs", ()), bool(given.get("accumulate_grad"))
     )
     # Not over a copy: a listener may add another, which should hear of this very pass.
-    endings = [ending for listener in _backward_listeners if (ending := listener(call))]
+    endings = [ending for listener in around_backward.listeners if (ending := listener(call))]
 
     def after_engine(error: BaseException | None) -> None:
         for ending in endings:
@@ -272,30 +271,47 @@ def _before_engine(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Endi
     return after_engine
 
 
-@contextlib.contextmanager
-def _engine_heard() -> Iterator[None]:
+def _hook_engine() -> contextlib.AbstractContextManager[None]:
     never_compile(*(c for c in _before_engine.__wrapped__.__code__.co_consts if inspect.iscode(c)))  # type: ignore[attr-defined]
-    C.listen_to_engine(_before_engine)
+    return _listening(C.listen_to_engine, _before_engine)
+
+
+@contextlib.contextmanager
+def _listening(listen: Callable[[Any], None], listener: object) -> Iterator[None]:
+    listen(listener)
     try:
         yield
     finally:
-        C.listen_to_engine(None)
+        listen(None)
 
 
-_engine = Shared(_engine_heard)
+def _hook_grads() -> contextlib.AbstractContextManager[None]:
+    return _listening(C.listen_to_empty_grads, after_empty_grad.tell)
 
 
 @contextlib.contextmanager
-def around_backward(listener: BackwardListener) -> Iterator[None]:
-    """For each backward pass that is not part of another, on any thread."""
-    with _engine:
-        _backward_listeners.append(listener)
-        try:
-            yield
-        finally:
-            _backward_listeners.remove(listener)
+def _hook_functions() -> Iterator[None]:
+    function = torch.autograd.Function
+    original = inspect.getattr_static(function, "apply")
+
+    def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and not torch.compiler.is_dynamo_compiling():
+            before_functions.tell(kind, args)
+        return original.__get__(None, kind)(*args, **kwargs)
+
+    function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        function.apply = original  # type: ignore[method-assign]
 
 
+#: For each backward pass that is not part of another, on any thread; see BackwardListener.
+around_backward = Listeners(_hook_engine)
+#: With the tensor; see csrc/record/tensor_hooks.h.
+after_empty_grad = Listeners(_hook_grads)
+#: With the class of an autograd.Function, and the arguments of its `apply`.
+before_functions = Listeners(_hook_functions)
 #: When an optimizer is given parameters: as it is made, or later.
 after_new_group = AfterCalls(Optimizer, "add_param_group")
 #: When DDP is asked for a block in which it averages no gradients.

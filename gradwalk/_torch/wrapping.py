@@ -87,35 +87,42 @@ class Shared:
                 self._undo.close()
 
 
-class AfterCalls:
-    """Tells listeners of each call of a method, and gives them its `self`.
+class Listeners:
+    """Call it with a listener, for a `with` block. The patch is in place while there is one."""
+
+    def __init__(self, patch: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        self.listeners: list[Callable[..., Any]] = []
+        self._patch = Shared(patch)
+
+    @contextlib.contextmanager
+    def __call__(self, listener: Callable[..., Any]) -> Iterator[None]:
+        with self._patch:
+            self.listeners.append(listener)
+            try:
+                yield
+            finally:
+                self.listeners.remove(listener)
+
+    @uncompiled
+    def tell(self, *news: object) -> None:
+        for listener in list(self.listeners):
+            listener(*news)
+
+
+class AfterCalls(Listeners):
+    """Tells of each call of a method, and gives its `self`.
 
     Unlike `wrapped`, it puts no frame under the method, which would move the line of a warning.
     """
 
     def __init__(self, owner: type, name: str) -> None:
-        self._owner, self._name = owner, name
-        self._listeners: list[Callable[[Any], None]] = []
-        self._patch = Shared(self._patched)
+        super().__init__(functools.partial(self._patched, owner, name))
 
     @contextlib.contextmanager
-    def __call__(self, listener: Callable[[Any], None]) -> Iterator[None]:
-        with self._patch:
-            self._listeners.append(listener)
-            try:
-                yield
-            finally:
-                self._listeners.remove(listener)
-
-    @contextlib.contextmanager
-    def _patched(self) -> Iterator[None]:
-        original = getattr(self._owner, self._name)
-        ours = functools.partial(C.call_then, original, uncompiled(self._tell))
-        setattr(self._owner, self._name, C.as_method(functools.update_wrapper(ours, original)))
+    def _patched(self, owner: type, name: str) -> Iterator[None]:
+        original = getattr(owner, name)
+        ours = functools.partial(C.call_then, original, self.tell)
+        setattr(owner, name, C.as_method(functools.update_wrapper(ours, original)))
         yield
-        if getattr(self._owner, self._name) is ours:  # else it stays inside another's patch
-            setattr(self._owner, self._name, original)
-
-    def _tell(self, instance: object) -> None:
-        for listener in list(self._listeners):
-            listener(instance)
+        if getattr(owner, name) is ours:  # else it stays inside another's patch
+            setattr(owner, name, original)

@@ -626,7 +626,7 @@ def features_pickled(layer, x):
     return other()(pickle.loads(sent)["h"])
 
 
-@program("dead-end")
+@program("undetermined")
 def result_saved_and_other_data_loaded(layer, x):
     log, data = io.BytesIO(), io.BytesIO()
     torch.save(x, data)

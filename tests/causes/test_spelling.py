@@ -115,6 +115,7 @@ class Respell(ast.NodeTransformer):
     def __init__(self, tree):
         nodes = list(ast.walk(tree))
         stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        stored -= {"forward", "backward"}
         kept = {getattr(n, key, None) for n in nodes for key in ("arg", "name", "asname", "attr")}
         shared = (n.names for n in nodes if isinstance(n, ast.Global | ast.Nonlocal))
         old = sorted(name for name in stored.difference(kept, *shared) if name.islower())

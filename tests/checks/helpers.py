@@ -5,16 +5,17 @@ import torch
 from torch import nn
 
 from gradwalk import Report
+from gradwalk._checks import judgement
 from gradwalk._session.finders import Everywhere
 from gradwalk._watch import Watch
 
 
-def watched(program, steps=3, raises=None):
+def watched(program, steps=3, raises=None, **extras):
     """The report on a function, whose models and optimizers are found as `gradwalk run` does.
 
     The engine is the oracle: the program must raise exactly if `raises` gives part of the error.
     """
-    watch, error = Watch(Everywhere(), steps), ""
+    watch, error = Watch(Everywhere(), steps, **extras), ""
     with contextlib.suppress(RuntimeError), watch:
         try:
             program()
@@ -23,6 +24,8 @@ def watched(program, steps=3, raises=None):
             raise
     assert (raises in error) if raises else not error, error
     report = watch.report
+    if error and not report.groups and (crash := judgement.of_crash(watch._log)):
+        report = Report(crash)
     assert not any("fault of its own" in note for note in report._content.missing), report
     assert Report.from_json(report.to_json()) == report
     return report

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from gradwalk._log.log import Extras
 from tests.checks.helpers import is_clean, line_of, watched
 from tests.hosts.support import reported
 from tests.labels import assert_as_labelled, label
@@ -28,14 +29,15 @@ def clamp_passes_a_gradient_at_its_bound():
 def report_on(path, program, is_fixed=False):
     steps = None if "--steps all" in label(path, "options") else 3
     raises = None if is_fixed else label(path, "raises") or ERRORS.get(path.parent.name)
-    return watched(program, steps, raises)
+    extras = {key: key.replace("_", "-") in label(path, "options") for key in Extras._fields}
+    return watched(program, steps, raises, **extras)
 
 
 def check(path, report):
     kind, text = path.parent.name, path.read_text()
     shown_as = "warning" if kind in ("leak", "term") else "failure"
     [group] = assert_as_labelled(path, report, CAUSES.get(kind, "kept-graph"), shown_as)
-    assert (*report.groups, *report.warnings) == (group,) and report.complete
+    assert (*report.groups, *report.warnings) == (group,) and report.complete, report
     for mark, role in (("victim", "saved"), ("freed", "freed")):
         assert f"# <- {mark}" not in text or f"# <- {mark}" in line_of(group.places[role]), report
     assert str(group.cause) in str(report) and str(group.cause) in report.to_html()

@@ -20,6 +20,7 @@ def carried(model, optimizer, fixed):
         state = model(state.detach() if fixed else state)  # <- cause <- saved <- reused
         state.sum().backward()  # <- freed
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def outside_the_loop(model, optimizer, fixed):
@@ -28,6 +29,7 @@ def outside_the_loop(model, optimizer, fixed):
         loss = (model(X) if fixed else features).square().sum()  # <- reused
         loss.backward()  # <- freed
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def two_losses(model, optimizer, fixed):
@@ -143,6 +145,7 @@ def test_a_state_that_is_first_carried_late(steps, monkeypatch):
             state = model(state.detach() if step < 8 else state)  # <- cause <- saved
             state.sum().backward()  # <- freed
             optimizer.step()
+            optimizer.zero_grad()
 
     group = the_group(watched(program, steps, ERROR), "freed-graph")
     assert (group.line is not None) == (steps is None) and "etach" in group.fix

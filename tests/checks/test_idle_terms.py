@@ -201,6 +201,7 @@ def test_a_probe_with_an_optimizer_of_its_own():
             (y.square().mean() + probe(y.detach()).mean()).backward()
             for optimizer in optimizers:
                 optimizer.step()
+                optimizer.zero_grad()
 
     assert is_clean(watched(program))
 
@@ -227,6 +228,7 @@ def test_a_term_that_is_switched_on_late_and_stepped_with_a_closure():
 
         for step in range(8):  # noqa: B007
             optimizer.step(closure)
+            optimizer.zero_grad()
 
     assert the_warning(watched(program, None), "detached").step == 7
 

@@ -190,6 +190,7 @@ def test_retain_graph_does_not_mend_a_carried_state(fixed):
             state = cell(torch.ones(5, 3), state.detach() if fixed else state)  # <- saved
             state.sum().backward(retain_graph=not fixed)
             optimizer.step()  # <- cause
+            optimizer.zero_grad()
 
     report = watched(program, raises=None if fixed else ERROR)
     assert (
@@ -209,6 +210,7 @@ def test_a_write_that_begins_late(steps, monkeypatch):
             late = model(torch.ones(3)).sum()  # <- saved
             model(torch.ones(3)).sum().backward()
             optimizer.step()  # <- cause
+            optimizer.zero_grad()
             if step == 8:
                 late.backward()
 

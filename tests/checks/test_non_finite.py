@@ -191,6 +191,7 @@ def test_a_loss_that_gets_no_backward_pass(guard):
                 raise RuntimeError("between you and me, the loss is NaN")
             loss.backward()
             optimizer.step()
+            optimizer.zero_grad()
 
     group = the_group(
         watched(program, raises=None if guard == "skips" else "between"), "non-finite"
@@ -220,6 +221,7 @@ def test_gradients_that_are_cleaned_before_the_step_and_metrics_are_no_finding()
             (y + root_of_zero(model[2].bias)).sum().backward()
             model[2].bias.grad.nan_to_num_(1.0)
             optimizer.step()
+            optimizer.zero_grad()
         assert gradwalk.audit(model, lambda: (model(torch.ones(3)), metric.detach())).ok
 
     assert is_clean(watched(program))
@@ -232,6 +234,7 @@ def test_weights_that_the_optimizer_spoils():
         for row in range(3):
             model(torch.tensor(row)).sum().backward()
             optimizer.step()  # <- cause
+            optimizer.zero_grad()
 
     assert "eps" in the_group(watched(program), "non-finite").fix
 

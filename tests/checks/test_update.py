@@ -158,7 +158,7 @@ SCHEDULES = {
 FAULTS = ("detach", "left out", "cleared", "rate of 0", "not copied back", "restored", "tiny rate")
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 99),
     kind=st.sampled_from(sorted(OPTIMIZERS)),
@@ -203,4 +203,7 @@ def test_the_weights_before_and_after_are_the_oracle(
     still = {name for name, p in model.named_parameters() if torch.equal(p, first[name])}
     failed = {finding.name for finding in report.findings if not finding.ok}
     assert failed <= still, report
-    assert report.ok == (not still), report
+    # Nothing tells whether an unknown optimizer is adding up updates of 16 bits in its state.
+    is_excused = kind == "sign" and dtype == torch.bfloat16 and "not moved so far" in str(report)
+    assert report.ok == (not still) or is_excused, report
+    assert not (still and "and move" in str(report).partition("\n")[0])

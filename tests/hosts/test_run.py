@@ -141,3 +141,18 @@ def test_under_torchrun_there_is_one_report(find_unused):
     assert result.stderr.count("gradwalk: ") == 1 and "spare.weight, spare.bias" in result.stderr
     assert ("Expected to have finished reduction" in result.stderr) == (not find_unused)
     assert (result.returncode == 0) == bool(find_unused)
+
+
+def test_a_clean_run_is_one_line_unless_it_is_verbose(loop):
+    path = loop("train(cut=False, wrap=lambda net: [net, net.body.requires_grad_(False)][0])")
+    [line] = run(path).stderr.splitlines()
+    assert line.startswith("gradwalk: All 2 trained parameters get a gradient and move")
+    assert "frozen   body" in run("--verbose", path).stderr
+
+
+def test_a_cause_can_be_ignored(loop):
+    path = loop("train()")
+    assert run("--strict", "--ignore-cause=unused", path).returncode == 1
+    assert run("--strict", "--ignore-cause=detached", path).returncode == 0
+    refused = run("--ignore-cause=detach", path)
+    assert refused.returncode == 2 and "--ignore-cause" in refused.stderr

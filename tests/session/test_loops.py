@@ -84,7 +84,7 @@ def test_frozen_parameters_are_listed_and_a_group_of_them_is_a_warning():
         for report in (w.report, audited):
             assert (
                 report.ok
-                and "the rest are frozen" in str(report)
+                and "All 2 trained parameters" in str(report)
                 and "meant to," not in str(report)
             )
             assert [(g.cause, "base.weight" in g.message) for g in report.warnings] == [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradwalk._causes.rules.in_place import HOW_TO_GET_LINES
+from gradwalk._causes.rules.in_place import HOW_TO_GET_LINES, carried_from
 from gradwalk._causes.verdict import Verdict, label, node_label, places, site_of
 from gradwalk._evidence.faults import Fault, Reuse
 from gradwalk._report.finding import Cause
@@ -14,6 +14,10 @@ _COMPUTED_ONCE = (
     ".detach() on it. If it should learn, move {} into the loop, or into forward() or the "
     "closure, so that it runs before each backward()."
 )
+_IN_CONSTRUCTOR = (
+    "If it should learn, keep the Parameter itself as an attribute, and compute this from it in "
+    "forward(). If it is meant as a constant, put .detach() on it."
+)
 
 
 def freed(fault: Fault) -> Verdict:
@@ -22,6 +26,8 @@ def freed(fault: Fault) -> Verdict:
     if reuse is None:
         return without_history(name)
     variant, reason, fix = _told_apart(reuse)
+    if variant == "carried" and len({op.site.nearest for op in fault.carried}) > 1:
+        fix += f" Do so for all that is carried over: what is made{carried_from(fault)}."
     involved = places(saved=site_of(fault.op), freed=reuse.earlier_pass, reused=site_of(reuse.used))
     cause, site = Cause.FREED_GRAPH, site_of(reuse.made)
     return Verdict(cause, reason, fix, site, name, "unknown", variant, places=involved, raises=True)
@@ -30,7 +36,9 @@ def freed(fault: Fault) -> Verdict:
 def _told_apart(reuse: Reuse) -> tuple[str, str, str]:
     facts = reuse.facts
     it, line = ("The result of this line", "this line") if reuse.made else _UNSEEN
-    once = _COMPUTED_ONCE.format(line)
+    made = site_of(reuse.made).nearest
+    is_in_constructor = made is not None and made.function.endswith("__init__")
+    once = _IN_CONSTRUCTOR if is_in_constructor else _COMPUTED_ONCE.format(line)
     gone = "An earlier backward pass has freed the graph behind it."
     if not reuse.earlier_pass.called("backward") and not facts.weights_changed:
         return (

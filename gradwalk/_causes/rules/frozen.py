@@ -61,7 +61,8 @@ def _frozen_here(case: Case, op: Op) -> Verdict:
         )
         fix = "Call module.requires_grad_(True), which reaches the module's parameters."
     variant = "turned-off" if flagged is None else "flag-on-module"
-    return Verdict(Cause.FROZEN, reason, fix, op.site, "requires_grad_()", variant=variant)
+    name = "requires_grad_()"
+    return Verdict(Cause.FROZEN, reason, fix, op.site, name, variant=variant, order=op.number)
 
 
 def _made_from_frozen(op: Op) -> Verdict:

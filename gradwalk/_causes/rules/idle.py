@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 from torch import nn
 
 from gradwalk._causes.cuts import Cuts
@@ -10,7 +12,7 @@ from gradwalk._causes.verdict import Verdict, label
 from gradwalk._evidence.case import Case
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
-from gradwalk._report.finding import Cause
+from gradwalk._report.finding import Cause, Place
 
 
 def dead_end(case: Case, cuts: Cuts) -> Verdict | None:
@@ -87,7 +89,18 @@ def unused(case: Case, cuts: Cuts) -> Verdict:
             "Check that the code which uses it runs, inside the trace, and uses this very "
             "tensor. If it is not needed, remove or freeze it."
         )
-    return _minding_escape(case, Verdict(Cause.UNUSED, reason, fix, variant=variant), escape)
+    verdict = Verdict(Cause.UNUSED, reason, fix, variant=variant, notes=_owner(case))
+    return _minding_escape(case, verdict, escape)
+
+
+def _owner(case: Case) -> tuple[str, ...]:
+    """The innermost module around it whose forward is not torch's."""
+    for module in reversed(case.home.lineage) if case.home else ():
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        if code and not type(module).__module__.startswith("torch."):
+            place = Place(code.co_filename, code.co_firstlineno)
+            return (f"It is part of {type(module).__name__}, whose forward is at {place}.",)
+    return ()
 
 
 def _is_bypassed_by_attention(case: Case) -> bool:

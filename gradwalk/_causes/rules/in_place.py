@@ -39,8 +39,8 @@ def modified(fault: Fault) -> Verdict:
     if reuse and reuse.made and (reuse.facts.made_again or reuse.facts.used_before):
         reason += " That op belongs to an earlier step, whose graph retain_graph=True has kept."
         fix = (
-            f"Detach the tensor that is made{at(reuse.made.site)} when each step ends, and drop "
-            "retain_graph=True."
+            f"Detach what is made{carried_from(fault) or at(reuse.made.site)} when each step ends, "
+            "and drop retain_graph=True."
         )
         if not reuse.facts.made_again:
             fix = (
@@ -51,6 +51,11 @@ def modified(fault: Fault) -> Verdict:
         return _raises(reason, fix, write, saver, "carried", saved)
     variant, fix = _fix(fault, write, saver, writing)
     return _raises(reason, fix, write, saver, variant, saved)
+
+
+def carried_from(fault: Fault) -> str:
+    """The lines that make each of the tensors which a step takes over from the last."""
+    return ", and".join(dict.fromkeys(at(op.site) for op in fault.carried if op.site.nearest))
 
 
 HOW_TO_GET_LINES = (

@@ -114,6 +114,14 @@ def collective(cut: Cut) -> Verdict | None:
     return dataclasses.replace(verdict, suits_caller=True)
 
 
+def collective_in_place(op: Op) -> Verdict:
+    reason = (
+        f"The loss is computed from the result of {_collective(op)}. Autograd takes the tensor for "
+        "unchanged, so the other ranks' part of the gradient is lost."
+    )
+    return Verdict(Cause.NON_DIFFERENTIABLE, reason, _fix_for_collective(op), op.site, label(op))
+
+
 def _collective(op: Op) -> str:
     name = f"{op.site.plumbing[-1].co_name}()" if op.site.plumbing else label(op)
     return f"a collective, {name}, which autograd does not follow"

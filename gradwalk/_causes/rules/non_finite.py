@@ -143,6 +143,13 @@ def _in_forward(origin: Origin, op: Op) -> Verdict:
         reason = f"{name} gives memory that nothing has written, and that holds {made}."
         fix = "Fill all of it before it is used, or make it with zeros()."
         return _verdict(reason, fix, op.site, name)
+    if re.fullmatch(_FILLS, _plain(op.name)) and origin.made & Holds.NAN and origin.use:
+        reason = (
+            "This line computes with NaN that was filled in on purpose. A mask that comes later is "
+            "too late, since 0 times NaN is NaN."
+        )
+        fix = "Take the NaN out before this line, with nan_to_num(), or select with the mask first."
+        return _verdict(reason, fix, origin.use.site, label(origin.use), places(masked=op.site))
     if re.fullmatch(_FILLS, _plain(op.name)):
         reason = f"{name} writes {made} here, and no later op leaves those places out."
         fix = "Fill with a finite number, such as -1e4, or keep those places out of the loss."

@@ -7,6 +7,7 @@ import dataclasses
 from gradwalk._causes.cuts import Cuts
 from gradwalk._causes.verdict import REACHED, Verdict, label, node_label, site_of
 from gradwalk._evidence.case import Arrival, Case
+from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
 from gradwalk._report.finding import Cause
 
@@ -27,7 +28,10 @@ def non_leaf(case: Case, cuts: Cuts) -> Verdict | None:
         return None
     if getattr(case.subject.value, "retains_grad", True):
         return None
-    made = case.op_of(node)
+    return not_retained(node, case.op_of(node))
+
+
+def not_retained(node: C.NodeInfo, made: Op | None) -> Verdict:
     maker = label(made) if made else node_label(node.name)
     reason = f"It is the result of {maker}, not a leaf, so .backward() leaves its .grad as None."
     fix = "Call .retain_grad() on it before backward, or ask torch.autograd.grad for it."

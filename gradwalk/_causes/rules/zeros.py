@@ -154,6 +154,10 @@ def always(name: str, op: Op | None) -> Verdict:
     return _zeros(reason, fix, variant, name, op)
 
 
+def ended_at(node: C.NodeInfo, op: Op | None) -> Verdict:
+    return _on_this_batch(node, label(op) if op else node_label(node.name), op, False)
+
+
 def _on_this_batch(node: C.NodeInfo, name: str, op: Op | None, has_zero_factor: bool) -> Verdict:
     if node.role == C.FunctionRole.COMPILED:
         reason = f"The backward of {name} got a gradient, and returned only zeros for it."

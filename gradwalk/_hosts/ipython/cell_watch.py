@@ -22,7 +22,7 @@ _SECONDS_BEFORE_PREVIEW = 5.0
 
 class CellWatch(Listener):
     def __init__(self, shell: Any, options: Options) -> None:
-        self._block, self._ignore = Block(options, self, shares_trace=True), options.ignore
+        self._block, self._options = Block(options, self, shares_trace=True), options
         self.session = self._block.session
         self._shell = shell
         self._preview: Any = None  # IPython's handle on it
@@ -39,7 +39,7 @@ class CellWatch(Listener):
             return
         self._wait *= 2
         self._next_look = time.monotonic() + self._wait
-        content = judgement.of_loop(log, self._ignore)
+        content = self._options.applied_to(judgement.of_loop(log, self._options.ignore))
         if content.groups or content.warnings:
             self._preview = display(Report(with_cell_names(content, self._shell)), display_id=True)
 

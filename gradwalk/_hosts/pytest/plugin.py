@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import pytest
 
+from gradwalk._hosts import flags
+
 _MARKER = (
     "gradwalk(enabled=True, ignore=(), steps=3, strict=False, fail_on_warnings=False): "
     "how --gradwalk watches this test"
@@ -38,6 +40,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="also fail a test that trains, if its report is not complete",
     )
     add("--gradwalk-fail-on-warnings", action="store_true", help="also fail a test with warnings")
+    flags.add_extras(add, "--gradwalk-")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -9,10 +9,9 @@ from typing import Any
 import pytest
 
 from gradwalk._hosts import flags
-from gradwalk._hosts.options import Options
+from gradwalk._hosts.options import SWITCHES, Options
 from gradwalk._report.errors import CannotRun
 
-_SWITCHES = ("enabled", "strict", "fail_on_warnings")
 _USAGE = 'Pass enabled=False, ignore="pooler.*", steps=10, strict=True or fail_on_warnings=True.'
 
 
@@ -23,8 +22,8 @@ def of_command_line(config: pytest.Config) -> Options:
         steps = flags.DEFAULT_STEPS if is_default else flags.steps(given.gradwalk_steps)
     except argparse.ArgumentTypeError as error:
         raise pytest.UsageError(f"--gradwalk-steps: {error}.") from None
-    switches = given.gradwalk_strict, given.gradwalk_fail_on_warnings
-    return Options(steps, given.gradwalk_ignore, None, None, *switches)
+    more = {name: getattr(given, f"gradwalk_{name}") for name in (*SWITCHES, "ignore_cause")}
+    return Options(steps, given.gradwalk_ignore, None, None, **more)
 
 
 def of_test(item: pytest.Item, common: Options) -> Options | None:
@@ -51,7 +50,7 @@ def _patterns(value: object) -> list[str]:
 
 
 def _checked(name: str, value: object) -> object:
-    if name in _SWITCHES:
+    if name in ("enabled", *SWITCHES):
         if not isinstance(value, bool):
             raise CannotRun(f"{name} is {value!r}. Pass True or False.")
         return value

@@ -54,7 +54,9 @@ class _Test:
         # An error that a passing test has caught is one that it expects.
         content, crash = watch.finish(error, excuses_caught=True)
         log = watch.session.log
-        is_about_model = log.passes and (content.findings or content.groups or log.gaps)
+        is_about_model = (
+            content.groups or content.warnings or (log.passes and (content.findings or log.gaps))
+        )
         if crash or watch.has_fault or is_about_model or (error is not None and content.groups):
             self.contents.append((crash or content).noting(*notes))
 

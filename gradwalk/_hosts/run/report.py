@@ -12,6 +12,7 @@ from gradwalk._hosts.options import Fate
 from gradwalk._hosts.run.folder import RunFolder, State, Status
 from gradwalk._report import merging, storage
 from gradwalk._report.content import Content
+from gradwalk._report.names import counted
 
 
 def jobs(statuses: Sequence[Status]) -> list[dict[int, Status]]:
@@ -61,7 +62,8 @@ def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate) -> Conte
             fate = Fate.DONE
     by_name = {f"process{number}": content for number, content in enumerate(contents, 1)}
     content = merging.side_by_side(by_name) if contents else Content((), "parameter")
-    return fate.applied_to(content.lacking(*dict.fromkeys(missing)), crash)
+    content = folder.options.applied_to(content.lacking(*dict.fromkeys(missing)))
+    return fate.applied_to(content, crash)
 
 
 def announce(folder: RunFolder, content: Content, stream: output.ErrorStream) -> None:
@@ -77,12 +79,14 @@ def announce(folder: RunFolder, content: Content, stream: output.ErrorStream) ->
         folder.swap_mark("doubts", "")
     if is_new and had_doubts:
         stream.say("later steps have changed the report. This one withdraws the earlier.")
-    if is_new and (problems or (content.has_remarks and content.findings)):
+    if is_new and (problems or (folder.options.verbose and content.findings)):
         stream.show(content)
     elif lacks:
         stream.say(" ".join(lacks))
     elif is_new and not content.missing:
-        stream.say(f"{content.headline}. {content.scope}")
+        notes = len(content.remarks()) - bool(content.scope)
+        hint = f" --verbose shows {counted(notes, 'note')}." * (notes > 0)
+        stream.say(f"{content.headline}. {content.scope}{hint}")
 
 
 def write_files(folder: RunFolder, content: Content, stream: output.ErrorStream) -> bool:

@@ -33,7 +33,9 @@ _SECONDS_FOR_OTHER_RANKS = 20
 
 class Supervisor(Listener):
     def __init__(self, folder: RunFolder, stream: ErrorStream) -> None:
-        self.session = Session(Everywhere(), Schedule(folder.options.steps), self)
+        options = folder.options
+        schedule = Schedule(options.steps, options.all_cuts, options.verify)
+        self.session = Session(Everywhere(), schedule, self)
         self._folder, self._stream, self._log = folder, stream, self.session.log
         self._status = Status(uuid.uuid4().hex, os.getpid(), time.time())
         self._has_begun = False  # to train, so that a report is expected of it
@@ -112,6 +114,7 @@ class Supervisor(Listener):
             self._has_begun
             or log.gaps
             or log.idle_steps
+            or log.crash
             or any(issubclass(k, Alarm) for k in log.sightings)
         ):
             return

@@ -110,6 +110,7 @@ def retained_state(model, optimizer):
         state = model(state)
         state.sum().backward(retain_graph=True)
         optimizer.step()
+        optimizer.zero_grad()
 
 
 @fix("compute it anew each time", "retain_graph=True", "", "features.square", "model(X).square")
@@ -118,6 +119,7 @@ def retained_features(model, optimizer):
     for _ in range(3):
         features.square().sum().backward(retain_graph=True)
         optimizer.step()
+        optimizer.zero_grad()
 
 
 # A second backward
@@ -131,6 +133,7 @@ def carried(model, optimizer):
         state = model(state).tanh()
         state.sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 @fix("move this line into the loop", "features.square", "model(X).square")
@@ -213,6 +216,7 @@ def running_total(model, optimizer):
     for _ in range(5):
         (loss := model(X).square().mean()).backward()
         optimizer.step()
+        optimizer.zero_grad()
         total += loss
     return total
 
@@ -223,6 +227,7 @@ def list_of_losses(model, optimizer):
     for _ in range(5):
         (loss := model(X).square().mean()).backward()
         optimizer.step()
+        optimizer.zero_grad()
         losses.append(loss)
     return losses
 
@@ -238,9 +243,11 @@ def not_held(model):
 @fix("so make it a list", "= model.parameters()", "= list(model.parameters())")
 def spent_iterator(model):
     weights, head = model.parameters(), mlp()
-    for rate in (0.0, 0.01):
-        optimizer = torch.optim.SGD([*weights, *head.parameters()], lr=rate)
+    for _ in range(2):
+        optimizer = torch.optim.SGD([*weights, *head.parameters()], lr=0.01)
+        halfway = model[0].bias.detach().clone()
         train(optimizer, lambda: head(model(X)))
+    return torch.tensor(INF if torch.equal(halfway, model[0].bias) else 0)
 
 
 @fix(
@@ -263,6 +270,7 @@ def left_out_of_inputs(model, optimizer):
     for _ in range(4):
         model(X).sum().backward(inputs=list(model[0].parameters()))
         optimizer.step()
+        optimizer.zero_grad()
 
 
 @fix(
@@ -308,9 +316,22 @@ def gradients_never_assigned(model, optimizer):
         optimizer.step()
 
 
-@fix("Check for a loss that is constant", " * 0", "")
+@fix("they may be saturated, clamped, masked", " * 0", "")
 def loss_times_zero(model, optimizer):
     train(optimizer, lambda: model(X) * 0)
+
+
+@fix("Check for a loss that is constant", "grad * 0", "grad")
+def gradients_set_to_zeros(model, optimizer):
+    for parameter in model.parameters():
+        parameter.register_hook(lambda grad: grad * 0)
+
+    train(optimizer, lambda: model(X))
+
+
+@fix("Take the power of `base.abs()`", "(X - 2) **", "(X - 2).abs() **")
+def negative_base(model, optimizer):
+    return train(optimizer, lambda: (X - 2) ** (model(X) - model(X).detach() + 2))
 
 
 # NaN and Inf
@@ -528,6 +549,127 @@ def learning_rate(model):
 def adam_in_half(model):
     adam = torch.optim.Adam(model.half().parameters(), lr=0.1)
     return train(adam, lambda: model((X * torch.tensor([0, 1, 1])).half()))
+
+
+@fix("Take the NaN out before this line", "target)", "target.nan_to_num())")
+def nan_for_missing_targets(model, optimizer):
+    target = X.masked_fill(X > 0, torch.nan)
+    return train(optimizer, lambda: (model(X) - target) ** 2 * (X <= 0))
+
+
+# Weights that stand still
+
+
+@fix("Give the optimizer a rate above 0", "lr=0.0", "lr=0.1")
+def rate_of_zero(model):
+    train(torch.optim.SGD(model.parameters(), lr=0.0), lambda: model(X))
+
+
+@fix("Raise the learning rate", "lr=1e-30", "lr=0.1")
+def tiny_rate(model):
+    train(torch.optim.SGD(model.parameters(), lr=1e-30), lambda: model(X))
+
+
+@fix("run the forward pass under torch.autocast", "torch.bfloat16  # of", "torch.float32  # of")
+def rounded_away(model):
+    dtype = torch.bfloat16  # of the weights
+    first = [p.detach().clone() for p in model.to(dtype).parameters()]
+    forward = torch.autocast("cpu", torch.bfloat16)(model)
+    train(torch.optim.SGD(model.parameters(), lr=1e-6), lambda: forward(X))
+    return torch.tensor(INF if any(map(torch.equal, first, model.parameters())) else 0)
+
+
+@fix("Make step() write every parameter", "parameter = parameter - ", "parameter.data -= ")
+def step_makes_new_tensors(model):
+    class Descent(torch.optim.Optimizer):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter = parameter - 0.1 * parameter.grad
+
+    train(Descent(model.parameters(), {"lr": 0.1}), lambda: model(X))
+
+
+@fix("Update it too", "[:-1]", "")
+def updated_by_hand(model):
+    for _ in range(4):
+        model.zero_grad()
+        model(X).sum().backward()
+        for parameter in list(model.parameters())[:-1]:
+            parameter.data -= 0.1 * parameter.grad
+
+
+@fix("Copy each master back", "pass  # after", "parameter.data.copy_(master)")
+def masters_stay_apart(model):
+    masters = {p: p.detach().clone() for p in model.parameters()}
+    optimizer = torch.optim.SGD(masters.values(), lr=0.1)
+    for _ in range(4):
+        model.zero_grad()
+        model(X).sum().backward()
+        for parameter, master in masters.items():
+            master.grad = parameter.grad.clone()
+        optimizer.step()
+        for parameter, master in masters.items():  # noqa: B007
+            pass  # after
+
+
+@fix("Hand the gradient over", "pass  # before", "master.grad = parameter.grad.float()")
+def masters_get_nothing(model):
+    masters = {p: p.detach().clone() for p in model.parameters()}
+    optimizer = torch.optim.SGD(masters.values(), lr=0.1)
+    for _ in range(4):
+        model.zero_grad()
+        model(X).sum().backward()
+        for parameter, master in masters.items():  # noqa: B007
+            pass  # before
+        optimizer.step()
+        for parameter, master in masters.items():
+            parameter.data.copy_(master)
+
+
+# Other errors
+
+
+@fix("Give the Function a backward", "Double.apply(model(X))", "2 * model(X)")
+def function_without_backward(model, optimizer):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
+    train(optimizer, lambda: Double.apply(model(X)))
+
+
+@fix("Reduce it to one number", "model(X).backward", "model(X).mean().backward")
+def loss_is_no_scalar(model, optimizer):
+    model(X).backward()
+    optimizer.step()
+
+
+@fix("Check the tensors that this line is given", "grad.view(7)", "grad")
+def hook_raises(model, optimizer):
+    y = model(X)
+    y.register_hook(lambda grad: grad.view(7))
+    y.sum().backward()
+    optimizer.step()
+
+
+# Stop-gradients that are right
+
+
+@fix("Keep the estimator as it is", "# and so", "+ (hard - soft.detach()).square()")
+def codebook_behind_an_estimator(model, optimizer):
+    def loss():
+        soft, hard = model[0](X)[:, :3], model[2](torch.ones(5, 4))
+        return (soft + (hard - soft).detach()).square()  # and so
+
+    train(optimizer, loss)
+
+
+@fix("train the baseline by a term of its own", "# and so", "+ (X - value).square()")
+def baseline_without_a_term(model, optimizer):
+    def loss():
+        log_prob, value = model[0](X)[:, :3].log_softmax(1), model[2](torch.ones(5, 4))
+        return -(X - value.detach()) * log_prob  # and so
+
+    train(optimizer, loss)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -15,7 +15,7 @@ import gradwalk
 from gradwalk._torch import fake_run
 from tests.causes.fixes.editing import Fixes
 from tests.checks.helpers import mlp, train
-from tests.support import leaf
+from tests.support import engine_reaches, leaf
 
 fix = Fixes()
 TRACED = ("if True:", "with gradwalk.trace():")
@@ -202,3 +202,17 @@ def test_a_constant_term_is_computed_from_the_model_instead(term, says):
 
     assert says in audit(lambda: term(0.5)).groups[0].fix
     assert audit(lambda: model(leaf()).square()).ok
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_number_that_is_not_followed(is_fixed):
+    class Meter:
+        def __init__(self, value):
+            self.scale = value * 2
+
+    x = leaf()
+    with gradwalk.trace():
+        y = leaf() * Meter(x.sum() if is_fixed else x.sum().item()).scale
+        [finding] = gradwalk.explain(y, x).findings
+    assert engine_reaches(y, [x]) == [is_fixed] == [finding.ok]
+    assert is_fixed or "compute with the tensor itself" in finding.fix

@@ -1,0 +1,152 @@
+"""What a watch costs in real libraries, in a long run, on many ranks and beside idle code."""
+
+import dataclasses
+import importlib.util
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import gradwalk
+from benchmarks import graphs, measure
+from gradwalk._checks import judgement, replicas
+from gradwalk._log import log
+from gradwalk._session.finders import Everywhere
+from gradwalk._session.guard import Guard
+from gradwalk._watch import Watch
+
+PROGRAMS = {"botorch": "botorch_rounds", "stable_baselines3": "sac", "deepspeed": "zero"}
+RANKS = 1024
+
+
+def _train(model: nn.Module, loss: Callable[[], torch.Tensor], steps: int) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+
+def in_library(program: str) -> list[str]:
+    """CPU seconds of the whole process, and of the loop alone, which the program prints."""
+    path = Path(__file__).with_name("programs") / f"{program}.py"
+    env = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+
+    def seconds(*tool: str) -> tuple[float, float]:
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        done = subprocess.run(
+            [sys.executable, *tool, path], env=env, capture_output=True, check=True
+        )
+        whole = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+        return whole, float(done.stdout.split()[-1])
+
+    pairs = zip(seconds(), seconds("-m", "gradwalk", "run", "--steps=all"), strict=True)
+    return [f"{plain:.1f} s, {watched / plain:.2f}x" for plain, watched in pairs]
+
+
+def share_of_later_looks() -> float:
+    """The time in gradwalk's hooks after step 3, in a run with a layer that never gets a gradient.
+
+    It is summed directly, since two runs differ by more than that.
+    """
+    model, ids, spent = graphs.small_gpt2(), torch.randint(1000, (1, 32)), [0.0]
+    model.spare, guarded = nn.Linear(4, 4), Guard.__call__
+
+    def timed(guard: Guard, *args: Any) -> Any:
+        start, is_later = time.perf_counter(), watch._log.steps >= 3
+        try:
+            return guarded(guard, *args)
+        finally:
+            spent[0] += (time.perf_counter() - start) * is_later
+
+    Guard.__call__ = timed  # type: ignore[method-assign, assignment]
+    watch, start = gradwalk.watch(model), time.perf_counter()
+    with watch:
+        _train(model, lambda: model(ids, labels=ids).loss, 1000)
+    assert [group.cause for group in watch.report.groups] == ["unused"]
+    return spent[0] / (time.perf_counter() - start)
+
+
+def merge_of_ranks() -> list[float]:
+    """One real log of the 405B's 1,137 weights, sent by every rank; the last rank's weights drift.
+
+    Returns the bytes of a rank's own part and of the common part, and the seconds to judge all.
+    """
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
+    workload = graphs.llama()
+    assert workload.model
+    with Watch(Everywhere(), 3) as watch:
+        _train(workload.model, workload.forward, 8)
+    common, own = watch._log.dump()
+    start, shared = time.perf_counter(), log.load(common)
+    logs = {rank: dataclasses.replace(shared, of_rank=log.load(own)) for rank in range(RANKS)}
+    for look in logs[RANKS - 1].of_rank[replicas.__name__].looks.values():
+        look[min(look)] += 1
+    content = judgement.of_ranks(logs, ())
+    assert [(g.cause, len(g.findings)) for g in content.groups] == [("ranks-diverged", 1)]
+    return [len(own), len(common), time.perf_counter() - start]
+
+
+def beside_idle_code(functions: int) -> float:
+    """Seconds for 100 watched steps whose loss logs a number, in a file with so much dead code."""
+    code = (
+        "def loss(model):\n    y = model[0](x)\n    log.append(model[1](y).item())\n    return y\n"
+    )
+    code += "".join(f"def f{n}(a):\n    return [k + {n} for k in a]\n" for n in range(functions))
+    model = nn.ModuleList([nn.Linear(4, 1), nn.Linear(1, 1)])
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+        print(code, file=file, flush=True)
+        scope: dict[str, Any] = {"x": torch.ones(4), "log": []}
+        exec(compile(code, file.name, "exec"), scope)
+        with gradwalk.watch(model, steps=None):
+            return measure.timed(lambda: _train(model, lambda: scope["loss"](model), 100))
+
+
+def beside_other_models(count: int) -> float:
+    """Seconds for one watched step of each of so many live models, as in federated learning."""
+    with Watch(Everywhere(), None):
+        models = [nn.Linear(2, 1) for _ in range(count)]
+        optimizers = [torch.optim.SGD(model.parameters()) for model in models]
+        start = time.perf_counter()
+        for model, optimizer in zip(models, optimizers, strict=True):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+        return (time.perf_counter() - start) / count
+
+
+def main() -> None:
+    installed = {name: each for name, each in PROGRAMS.items() if importlib.util.find_spec(name)}
+    measure.table(
+        "CPU time under python, and under `gradwalk run --steps all`",
+        ["library", "the process", "its loop alone"],
+        ([name, *in_library(program)] for name, program in installed.items()),
+    )
+    beside_idle_code(0)
+    own, common, seconds = measure.isolated(merge_of_ranks)
+    measure.table(
+        "Growth",
+        ["what", "figure"],
+        [
+            [
+                "a step beside 500 idle functions",
+                f"{beside_idle_code(500) / beside_idle_code(0):.2f}x",
+            ],
+            [
+                "a step among 300 models, not 30",
+                f"{beside_other_models(300) / beside_other_models(30):.2f}x",
+            ],
+            ["later looks in 1,000 steps", f"{measure.isolated(share_of_later_looks):.2%}"],
+            ["bytes of each rank; common to all", f"{own:,}; {common:,}"],
+            [f"judging {RANKS:,} ranks", f"{seconds:.1f} s"],
+        ],
+    )

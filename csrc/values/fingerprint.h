@@ -1,0 +1,36 @@
+/// Two numbers that tell whether two tensors are the same, apart from rounding.
+#pragma once
+
+#include <ATen/ops/arange.h>
+
+#include "readable.h"
+
+namespace gradwalk {
+
+struct Fingerprint {
+  double projection, norm;
+
+  /// Kernels that add in no fixed order change the last bits, which in bfloat16 are 0.4%.
+  bool differs_from(const Fingerprint& other) const {
+    const double slack = 0.03 * std::max(norm, other.norm);
+    return std::abs(projection - other.projection) > slack || std::abs(norm - other.norm) > slack;
+  }
+};
+
+/// It copies the tensor, and waits for its device. Hold no lock.
+inline std::optional<Fingerprint> fingerprint_of(const at::Tensor& tensor) {
+  if (!tensor.defined() || !may_run_ops() || tensor.is_meta() || tensor.is_complex() ||
+      tensor.unsafeGetTensorImpl()->is_python_dispatch() || tensor.layout() != at::kStrided) {
+    return std::nullopt;
+  }
+  try {
+    const OwnOps guard;
+    const at::Tensor flat = tensor.to(at::kFloat).reshape({-1});
+    const at::Tensor direction = at::arange(flat.numel(), flat.options()).square_().sin_();
+    return Fingerprint{flat.dot(direction).item<double>(), flat.norm().item<double>()};
+  } catch (const c10::Error&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace gradwalk

@@ -1,0 +1,159 @@
+"""The tensors that a program asks about, other than its weights. Does each get its gradient?
+
+They are the inputs of autograd.grad and torch.func.grad, the leaves of a backward pass that reaches
+no weight, and any tensor that fed the last pass and whose .grad is then read and found empty.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gradwalk._causes import failures
+from gradwalk._causes.decide import Diagnosis
+from gradwalk._causes.findings import Draft
+from gradwalk._causes.rules import reached
+from gradwalk._causes.verdict import REACHED, Verdict
+from gradwalk._checks.check import Check, Loop, Pass, is_later_look
+from gradwalk._evidence.arguments import Endpoint, find_endpoints
+from gradwalk._evidence.case import Case, Evidence
+from gradwalk._evidence.finite import FiniteCheck
+from gradwalk._evidence.subjects import Identity, Subject
+from gradwalk._evidence.trace import Recording
+from gradwalk._evidence.variables import Variables
+from gradwalk._extension.load import C
+from gradwalk._log.log import Log
+from gradwalk._log.records import Sighting
+from gradwalk._report.finding import Cause
+from gradwalk._torch import frames
+from gradwalk._torch.patches import BackwardCall
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer(Sighting):
+    name: str
+    verdict: Verdict
+    is_hidden: bool = False  # torch.func.grad gives zeros, so the program cannot tell
+
+
+@dataclasses.dataclass(frozen=True)
+class SpoiltAnswer(Sighting):
+    verdict: Verdict
+
+
+class Asked(Check):
+    """Each line that asks is looked into at its 1st, 2nd, 3rd, 4th, 6th time and so on."""
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._times = collections.Counter[tuple[str, int]]()
+        self._last_pass: Recording | None = None
+
+    def _is_due(self) -> bool:
+        line = frames.calling_line()
+        self._times[line] += 1
+        return is_later_look(self._times[line]) and not self.loop.log.is_model_given
+
+    def around_call(self, call: BackwardCall) -> Callable[[], Iterable[Sighting]] | None:
+        loop, outputs = self.loop, find_endpoints(call.outputs)
+        trains = bool(loop.roster.holders() or loop.roster.models())
+        if (call.fills_grad and trains) or not (loop.recorders() and self._is_due()):
+            return None
+        try:
+            graph = C.GraphQuery(outputs)
+            asked = [*graph.leaves()] if call.fills_grad else find_endpoints(call.inputs)
+            # A weight is judged with the steps of its optimizer.
+            asked = [t for t in asked if isinstance(t, Tensor) and not _is_stepped(t, loop)]
+            evidence = Evidence(outputs, _named(asked), loop.recorders()[0], True, graph=graph)
+        except ValueError:  # inside vmap, which hides the graph
+            return None
+        is_hidden = torch._C._functorch.peek_interpreter_stack() is not None
+        by_user = is_hidden or frames.is_called_by_user(("torch.autograd", "torch._tensor"))
+        answers = [
+            # autograd.grad may well be asked about what is no leaf.
+            Answer(
+                subject.name,
+                REACHED if verdict.cause is Cause.NON_LEAF else verdict.stripped(),
+                is_hidden,
+            )
+            for subject, verdict in zip(
+                evidence.subjects, Diagnosis(evidence).verdicts(), strict=True
+            )
+            if by_user or verdict.status == "reachable"
+        ]
+        if trains or is_hidden:  # a NaN then matters only if it reaches a weight
+            return lambda: answers
+        probe = C.EdgeProbe(graph)
+        return lambda: (*answers, *self._spoilt(evidence, probe, call.fills_grad))
+
+    def _spoilt(self, asked: Evidence, probe: C.EdgeProbe, fills_grad: bool) -> Iterator[Sighting]:
+        probe.finish()
+        self.loop.batch.add(probe.checks())
+        check = FiniteCheck(asked.graph, asked.outputs, asked.recorder, True, self.loop.batch)
+        self.loop.read(1)
+        # NonFinite has looked at the loss of a backward().
+        origins = [
+            o for o in check.origins(probe, asked.inputs) if not (o.is_in_loss and fills_grad)
+        ]
+        for failure in failures.of_origins(origins, asked.subjects):
+            yield SpoiltAnswer(failure.verdict.stripped())
+
+    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+        if not running.is_tentative:
+            self._last_pass = running.recording
+        return ()
+
+    def at_rest(self) -> Iterable[Sighting]:
+        self._last_pass = None
+        return ()
+
+    def on_empty_grad(self, tensor: Tensor) -> Iterator[Sighting]:
+        if not (self._last_pass and frames.is_called_by_user(()) and self._is_due()):
+            return
+        recording = self._last_pass.about([tensor])
+        evidence = Evidence([], _named([tensor]), recording.recorder, True, recording=recording)
+        case = Case(evidence, 0)
+        history, name = case.history, case.subject.name
+        if history is None or history.first_use is None:  # it did not feed that pass
+            return
+        if not history.has_uncut_path:
+            yield Answer(name, Diagnosis(evidence).decide(case).stripped())
+        elif (node := case.facts.maker) and not tensor.retains_grad:
+            yield Answer(name, reached.not_retained(node, case.op_of(node)).stripped())
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        """With no weights, these are the report's findings. Beside weights, they are warnings."""
+        is_alone, by_name = not log.weights, collections.defaultdict(list)
+        for answer in log.seen(Answer):
+            by_name[answer.name].append(answer)
+        for name, answers in by_name.items():
+            answer = min(answers, key=lambda a: (not a.verdict.is_cut, not a.verdict.is_sound))
+            verdict = answer.verdict
+            if is_alone and (verdict.is_sound or (answer.is_hidden and verdict.is_cut)):
+                draft.noun = "input"
+                draft.add(Identity(name), verdict)
+            elif not verdict.is_sound and verdict.cause is not Cause.UNDETERMINED:
+                reason = f"The program asks for the gradient of `{name}`. {verdict.reason}"
+                draft.warnings.append(dataclasses.replace(verdict, reason=reason))
+        if not log.steps:
+            draft.failures += (each.verdict for each in list(log.seen(SpoiltAnswer))[:1])
+
+
+def _is_stepped(tensor: Tensor, loop: Loop) -> bool:
+    return loop.roster.is_held(tensor) or loop.roster.weight_of(tensor) is not None
+
+
+def _named(tensors: Sequence[Endpoint]) -> list[Subject]:
+    names, functorch = Variables(reversed(frames.stack())).all_names(), torch._C._functorch
+
+    def name_of(index: int, tensor: object) -> str:
+        while isinstance(tensor, Tensor) and functorch.is_gradtrackingtensor(tensor):
+            tensor = functorch.get_unwrapped(tensor)
+        return names.get(id(tensor), f"inputs[{index}]")
+
+    return [Subject.of(name_of(index, tensor), tensor) for index, tensor in enumerate(tensors)]
