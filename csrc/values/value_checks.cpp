@@ -1,6 +1,8 @@
 #include "value_checks.h"
 
 #include <ATen/ops/stack.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 
 #include <cstring>
 #include <map>
@@ -117,6 +119,19 @@ uint8_t read_on_cpu(const Readable& values) {
   }
 }
 
+c10::Stream current_stream(at::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+/// Makes the current stream wait for another. The host does not.
+void wait_for(c10::Stream stream) {
+  const c10::Stream current = current_stream(stream.device());
+  if (stream == current) return;
+  c10::Event event(stream.device_type());
+  event.record(stream);
+  event.block(current);
+}
+
 }  // namespace
 
 void ValueChecks::check(uint32_t key, const at::Tensor& tensor) {
@@ -131,9 +146,10 @@ void ValueChecks::check(uint32_t key, const at::Tensor& tensor) {
     if (!may_run_ops()) return;
     const OwnOps guard;
     auto [least, greatest] = values->in_memory_order().aminmax();
+    const at::Device tensor_device = least.device();
     std::unique_lock<std::mutex> lock(mutex_);
     set(key, kWaiting);
-    waiting_.push_back({key, std::move(least), std::move(greatest)});
+    waiting_.push_back({key, std::move(least), std::move(greatest), current_stream(tensor_device)});
     if (waiting_.size() < kMaxWaiting) return;
     lock.unlock();
     pack();
@@ -177,14 +193,15 @@ void ValueChecks::pack() {
     const std::lock_guard<std::mutex> lock(mutex_);
     waiting.swap(waiting_);
   }
-  std::map<std::tuple<c10::DeviceType, int, at::ScalarType>, std::vector<const Extremes*>> alike;
+  std::map<std::pair<uint64_t, at::ScalarType>, std::vector<const Extremes*>> alike;
   for (const Extremes& each : waiting) {
-    const at::Device device = each.least.device();
-    alike[{device.type(), device.index(), each.least.scalar_type()}].push_back(&each);
+    alike[{each.stream.hash(), each.least.scalar_type()}].push_back(&each);
   }
   const OwnOps guard;
   for (const auto& [kind, members] : alike) {
-    Packed packed;
+    Packed packed{{}, {}, members[0]->stream};
+    c10::OptionalStreamGuard on_their_stream;
+    if (packed.stream != current_stream(packed.stream.device())) on_their_stream.reset_stream(packed.stream);
     std::vector<at::Tensor> leasts, greatests;
     for (const Extremes* each : members) {
       packed.keys.push_back(each->key);
@@ -209,6 +226,7 @@ std::vector<at::Tensor> ValueChecks::unread() {
   being_read_.clear();
   for (Packed& packed : packed_) {
     being_read_.insert(being_read_.end(), packed.keys.begin(), packed.keys.end());
+    wait_for(packed.stream);
     tensors.push_back(std::move(packed.results));
   }
   packed_.clear();

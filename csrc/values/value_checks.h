@@ -42,10 +42,12 @@ class ValueChecks {
   struct Extremes {
     uint32_t key;
     at::Tensor least, greatest;
+    c10::Stream stream;  ///< that computes them, which may be a prefetcher's
   };
   struct Packed {
     std::vector<uint32_t> keys;
     at::Tensor results;
+    c10::Stream stream;
   };
 
   void set(uint32_t key, NonFinite result);

@@ -11,6 +11,7 @@ from torch import nn
 
 import gradwalk
 from tests.checks.helpers import watched
+from tests.support import failures
 
 
 @pytest.fixture
@@ -207,3 +208,44 @@ def test_the_weights_before_and_after_are_the_oracle(
     is_excused = kind == "sign" and dtype == torch.bfloat16 and "not moved so far" in str(report)
     assert report.ok == (not still) or is_excused, report
     assert not (still and "and move" in str(report).partition("\n")[0])
+
+
+def test_an_optimizer_that_is_handed_the_scaler(device):
+    """It is called for a step that overflowed too, and finds that out by itself."""
+    if device not in ("cpu", "cuda"):
+        pytest.skip("no scaler for this device")
+
+    class Own(torch.optim.SGD):
+        _step_supports_amp_scaling = True
+
+        def step(self, grad_scaler):
+            grads = [p.grad for p in self.param_groups[0]["params"]]
+            grad_scaler.unscale_(self)
+            if all(grad.isfinite().all() for grad in grads):
+                for parameter, grad in zip(self.param_groups[0]["params"], grads):
+                    parameter.data -= 0.01 * grad
+
+    model, scaler = net().to(device), torch.amp.GradScaler(device, init_scale=2.0**18)
+    optimizer = Own(model.parameters())
+    with gradwalk.watch(model, optimizer) as watch, pytest.warns(FutureWarning):
+        for _ in range(12):
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.float16):
+                loss = (model(torch.rand(8, 4, device=device)).float() - 2).square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() < 2**18 and watch.report.ok and "and move" in str(watch.report)
+
+
+def test_a_weight_that_stands_still_on_any_device(device):
+    model = net().to(device)
+    optimizer = torch.optim.SGD([{"params": part.parameters()} for part in model[::2]], lr=0.1)
+    first = model[2].bias.detach().clone()
+    with gradwalk.watch(model, optimizer) as watch:
+        for _ in range(5):
+            optimizer.zero_grad()
+            (model(torch.ones(4, device=device)) - 3).square().sum().backward()
+            optimizer.step()
+            model[2].bias.data.copy_(first)
+    assert failures(watch.report) == {"2.bias": "no-update"}

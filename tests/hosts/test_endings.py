@@ -131,3 +131,19 @@ def test_a_file_that_is_written_during_the_run_is_incomplete(loop, tmp_path):
     """)
     result, report = reported(tmp_path, "--steps=all", path)
     assert report.ok and not Report.from_json(result.stdout).complete
+
+
+def test_a_finding_that_later_steps_refute_is_withdrawn(script, tmp_path):
+    path = script("""
+        import torch
+        experts = torch.nn.ModuleList(torch.nn.Linear(2, 1) for _ in range(2))
+        optimizer = torch.optim.SGD(experts.parameters(), lr=0.1)
+        for step in range(30):
+            optimizer.zero_grad()
+            experts[step == 20](torch.ones(2)).sum().backward()
+            optimizer.step()
+    """)
+    result, report = reported(tmp_path, "--strict", path)
+    early, _, late = result.stderr.partition("withdraws")
+    assert "so far" in early and "get a gradient and move" in late
+    assert report.ok and result.returncode == 0
