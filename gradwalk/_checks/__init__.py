@@ -11,6 +11,7 @@ from gradwalk._checks.non_finite import NonFinite
 from gradwalk._checks.outside import Outsiders
 from gradwalk._checks.partial_cuts import PartialCuts
 from gradwalk._checks.replicas import Replicas
+from gradwalk._checks.squashed import SquashedTwice
 from gradwalk._checks.stage_edges import StageEdges
 from gradwalk._checks.stale_gradients import StaleGradients
 from gradwalk._checks.starved_experts import StarvedExperts
@@ -31,6 +32,7 @@ CHECKS: tuple[type[Check], ...] = (
     KeptGraphs,
     FrozenGroups,
     PartialCuts,
+    SquashedTwice,
     Verified,
     Asked,
     Outsiders,

@@ -63,6 +63,7 @@ class Cause(str, enum.Enum):
     AUTOGRAD_ERROR = "autograd-error"
     RECOMPUTED_DIFFERENTLY = "recomputed-differently"
     WRONG_GRADIENT = "wrong-gradient"
+    SQUASHED_TWICE = "squashed-twice"
 
     def __str__(self) -> str:
         return self.value

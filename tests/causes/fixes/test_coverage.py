@@ -24,6 +24,8 @@ FOLLOWED_ELSEWHERE = {
     "If that value comes back into the loss": "test_a_number_that_is_not_followed",
     "without .item() or float()": "test_a_constant_term_is_computed_from_the_model_instead",
     "Compute it from the model's output": "test_a_constant_term_is_computed_from_the_model_instead",
+    "Give the loss the values from before": "test_the_fix_gives_a_confident_mistake_a_gradient",
+    "Give the loss the result of": "test_the_fix_gives_a_confident_mistake_a_gradient",
 }
 #: Words of a fix, and the whole program whose --fixed form follows it.
 FOLLOWED_IN_PROGRAMS = {
