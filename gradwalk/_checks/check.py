@@ -16,7 +16,7 @@ from gradwalk._evidence.arguments import Endpoint
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.faults import Fault
 from gradwalk._evidence.finite import FiniteCheck
-from gradwalk._evidence.trace import Recording
+from gradwalk._evidence.trace import Op, Recording
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log
 from gradwalk._log.records import Sighting
@@ -65,6 +65,14 @@ class Pass:
     grads: C.ValueChecks | None = None  # by position; only where the probe may not have seen all
     #: Only for a pass that is predicted: what it would be asked to compute.
     demand: C.Demand | None = None
+    nth: int = 1  # of the passes since the last step
+
+    def ops_named(self, *names: str) -> list[Op]:
+        """As Recording's. That costs a pass over the tape, so in a long run it is mostly empty."""
+        recording, is_due = self.recording, self.nth <= 8 or is_later_look(self.nth)
+        if not (recording and is_due and is_later_look(self.step)):
+            return []
+        return recording.ops_named(*names) if any(map(recording.recorder.has_run, names)) else []
 
 
 @dataclasses.dataclass

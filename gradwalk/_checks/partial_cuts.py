@@ -11,7 +11,7 @@ from gradwalk._causes.decide import CUT_RULES
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import no_derivative
 from gradwalk._causes.verdict import Verdict
-from gradwalk._checks.check import Check, Loop, Pass, is_later_look
+from gradwalk._checks.check import Check, Loop, Pass
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log
 from gradwalk._log.records import Alarm, Sighting
@@ -36,10 +36,9 @@ class PartialCuts(Check):
         log, recording = self.loop.log, running.recording
         if recording is None:
             return
-        if is_later_look(log.passes + 1) and any(map(recording.recorder.has_run, _IN_PLACE)):
-            for op in recording.ops_named(*_IN_PLACE):
-                if op.context != C.Context.FUNCTION and not op.grad_off:
-                    yield PartialCut(no_derivative.collective_in_place(op).stripped())
+        for op in running.ops_named(*_IN_PLACE):
+            if op.context != C.Context.FUNCTION and not op.grad_off:
+                yield PartialCut(no_derivative.collective_in_place(op).stripped())
         if log.extras.all_cuts:
             trained = [s.value for w, s in running.bound.items() if w.holder or not log.steps]
             about, cuts = recording.about(trained), Cuts(CUT_RULES)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules.squashed import LOSSES, SQUASHES, squashed_twice
-from gradwalk._checks.check import Check, Pass, is_later_look
+from gradwalk._checks.check import Check, Pass
 from gradwalk._evidence.trace import Op, Recording
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log
@@ -22,11 +22,8 @@ class SquashedInput(Alarm):
 class SquashedTwice(Check):
     def after_pass(self, running: Pass) -> Iterator[Sighting]:
         recording = running.recording
-        if recording is None or not is_later_look(self.loop.log.passes + 1):
-            return
-        has_run = recording.recorder.has_run
-        if any(map(has_run, SQUASHES)) and any(map(has_run, LOSSES)):
-            for loss in recording.ops_named(*LOSSES):
+        if recording and any(map(recording.recorder.has_run, SQUASHES)):
+            for loss in running.ops_named(*LOSSES):
                 if (maker := _maker_of_input(recording, loss)).name in SQUASHES:
                     yield SquashedInput(squashed_twice(maker, loss).stripped())
 

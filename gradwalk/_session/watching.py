@@ -130,6 +130,7 @@ class Watching:
         )
         step = loop.roster.next_step(bound)
         running = Pass(step, bound, evidence, recording, is_tentative=not call.fills_grad)
+        running.nth = self._log.passes - self._log.stepped_after + 1
         for check in self._checks:
             check.before_pass(running)
         observer = PassObserver(loop, running, set(map(id, chosen)))
