@@ -1,0 +1,57 @@
+"""Each rank's optimizer holds half of the weights, and the other half arrives by broadcast."""
+
+import datetime
+import os
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+
+
+def values(model):
+    return [p.detach().clone() for p in model.parameters()]
+
+
+def learned(model, before):
+    assert not any(map(torch.equal, values(model), before))
+    return "every weight learned"
+
+
+def train(rank):
+    torch.manual_seed(rank)
+    model = nn.parallel.DistributedDataParallel(mlp())
+    weights, before = list(model.parameters()), values(model)
+    optimizer = torch.optim.Adam(weights[rank::2], lr=0.01)
+    for _ in range(8):
+        x = torch.randn(16, 4)
+        model.zero_grad()
+        F.mse_loss(model(x), x[:, :1]).backward()
+        optimizer.step()
+        for i, p in enumerate(weights):
+            dist.broadcast(p.data, src=i % 2)
+    return learned(model, before)
+
+
+def work(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    wait = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=wait)
+    result = train(rank)
+    if rank == 0:
+        print(result)
+    time.sleep(0.3)  # gloo's threads need the GIL once more, or freeing DDP may hang
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(work, (folder,), nprocs=2, start_method="fork")
