@@ -1,5 +1,7 @@
 """Shared by the tests and by the examples in docstrings."""
 
+import os
+
 import pytest
 import torch
 
@@ -16,6 +18,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not torch.cuda.is_available():  # else DeepSpeed prints a warning, with the time
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     if config.getoption("--simulated-device") and simulated_device.IS_SUPPORTED:
         simulated_device.register()
 

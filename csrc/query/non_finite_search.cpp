@@ -26,19 +26,19 @@ NonFiniteSearch::NonFiniteSearch(const Tape& tape, std::vector<NonFinite> result
   }
 }
 
-/// The tensor's own previous value comes first.
+/// The likeliest come first.
 NonFiniteSearch::Values NonFiniteSearch::sources_of(Id value) const {
   Values sources;
   const Value& made = tape_.values[value];
   // torch.tensor() fills empty memory without an op.
   if (made.discrete || tape_.ops[made.op].kind == OpKind::Lift) return sources;
-  if (made.continues) sources.push_back(made.previous);
   // A Function may take a tensor subclass apart and build another, as DTensor's do, without an op.
   if (const Op& op = tape_.ops[made.op]; op.kind == OpKind::Result && op.call != kNoId) {
     for (const Read& read : tape_.reads_of(op.call)) {
       if (results_[read.value()] % kNotChecked) sources.push_back(read.value());
     }
   }
+  if (made.continues) sources.push_back(made.previous);
   for (const Read& read : tape_.reads_of(made.op)) {
     if (read.role() != Role::Structure && !tape_.values[read.value()].discrete)
       sources.push_back(read.value());

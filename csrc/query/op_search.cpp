@@ -13,8 +13,9 @@ std::vector<OpInfo> TraceQuery::ops_named(const std::vector<std::string>& names)
   std::vector<OpInfo> found;
   for (Id number = wanted.empty() ? 0 : tape_.ops.size(); number-- > 0;) {
     const Op& op = tape_.ops[number];
-    if (wanted.count(op.name) && !op.engine && tape_.values[op.first_value].grad &&
-        scan().paths[op.first_value].cuts == 0 && sites.insert(op.site).second)
+    if (wanted.count(op.name) && op.ran_in_torch() && !op.engine &&
+        tape_.values[op.first_value].grad && scan().paths[op.first_value].cuts == 0 &&
+        sites.insert(op.site).second)
       found.push_back(describe(number));
   }
   return found;

@@ -137,6 +137,8 @@ std::optional<TermSearch::Values> TermSearch::summands_of(Id value) const {
         tape_.values[source].discrete && op.kind == OpKind::Rearrange && all.size() > 1;
     if (has(source, kDepends | kTrains) && !is_index) summands.push_back(source);
   }
+  // If ops show how a Function's result was made, its other arguments do not count.
+  if (op.kind == OpKind::Result && summands.size() == 2) summands.pop_back();
   const auto is_discrete = [&](Id source) { return tape_.values[source].discrete; };
   if (op.engine || std::any_of(summands.begin(), summands.end(), is_discrete)) return std::nullopt;
 

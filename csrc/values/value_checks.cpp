@@ -201,7 +201,8 @@ void ValueChecks::pack() {
   for (const auto& [kind, members] : alike) {
     Packed packed{{}, {}, members[0]->stream};
     c10::OptionalStreamGuard on_their_stream;
-    if (packed.stream != current_stream(packed.stream.device())) on_their_stream.reset_stream(packed.stream);
+    if (packed.stream != current_stream(packed.stream.device()))
+      on_their_stream.reset_stream(packed.stream);
     std::vector<at::Tensor> leasts, greatests;
     for (const Extremes* each : members) {
       packed.keys.push_back(each->key);

@@ -15,6 +15,7 @@ from gradwalk._evidence import finite, optimizers, source
 from gradwalk._evidence.finite import FiniteCheck, Holds, Origin
 from gradwalk._evidence.trace import Site
 from gradwalk._extension.load import C
+from gradwalk._frameworks import pipelining
 from gradwalk._log.log import Log, Span
 from gradwalk._log.records import Alarm, Sighting
 from gradwalk._report.names import Folder
@@ -142,6 +143,8 @@ class NonFinite(Check):
 
     def _dropped_loss(self, recorder: C.Recorder | None, has_died: bool) -> Iterator[Sighting]:
         """A program may test its loss, and skip the pass or stop."""
+        if recorder and pipelining.passes_tensors(recorder):  # see is_inferring_shapes
+            return
         if recorder and (origin := finite.dropped_loss(recorder, has_died)):
             subjects = list(self.loop.roster.everything().values())
             [failure] = failures.of_origins([origin], subjects, self._site_of_last_step())

@@ -62,6 +62,7 @@ class Update(Check):
         super().__init__(loop)
         self._looks: dict[Weight, _Look] = {}
         self._doubtful: set[Weight] = set()  # they have yet to be seen to move
+        self._at_steps: dict[Weight, int | None] = {}  # checksums of those that stand still
         self._rates: dict[Holder, list[float]] = {}
 
     def before_pass(self, running: Pass) -> None:
@@ -160,6 +161,13 @@ class Update(Check):
                 self._looks[weight] = before._replace(steps=look.steps, has_stood_still=True)
                 yield Compared(weight.number, False, is_held)
 
+    def _compare_at_step(self, still: list[Weight], sums: C.Checksums) -> Iterator[Sighting]:
+        """A pass may be given other values than the step is, such as their signs."""
+        for weight, checksum in zip(still, sums.results, strict=True):
+            if self._at_steps.setdefault(weight, checksum) != checksum:
+                self._doubtful.discard(weight)
+                yield Compared(weight.number, True, is_held=True)
+
     def _offers(
         self, bound: Bound, tensors: dict[Weight, Tensor], step: Step | None
     ) -> Iterator[Sighting]:
@@ -172,6 +180,9 @@ class Update(Check):
         if not still or not (C.may_run_ops() and may_read_devices()):
             return
         site = Site(source.place_at(*frames.calling_line())) if step else Site()
+        if step:
+            sums = C.Checksums([memory_of(bound[weight]) for weight in still])
+            self.loop.batch.add(sums, functools.partial(self._compare_at_step, still))
         rates = optimizers.rates(step.optimizer) if step else [_USUAL_RATE]
         before = self._rates.get(step.holder, rates) if step else rates
         groups = optimizers.group_numbers(step.optimizer) if step else {}

@@ -24,8 +24,14 @@ def received_by(stage: Any) -> list[Tensor]:
 
 def is_running_backward() -> bool:
     """A zero-bubble schedule asks autograd.grad first about a stage's inputs alone."""
-    names = (frame.f_globals.get("__name__") for frame in frames.stack())
-    return bool(stage_classes()) and "torch.distributed.pipelining._backward" in names
+    names = (frame.f_globals.get("__name__") for frame in frames.stack()) if stage_classes() else ()
+    return "torch.distributed.pipelining._backward" in names
+
+
+def is_inferring_shapes() -> bool:
+    """Before its first step, a stage runs on memory that nothing has written."""
+    codes = (frame.f_code for frame in frames.stack()) if stage_classes() else ()
+    return any("inference" in code.co_name and "pipelining" in code.co_filename for code in codes)
 
 
 def passes_tensors(recorder: C.Recorder) -> bool:

@@ -17,6 +17,7 @@ from gradwalk._evidence import optimizers
 from gradwalk._evidence.arguments import find_endpoints
 from gradwalk._evidence.faults import Fault
 from gradwalk._extension.load import C, extension
+from gradwalk._frameworks import pipelining
 from gradwalk._log.log import Gap, Log
 from gradwalk._log.records import Sighting
 from gradwalk._report.errors import first_line
@@ -199,7 +200,7 @@ class Session:
     # Backward passes.
 
     def _before_engine(self, call: BackwardCall) -> Ending | None:
-        if self.guard.is_nested:  # a check has run it
+        if self.guard.is_nested or (self._watching and pipelining.is_inferring_shapes()):
             return None
         self._listener.on_pass()
         watching, foreseen, observer, endings = self._watching, [], None, []

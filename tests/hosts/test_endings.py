@@ -80,7 +80,7 @@ def test_a_model_that_is_not_counted_is_named(script):
         head(encoder(torch.ones(2))).backward()
         optimizer.step()
     """)
-    assert "Not counted: encoder" in run(program).stderr
+    assert "Not counted: encoder" in run("--verbose", program).stderr
 
 
 def test_steps_all_finds_a_late_cut(script, tmp_path):

@@ -67,7 +67,7 @@ def inline(suite, *arguments):
 def patched():
     gc.collect()
     return [
-        list(patches._backward_listeners),
+        list(patches.around_backward.listeners),
         torch.optim.Optimizer.add_param_group,
         torch.no_grad.__enter__,
         threading.Thread.start,

@@ -89,7 +89,9 @@ def test_on_the_bug_reports(path):
         model._parameters["wanted"] = wanted
         return output.sum() + model.spare.sum()
 
-    audited = gradwalk.audit(model, loss, verify=True)
+    audited = gradwalk.audit(model, loss)
+    if "verify=True asks the engine" in audited["wanted"].message:  # as a watch always does
+        audited = gradwalk.audit(model, loss, verify=True)
     with gradwalk.watch(model) as watch:
         loss().backward()
     assert verdicts(watch.report)["wanted"] == verdicts(audited)["wanted"]

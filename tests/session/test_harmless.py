@@ -125,6 +125,7 @@ def test_the_error_of_a_signal_handler_reaches_the_program():
     model, lost = nn.Linear(4, 1), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     before = signal.signal(signal.SIGVTALRM, handler)
+    gc.disable()  # Python drops an error that is raised in a callback of the collector
     try:
         for attempt in range(20):
             fired.clear()
@@ -139,6 +140,7 @@ def test_the_error_of_a_signal_handler_reaches_the_program():
                 except Preempted:
                     pass
     finally:
+        gc.enable()
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
     assert not lost, f"{len(lost)} of 20 were swallowed: {lost[0]}"

@@ -251,7 +251,7 @@ def test_watches_that_end_out_of_order_leave_no_hook():
     watches = [watch(setup("a")[0]).__enter__() for _ in range(2)]
     for each in watches:
         each.__exit__()
-    assert torch.optim.Optimizer.add_param_group is before and not patches._backward_listeners
+    assert torch.optim.Optimizer.add_param_group is before and not patches.around_backward.listeners
 
 
 def test_bad_arguments():
