@@ -1,16 +1,24 @@
 """The count of memory: its time beside other tools', and its predictions beside a GPU's."""
 
 import contextlib
+import io
+import json
 import statistics
+import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import gradwalk
-from benchmarks import audit, graphs, measure, walk
+from benchmarks import audit, graphs, measure, sharding, walk
+from gradwalk._hosts import cli
+from gradwalk._peak import Passes
+from gradwalk._torch.meta_values import MetaValues
 
 LLAMA_8B = {
     "hidden_size": 4096,
@@ -30,31 +38,32 @@ class Measured(NamedTuple):
     dtype: torch.dtype
     batch: tuple[int, int]
     mebibytes: int
+    peak: int  # of the forward and the backward pass
     variant: str = ""
 
 
 ON_AN_H200 = {
     "Llama 8B, 1 x 2,048": Measured(
-        "LlamaForCausalLM", LLAMA_8B, torch.bfloat16, (1, 2048), 13_620
+        "LlamaForCausalLM", LLAMA_8B, torch.bfloat16, (1, 2048), 13_620, 15_624
     ),
     "Llama 8B, 1 x 4,096": Measured(
-        "LlamaForCausalLM", LLAMA_8B, torch.bfloat16, (1, 4096), 27_239
+        "LlamaForCausalLM", LLAMA_8B, torch.bfloat16, (1, 4096), 27_239, 31_247
     ),
     "Llama 8B with checkpoints, 4 x 4,096": Measured(
-        "LlamaForCausalLM", LLAMA_8B, torch.bfloat16, (4, 4096), 12_626, "checkpoints"
+        "LlamaForCausalLM", LLAMA_8B, torch.bfloat16, (4, 4096), 12_626, 28_658, "checkpoints"
     ),
     "Llama 8B with LoRA, 1 x 2,048": Measured(
-        "LlamaForCausalLM", LLAMA_8B, torch.bfloat16, (1, 2048), 11_768, "lora"
+        "LlamaForCausalLM", LLAMA_8B, torch.bfloat16, (1, 2048), 11_768, 13_772, "lora"
     ),
-    "GPT-2, 8 x 1,024": Measured("GPT2LMHeadModel", {}, torch.bfloat16, (8, 1024), 5_783),
-    "BERT in float32, 16 x 512": Measured("BertForMaskedLM", {}, torch.float32, (16, 512), 5_842),
+    "GPT-2, 8 x 1,024": Measured("GPT2LMHeadModel", {}, torch.bfloat16, (8, 1024), 5_783, 8_924),
+    "BERT in float32, 16 x 512": Measured(
+        "BertForMaskedLM", {}, torch.float32, (16, 512), 5_842, 7_750
+    ),
 }
 
 
-def predicted(case: Measured) -> gradwalk.Memory:
+def on_meta(case: Measured) -> tuple[nn.Module, Callable[[], Tensor]]:
     import transformers
-
-    from gradwalk._torch.meta_values import MetaValues
 
     kind: Any = getattr(transformers, case.architecture)
     with torch.device("meta"):
@@ -66,14 +75,63 @@ def predicted(case: Measured) -> gradwalk.Memory:
     if case.variant == "checkpoints":
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
-    def loss() -> object:
-        with MetaValues():  # the model reads its positions, to see whether it needs a mask
-            ids = torch.full(case.batch, 100).to("meta")
-            return model(ids, labels=ids, use_cache=False).loss
+    def loss() -> Any:
+        ids = torch.full(case.batch, 100).to("meta")
+        return model(ids, labels=ids, use_cache=False).loss
 
-    memory = gradwalk.audit(model, loss, memory=True).memory
+    return model, loss
+
+
+def predicted(case: Measured) -> gradwalk.Memory:
+    model, loss = on_meta(case)
+    # The model reads its positions, to see whether it needs a mask.
+    memory = gradwalk.audit(model, Passes(model, loss, MetaValues()), memory=True).memory
     assert memory is not None
     return memory
+
+
+def tracked_peak(case: Measured) -> int:
+    """By torch's MemTracker, on the same meta model."""
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    model, loss = on_meta(case)
+    tracker: Any = MemTracker()
+    tracker.track_external(model)
+    before = tracker.get_tracker_snapshot()[torch.device("meta")]["Total"]
+    with MetaValues(), tracker:
+        loss().backward()
+    return int(tracker.get_tracker_snapshot("peak")[torch.device("meta")]["Total"] - before)
+
+
+def beside_an_h200(label: str) -> list[str]:
+    def compared(size: int, mebibytes: int) -> str:
+        return f"{size / 2**20:,.0f} ({size / 2**20 / mebibytes - 1:+.2%})"
+
+    case, start = ON_AN_H200[label], time.process_time()
+    memory, own_seconds = predicted(case), time.process_time() - start
+    row = [label, f"{case.mebibytes:,}", compared(memory.total, case.mebibytes)]
+    row += [f"{case.peak:,}", compared(memory.peak or 0, case.peak)]
+    try:
+        start = time.process_time()
+        tracked = compared(tracked_peak(case), case.peak)
+    except RuntimeError as error:
+        return [*row, f"raises: {str(error)[:50]}", ""]
+    return [*row, tracked, f"{(time.process_time() - start) / own_seconds:.1f}x"]
+
+
+def largest_plan(flags: str) -> list[str]:
+    """The whole command, with the imports."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **audit.LLAMA_405B}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        report = Path(folder, "report.json")
+        cli.main(["audit", folder, "--memory", "--json", str(report), *flags.split()])
+        plan = json.loads(report.read_text())["memory"]["plan"]
+    return [
+        f"{'fits' if plan['fits'] else 'does not fit'}; largest batch {plan['largest_batch']}",
+        f"{time.process_time():.1f} s",
+        f"{measure.resident('VmHWM') / 1e6:.0f} MB",
+    ]
 
 
 @contextlib.contextmanager
@@ -176,17 +234,42 @@ def largest_model() -> list[str]:
     ]
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
-    totals = ((label, case, predicted(case).total / 2**20) for label, case in ON_AN_H200.items())
+def peaks() -> None:
+    predicted(
+        Measured("LlamaForCausalLM", {"num_hidden_layers": 1}, torch.float32, (1, 8), 0, 0, "lora")
+    )  # imports
     measure.table(
-        "Predicted on the meta device, in MiB",
-        ["model, batch x tokens", "measured on an H200", "predicted", "error"],
+        "Predicted on the meta device, beside an H200, in MiB",
+        [
+            "model, batch x tokens",
+            "kept",
+            "predicted",
+            "peak",
+            "predicted",
+            "MemTracker",
+            "its time",
+        ],
+        map(beside_an_h200, ON_AN_H200),
+    )
+
+
+def plans() -> None:
+    job = "--tokens 4096 --shard full --gpu-memory 80"
+    measure.table(
+        f"Llama 3.1 405B: gradwalk audit --memory {job}",
+        ["further options", "answer", "processor time", "peak of the process"],
         (
-            [label, f"{case.mebibytes:,}", f"{total:,.0f}", f"{total / case.mebibytes - 1:+.2%}"]
-            for label, case, total in totals
+            [flags, *measure.isolated(largest_plan, f"{job} {flags}")]
+            for flags in ("--gpus 1024 --checkpointing", "--gpus 256")
         ),
     )
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    peaks()
+    plans()
+    sharding.main()
     measure.table(
         "The count, in ns a node",
         ["graph", "whole-graph walk", "memory()"],

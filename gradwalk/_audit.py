@@ -25,6 +25,7 @@ from gradwalk._extension.load import C
 from gradwalk._log.log import Extras
 from gradwalk._log.records import Role
 from gradwalk._memory import counted
+from gradwalk._peak import Passes
 from gradwalk._report import merging, storage
 from gradwalk._report.content import Content
 from gradwalk._report.report import Report
@@ -62,7 +63,8 @@ def audit(
     `optimizer` (one or several) adds the check that every gradient is applied. `terms=True` takes
     a mapping of named losses, and tells which trains what. Parameters that match an `ignore`
     pattern are no failure. With `process_group`, every rank calls this and gets the merged report.
-    `memory=True` adds what the graph keeps for backward; on the meta device, what a GPU would keep.
+    `memory=True` adds what the graph keeps for backward; on the meta device, what a GPU would keep,
+    and the peak, for which a backward pass runs.
     `all_cuts=True` warns of every cut between a parameter and the loss, though it gets a gradient.
     """
     check_model(model)
@@ -77,9 +79,14 @@ def audit(
         if callable(outputs):
             with undisturbed(model):
                 predicts = memory and any(parameter.is_meta for parameter in model.parameters())
+                passes = Passes.of(model, outputs) if predicts else None
                 with cuda_kernels.assumed(predicts) as kernels:
-                    result, own = _traced(outputs)
-                return of_result(result, own, kernels, whole=True)
+                    result, own = _traced(passes or outputs)
+                    content = of_result(result, own, kernels, whole=True)
+                    if passes and content.memory:
+                        kept = passes.with_peak(content.memory, _roots(result, terms, Draft()))
+                        content = dataclasses.replace(content, memory=kept)
+                return content
         with buffers_kept(model) if verify else contextlib.nullcontext():
             return of_result(outputs, recorder, None, whole=False)
 

@@ -13,6 +13,7 @@ from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
 from gradwalk._report.memory import OUTSIDE_MODULES, UNTRACED, Memory, largest_first
 from gradwalk._torch.compiler import uncompiled
+from gradwalk._torch.cuda_kernels import CARD
 from gradwalk._torch.modules import is_lazy, outermost, own_name
 from gradwalk._trace import Trace, paused, recorder_of
 
@@ -108,4 +109,4 @@ def _notes_on_meta(kernels: Iterable[str] | None) -> tuple[str, ...]:
             "GPU's do. For a GPU's figure, give audit() a function and memory=True.",
         )
     assumed = ", ".join(kernels) or "none was needed"
-    return (f"Predicted for a CUDA GPU. Fused kernels that were assumed: {assumed}.",)
+    return (f"Predicted for {CARD}. Fused kernels that were assumed: {assumed}.",)

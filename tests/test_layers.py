@@ -11,7 +11,7 @@ PACKAGE, CSRC = ROOT / "gradwalk", ROOT / "csrc"
 #: A module may import from its own layer and from those after it.
 LAYERS = [
     ["__main__", "_hosts"],
-    ["testing", "_audit", "_benchmark", "_explain", "_memory", "_queries", "_watch"],
+    ["testing", "_audit", "_benchmark", "_explain", "_memory", "_peak", "_queries", "_watch"],
     ["_session"],
     ["_checks"],
     ["_weights"],

@@ -196,6 +196,7 @@ def test_the_meta_device_predicts_a_gpu(name):
     pytest.importorskip("peft")
     kept = predicted(ON_AN_H200[name])
     assert kept.total / 2**20 == pytest.approx(ON_AN_H200[name].mebibytes, rel=0.03)
+    assert kept.peak / 2**20 == pytest.approx(ON_AN_H200[name].peak, rel=0.02)
     assert "attention" in kept.notes[0] and "{0.." in str(kept)
 
 

@@ -31,7 +31,7 @@ class Adapter(NamedTuple):
     architecture: str | None  # what peft records in place of a task
 
 
-def find(model: str) -> Adapter | None:
+def find(model: str, moved_base: str | None = None) -> Adapter | None:
     """The adapter that `model` is the folder or the config of."""
     path = Path(model) if Path(model).name == _FILE else Path(model, _FILE)
     if not path.is_file():
@@ -42,10 +42,14 @@ def find(model: str) -> Adapter | None:
         architecture = (settings.get("auto_mapping") or {}).get("base_model_class")
     except (ValueError, AttributeError) as error:
         raise CannotRun(f"{path} is a broken config. ({first_line(error)})") from error
-    if (path.parent / "config.json").is_file():
+    if moved_base:
+        base = moved_base
+    elif (path.parent / "config.json").is_file():
         base = str(path.parent)
     elif not base:
-        raise CannotRun(f'{path} names no base model. Set its "base_model_name_or_path".')
+        raise CannotRun(
+            f'{path} names no base model. Set its "base_model_name_or_path", or pass --base.'
+        )
     elif not os.path.exists(base) and (path.parent / base).exists():
         base = str(path.parent / base)
     return Adapter(str(path.parent), base, _HEADS.get(task), architecture)
@@ -68,6 +72,13 @@ def with_adapter(model: nn.Module, adapter: Adapter, weights: bool) -> nn.Module
             f"the adapter in {adapter.folder} could not be put on {adapter.base}. Check its "
             f"{_FILE}. ({first_line(error)})"
         ) from error
+
+
+def usual_targets(model: Any) -> str:
+    """The modules to which peft adds LoRA by default."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
+
+    return ",".join(defaults.get(model.config.model_type, ["all-linear"]))
 
 
 def with_lora(model: nn.Module, targets: str) -> nn.Module:

@@ -128,6 +128,20 @@ def counterparts(arguments: Arguments) -> list[Arguments]:
     return [{k: v for k, v in arguments.items() if k not in ("input_masks", "input_boxes")}]
 
 
+def resized(arguments: Arguments, rows: int, wanted: int) -> Arguments:
+    """The same batch of `rows` samples, with `wanted` copies of its first sample."""
+
+    def copies(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.dim() and len(value) % rows == 0:
+            return value[: len(value) // rows].repeat(wanted, *[1] * (value.dim() - 1))
+        if isinstance(value, list) and len(value) % rows == 0:
+            return value[: len(value) // rows] * wanted
+        return value
+
+    made = {id(value): copies(value) for value in arguments.values()}  # labels may be the ids
+    return {name: made[id(value)] for name, value in arguments.items()}
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, dict):
         value = list(value.values())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gradwalk._hf import adapters, classes, configs
+from gradwalk._hf import adapters, classes, configs, quantization
 from gradwalk._report.errors import CannotRun, first_line
 
 
@@ -34,9 +34,15 @@ def quieten() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def build(plan: Plan, note: Callable[[str], None] = lambda words: None) -> nn.Module:
-    """`note` is told where the model differs from what the config says."""
+def build(
+    plan: Plan, note: Callable[[str], None] = lambda words: None, quantize: bool = False
+) -> nn.Module:
+    """`note` is told where the model differs from what the config says.
+
+    With `quantize`, a model on the meta device follows its quantization_config.
+    """
     config = copy.deepcopy(plan.config)
+    scheme = quantization.take_scheme(config) if quantize and not plan.weights else None
     if plan.adapter and plan.adapter.architecture:
         config.architectures = [plan.adapter.architecture]
     head = plan.adapter.head if plan.adapter else None
@@ -57,6 +63,8 @@ def build(plan: Plan, note: Callable[[str], None] = lambda words: None) -> nn.Mo
             f"{cls.__name__} could not be {'loaded' if plan.weights else 'built from its config'}. "
             f"({first_line(error)})"
         ) from error
+    if scheme:
+        note(quantization.apply(scheme, model))
     if plan.adapter:
         model = adapters.with_adapter(model, plan.adapter, bool(plan.weights)).train()
     if plan.lora:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import sys
 from collections.abc import Sequence
 
@@ -74,6 +76,8 @@ def _parser() -> argparse.ArgumentParser:
         help="audit a model, without its weights",
         epilog="Exit codes: 0 clean, 1 findings, 2 could not run.",
     )
+    # One line, without the ten of the usage.
+    audit.error = lambda message: audit.exit(2, f"gradwalk: {message}. See gradwalk audit -h.\n")  # type: ignore[method-assign]
     audit.add_argument(
         "model",
         metavar="MODEL",
@@ -86,22 +90,38 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TARGETS",
         help="add LoRA to these modules, as in q_proj,v_proj or all-linear",
     )
+    audit.add_argument("--base", metavar="MODEL", help="an adapter's base model, if it has moved")
     audit.add_argument(
         "--checkpointing", action="store_true", help="turn on activation checkpointing"
     )
     audit.add_argument(
-        "--memory", action="store_true", help="show the memory that is kept for backward"
+        "--memory", action="store_true", help="show what is kept for backward, and the peak"
     )
     audit.add_argument("--batch", type=_count, metavar="N", help="samples in the batch")
     audit.add_argument("--tokens", type=_count, metavar="N", help="tokens in each sample")
     audit.add_argument(
         "--dtype", choices=DTYPES, help="of the weights (default: bfloat16, or as they were saved)"
     )
+    audit.add_argument("--autocast", choices=DTYPES[:2], help="compute as CUDA's autocast does")
     audit.add_argument(
         "--weights", action="store_true", help="use real weights, and not the meta device"
     )
     audit.add_argument(
         "--trust-remote-code", action="store_true", help="run code that comes with the model"
+    )
+    plan = audit.add_argument_group("with --memory, a plan for each GPU of a training run")
+    plan.add_argument("--optimizer", choices=("adamw", "sgd"), help="default: adamw")
+    plan.add_argument("--gpus", type=_count, metavar="N", help="each takes a batch (default: 1)")
+    plan.add_argument(
+        "--shard",
+        choices=("none", "optimizer", "gradients", "full"),
+        help="ZeRO's stages 0 to 3 (default: none)",
+    )
+    plan.add_argument(
+        "--gpu-memory",
+        type=_gibibytes,
+        metavar="GIB",
+        help="of one GPU: say whether the step fits, and find the largest batch",
     )
 
     commands.add_parser("build", help="compile the C++ extension now, not on first use")
@@ -112,3 +132,11 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def _gibibytes(text: str) -> int:
+    """In bytes."""
+    with contextlib.suppress(ValueError, OverflowError):
+        if (size := math.floor(float(text) * 2**30)) > 0:
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of GiB, such as 80")

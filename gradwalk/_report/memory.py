@@ -6,7 +6,9 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
+from gradwalk._report import memory_plan
 from gradwalk._report.finding import Place
+from gradwalk._report.memory_plan import Curve, MemoryPlan
 from gradwalk._report.names import in_bytes, printable, ranges
 
 #: Keys for what cannot be placed. No module or file has such a name.
@@ -21,6 +23,10 @@ class Memory:
 
     Each `by_` dict adds up to `total`, the largest first. `by_module` and `by_line` need a trace,
     and are empty without one. `weights` and `gradients` are bytes too, and no part of `total`.
+
+    `peak` is the most bytes above the weights in a forward and a backward pass, with the gradients,
+    and `peak_line` is where. Both are predicted on the meta device, and are otherwise None. `plan`
+    is set by the options of `gradwalk audit` that describe a training run.
     """
 
     total: int
@@ -32,6 +38,10 @@ class Memory:
     gradients: int
     notes: tuple[str, ...] = ()
     _sources: dict[str, str] = dataclasses.field(default_factory=dict)  # the text of each line
+    peak: int | None = None
+    peak_line: str | None = None
+    plan: MemoryPlan | None = None
+    _curve: Curve = Curve()  # noqa: RUF009 - a tuple
 
     def __repr__(self) -> str:
         return "\n".join(printable(text) for _, text in table(self))
@@ -51,6 +61,18 @@ def headline(memory: Memory) -> str:
         f"{in_bytes(memory.total)} kept for backward{where}, beside {in_bytes(memory.weights)} of "
         f"weights and {in_bytes(memory.gradients)} of gradients"
     )
+
+
+def about_the_peak(memory: Memory) -> tuple[str, str]:
+    """A sentence, and the line's place with its text."""
+    sentence = (
+        f"{in_bytes(memory.peak or 0)} above the weights at the peak, in the "
+        f"{memory._curve.phase_of_peak} pass"
+    )
+    if memory.peak_line is None:
+        return sentence, ""
+    place = os.path.basename(memory.peak_line)
+    return f"{sentence} of", f"{place}   {memory._sources.get(memory.peak_line, '')}".strip()
 
 
 @dataclasses.dataclass
@@ -116,11 +138,15 @@ def table(memory: Memory) -> list[tuple[str, str]]:
         (f"{os.path.basename(place)}   {source}".strip()[:79], size)
         for place, size, source in lines_with_sources(memory)
     )
+    sentence, line = about_the_peak(memory)
+    peak = [("bold", sentence), ("", f"    {line}"[:99].rstrip())]
     return [
         ("bold", headline(memory)),
+        *(peak[: 1 + bool(line)] if memory.peak is not None else []),
         *section("by module", _folded(memory).items()),
         *section("by line", lines),
         *section("by op", memory.by_op.items()),
         *[("", "")] * bool(memory.notes),
         *(("dim", note) for note in memory.notes),
+        *([("", ""), *memory_plan.table(memory.plan)] if memory.plan else []),
     ]

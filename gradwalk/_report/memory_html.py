@@ -5,8 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
+from gradwalk._report import memory_plan
 from gradwalk._report.escaping import escape
-from gradwalk._report.memory import Branch, Memory, headline, lines_with_sources, module_tree
+from gradwalk._report.memory import (
+    Branch,
+    Memory,
+    about_the_peak,
+    headline,
+    lines_with_sources,
+    module_tree,
+)
+from gradwalk._report.memory_chart import chart
 from gradwalk._report.names import in_bytes
 
 _ROWS = 12
@@ -15,7 +24,14 @@ _OPEN_SHARE = 0.1
 
 
 def section(memory: Memory) -> Iterator[str]:
-    yield f'<h2>Memory</h2><p>{escape(headline(memory))}.</p><div class="memory">'
+    if memory.plan:
+        yield from _plan(memory.plan)
+    yield f"<h2>Memory</h2><p>{escape(headline(memory))}.</p>"
+    if memory.peak is not None:
+        sentence, line = map(escape, about_the_peak(memory))
+        yield f"<p>{sentence} <code>{line}</code></p>"
+        yield from () if memory.plan else chart(memory._curve, None)
+    yield '<div class="memory">'
     parts = {
         "kept for backward": memory.total,
         "weights": memory.weights,
@@ -29,6 +45,17 @@ def section(memory: Memory) -> Iterator[str]:
     yield from _rows("By op", ((op, size, "") for op, size in memory.by_op.items()), memory.total)
     yield "</div>"
     yield from (f'<p class="remarks">{escape(note)}</p>' for note in memory.notes)
+
+
+def _plan(plan: memory_plan.MemoryPlan) -> Iterator[str]:
+    mood = {True: "ok", False: "failed", None: ""}[plan.fits]
+    yield f'<h2>A step on one GPU</h2><p class="{mood}">{escape(memory_plan.verdict(plan))}</p>'
+    yield from chart(plan._curve, plan.limit)
+    yield '<div class="memory">'
+    for title, rows in memory_plan.sections(plan):
+        yield from _rows(title.capitalize(), rows, max(plan.total, *(size for _, size, _ in rows)))
+    yield "</div>"
+    yield from (f'<p class="remarks">{escape(note)}</p>' for note in plan.notes)
 
 
 def _row(label: str, size: int, total: int, aside: str = "") -> str:

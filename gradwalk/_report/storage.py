@@ -11,6 +11,7 @@ from gradwalk._report.content import NOTHING_AUDITED, Content
 from gradwalk._report.finding import Cause, Detail, Finding, Group, Place
 from gradwalk._report.grouping import Member, by_root_cause
 from gradwalk._report.memory import Memory
+from gradwalk._report.memory_plan import Curve, MemoryPlan
 
 SCHEMA_VERSION = 3
 
@@ -51,8 +52,11 @@ def _numbers(findings: tuple[Finding, ...]) -> dict[int, int]:
     return {id(finding): number for number, finding in enumerate(findings)}
 
 
-def _dump_memory(memory: Memory) -> Document:
-    return {key.lstrip("_"): value for key, value in vars(memory).items()}
+def _dump_memory(memory: Memory | MemoryPlan) -> Document:
+    return {
+        key.lstrip("_"): _dump_memory(value) if isinstance(value, MemoryPlan) else value
+        for key, value in vars(memory).items()
+    }
 
 
 def _dump_detail(detail: Detail) -> Document:
@@ -120,9 +124,15 @@ def from_document(document: Document) -> Content:
 
 
 def _load_memory(stored: Document) -> Memory:
-    fields = {name: stored[name.lstrip("_")] for name in Memory.__dataclass_fields__}
-    fields["notes"] = tuple(fields["notes"])
-    return Memory(**fields)
+    def fields(kind: type[Memory | MemoryPlan], stored: Document) -> Document:
+        found = {name: stored[name.lstrip("_")] for name in kind.__dataclass_fields__}
+        return found | {
+            "notes": tuple(found["notes"]),
+            "_curve": Curve(*map(tuple, found["_curve"])),
+        }
+
+    plan = MemoryPlan(**fields(MemoryPlan, stored["plan"])) if stored["plan"] else None
+    return Memory(**fields(Memory, stored) | {"plan": plan})
 
 
 def _load_cause(name: str | None) -> Cause | str | None:
@@ -190,6 +200,8 @@ def _from_version_2(document: Document) -> Document:
         if is_sure or group["variant"].startswith("raises "):
             for each in (group, *(members[number] for number in group["members"])):
                 each["detail"]["raises"] = True
+    if document["memory"]:
+        document["memory"] |= {"peak": None, "peak_line": None, "plan": None, "curve": []}
     return document | {"have_moved": False}
 
 

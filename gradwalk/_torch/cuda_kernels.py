@@ -1,7 +1,8 @@
 """Make ops on meta tensors save what their CUDA kernels would.
 
 On the meta device torch composes attention, dropout and RMS norm from plain ops, which keep far
-more for backward than a GPU's fused kernels do.
+more for backward than a GPU's fused kernels do. The kernels are those that this version of torch
+chooses on a card of compute capability 9.0, as an H100 or an H200 is.
 """
 
 from __future__ import annotations
@@ -19,6 +20,10 @@ _aten = torch.ops.aten
 _lock = threading.RLock()  # the kernels hold for the whole process
 _assumed: dict[str, None] = {}
 
+CARD = "a CUDA GPU of compute capability 9.0 or more, such as an H100"
+HAS_FUSED_RMS_NORM = hasattr(_aten, "_fused_rms_norm_backward")
+_MASK_ALIGNMENT = 8
+
 
 @contextlib.contextmanager
 def assumed(is_wanted: bool) -> Iterator[dict[str, None]]:
@@ -33,7 +38,8 @@ def assumed(is_wanted: bool) -> Iterator[dict[str, None]]:
             warnings.simplefilter("ignore")  # torch warns of every kernel that is overridden
             library.impl("scaled_dot_product_attention", _attention, "AutogradMeta")
             library.impl("dropout", _dropout, "AutogradMeta")
-            library.impl("rms_norm", _rms_norm, "AutogradMeta")
+            if HAS_FUSED_RMS_NORM:
+                library.impl("rms_norm", _rms_norm, "AutogradMeta")
         yield _assumed
 
 
@@ -57,15 +63,29 @@ def _attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
     if attn_mask is not None:
-        attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
+        attn_mask = _aligned(attn_mask).expand(*query.shape[:3], key.shape[2])
     # The fused kernels all save their arguments, their result and one float32 for each query.
+    if query.shape[1] != key.shape[1]:  # the efficient op's backward takes no grouped queries
+        return _aten._scaled_dot_product_cudnn_attention(
+            query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale
+        )[0]
     return _aten._scaled_dot_product_efficient_attention(
         query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale
     )[0]
 
 
+def _aligned(mask: Tensor) -> Tensor:
+    """A mask whose rows are not aligned is padded, and so copied, at every call."""
+    *outer, inner = mask.stride()
+    if inner == 1 and not any(stride % _MASK_ALIGNMENT for stride in outer):
+        return mask
+    length = mask.shape[-1]
+    padding = _MASK_ALIGNMENT - length % _MASK_ALIGNMENT
+    return torch.nn.functional.pad(mask, (0, padding))[..., :length]
+
+
 def _attention_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str:
-    """As torch chooses on a recent GPU, within what sdpa_kernel() allows."""
+    """As torch chooses on such a card, within what sdpa_kernel() allows."""
     backends, widths = torch.backends.cuda, (query.shape[-1], value.shape[-1])
     if any(each.dim() != 4 or each.stride(-1) != 1 for each in (query, key, value)):
         return "math"

@@ -60,19 +60,19 @@ class MetaValues(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._twins: dict[int, _Twin] = {}
-        self._literals: Any = _Literals()
+        self.literals: Any = _Literals()
         #: The files and lines at which a guess was read.
         self.guesses: dict[tuple[str, int], None] = {}
         self._last_test: tuple[str, int] | None = None
         self._true_tests: set[tuple[str, int]] = set()
 
     def __enter__(self) -> Any:
-        self._literals.__enter__()
+        self.literals.__enter__()
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
-        self._literals.__exit__(*exception)
+        self.literals.__exit__(*exception)
 
     def forget(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
@@ -95,7 +95,7 @@ class MetaValues(TorchDispatchMode):
             return func(*args, **kwargs)
         if func in _FILLS and args[0].is_meta:  # a GPU takes the value from the CPU; meta does not
             args = (*args[:2], args[2].to("meta"))
-        metas = _metas_in((*args, *kwargs.values()))
+        metas = metas_in((*args, *kwargs.values()))
         try:
             result = meta_shapes.call(func, args, kwargs, metas)
         except RuntimeError as error:
@@ -105,7 +105,7 @@ class MetaValues(TorchDispatchMode):
             return self._read(func, args, kwargs, metas, reads)
 
         sources = set(map(_key, metas))
-        outputs = _metas_in([result])
+        outputs = metas_in([result])
         if not func._schema.is_mutable and all(_key(output) in sources for output in outputs):
             return result  # a view in all but name
         twins = [self._twins.get(key) for key in sources]
@@ -196,14 +196,14 @@ def _is_arbitrary(func: Any) -> bool:
     return (is_random and func.overloadpacket not in _RANDOM_INDICES) or "empty" in func.__name__
 
 
-def _metas_in(values: Iterable[Any]) -> list[Tensor]:
+def metas_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
         if isinstance(value, Tensor):
             if value.is_meta:
                 found.append(value)
         elif isinstance(value, list | tuple):
-            found += _metas_in(value)
+            found += metas_in(value)
     return found
 
 

@@ -12,7 +12,9 @@ import torch
 from gradwalk._extension.load import extension
 from gradwalk._hf import adapters, configs, functions, pretrained
 from gradwalk._hosts import output
+from gradwalk._hosts.audit.budget import Setup
 from gradwalk._hosts.audit.config import audit_plan
+from gradwalk._hosts.audit.fit import with_plan
 from gradwalk._hosts.audit.forward import Request
 from gradwalk._hosts.audit.function import audit_function
 from gradwalk._report.errors import CannotRun
@@ -20,16 +22,21 @@ from gradwalk._report.errors import CannotRun
 
 def audit_command(options: argparse.Namespace) -> int:
     dtype = getattr(torch, options.dtype) if options.dtype else None
+    autocast = getattr(torch, options.autocast) if options.autocast else None
+    setup = _setup(options)
     extension()
     with output.progress() as say, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        request = Request(tuple(options.ignore), options.memory, options.batch, options.tokens, say)
+        request = Request(
+            tuple(options.ignore), options.memory, options.batch, options.tokens, say, autocast
+        )
         if functions.is_function(options.model):
             _refuse_flags_for_configs(options)
-            report = audit_function(options.model, options.weights, dtype, request).report
+            audited = audit_function(options.model, options.weights, dtype, request)
         else:
             say(f"Reading the config of {options.model}")
-            report = audit_plan(_plan(options, dtype), request).report
+            audited = audit_plan(_plan(options, dtype), request)
+        report = with_plan(audited, setup, options.gpu_memory, say) if setup else audited.report
     errors = output.write_files(report._content, options.json, options.html)
     output.show(report._content, sys.stdout)
     if errors:
@@ -37,8 +44,23 @@ def audit_command(options: argparse.Namespace) -> int:
     return 0 if report.ok and not (options.fail_on_warnings and report.warnings) else 1
 
 
+def _setup(options: argparse.Namespace) -> Setup | None:
+    """None unless some option asks for a plan."""
+    given = {name: value for name in Setup._fields if (value := getattr(options, name))}
+    flag = next(iter(given), "gpu-memory" if options.gpu_memory else None)
+    if flag is None:
+        return None
+    if not options.memory:
+        raise CannotRun(f"--{flag} is for a plan of the memory. Add --memory.")
+    if options.weights:
+        raise CannotRun(f"--{flag} is for a plan, which needs no weights. Leave --weights out.")
+    if options.shard not in (None, "none") and not options.gpus:
+        raise CannotRun(f"--shard {options.shard} needs the number of GPUs. Add --gpus N.")
+    return Setup(**given)
+
+
 def _refuse_flags_for_configs(options: argparse.Namespace) -> None:
-    for flag in ("task", "lora", "checkpointing"):
+    for flag in ("task", "lora", "checkpointing", "base"):
         if getattr(options, flag):
             raise CannotRun(
                 f"--{flag} is for a Hugging Face config. Leave it out, and set the model up in "
@@ -47,7 +69,9 @@ def _refuse_flags_for_configs(options: argparse.Namespace) -> None:
 
 
 def _plan(options: argparse.Namespace, dtype: torch.dtype | None) -> pretrained.Plan:
-    adapter = adapters.find(options.model)
+    adapter = adapters.find(options.model, options.base)
+    if options.base and not adapter:
+        raise CannotRun(f"--base is for an adapter, and {options.model} is none. Leave it out.")
     if adapter and options.lora:
         raise CannotRun(f"{options.model} is an adapter already. Leave --lora out.")
     for package in ("transformers", *(["peft"] if options.lora or adapter else [])):
@@ -61,7 +85,10 @@ def _plan(options: argparse.Namespace, dtype: torch.dtype | None) -> pretrained.
         config = configs.load_config(source, options.trust_remote_code)
     except CannotRun as error:
         if adapter:
-            raise CannotRun(f"the adapter's base model could not be read: {error}") from error
+            remedy = "Check --base." if options.base else "If it has moved, pass --base MODEL."
+            raise CannotRun(
+                f"the adapter's base model could not be read: {error} {remedy}"
+            ) from error
         raise
     return pretrained.Plan(
         config,

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import importlib.util
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
-from gradwalk._hf import batch, labels, pretrained
+from gradwalk._hf import adapters, batch, labels, pretrained, quantization, text
 from gradwalk._hf.form import Arguments, Form
 from gradwalk._hf.pretrained import Plan
 from gradwalk._hosts.audit.forward import (
     Audited,
     ForwardFailed,
+    Measured,
     Request,
     audit_pass,
     keeping,
     needs_values,
     noting,
 )
+from gradwalk._peak import Passes
 from gradwalk._report.errors import CannotRun, first_line
 from gradwalk._report.report import Report
 from gradwalk._torch.meta_values import MetaValues
@@ -49,7 +54,7 @@ class _Search:
         )
         self._notes: list[str] = []
         with keeping(self._values):
-            self._model = pretrained.build(plan, self._notes.append)
+            self._model = pretrained.build(plan, self._notes.append, quantize=request.memory)
         self._form = Form(self._model, request.rows)
         self._logits: torch.Size | None = None
         self._has_loss = False
@@ -126,22 +131,57 @@ class _Search:
         return bare
 
     def _attempt(self, arguments: Arguments) -> Audited:
-        def compute() -> object:
-            result = self._model(**arguments)
-            entries = result if isinstance(result, Mapping) else {}
-            self._logits = getattr(entries.get("logits"), "shape", None)
-            self._has_loss = isinstance(entries.get("loss"), torch.Tensor)
-            if self._has_loss:
-                return entries["loss"]  # alone, so that the logits are freed as in a training step
-            results = [result, *(self._model(**other) for other in batch.counterparts(arguments))]
-            return [tensor for tensor in batch.tensors_in(results) if tensor.is_floating_point()]
-
+        compute = functools.partial(self._compute, self._model, arguments)
         try:
-            return audit_pass(self._model, compute, self._values, self._request)
+            audited = audit_pass(self._model, compute, self._values, self._request)
         except ForwardFailed as failure:
             if self._values and not self._plan.dtype and _ABOUT_DTYPES.search(str(failure)):
                 raise _NeedsFloat32 from failure
             raise
+        if not self._request.memory:
+            return audited
+        return _with_stored_weights(audited)._replace(
+            rows=self._form.rows,
+            at_batch=functools.partial(self._at_batch, arguments),
+            variants=functools.partial(self._variants, arguments),
+        )
+
+    def _compute(self, model: torch.nn.Module, arguments: Arguments) -> object:
+        result = model(**arguments)
+        entries = result if isinstance(result, Mapping) else {}
+        self._logits = getattr(entries.get("logits"), "shape", None)
+        self._has_loss = isinstance(entries.get("loss"), torch.Tensor)
+        if self._has_loss:
+            return entries["loss"]  # alone, so that the logits are freed as in a training step
+        results = [result, *(model(**other) for other in batch.counterparts(arguments))]
+        return [tensor for tensor in batch.tensors_in(results) if tensor.is_floating_point()]
+
+    def _measured(self, model: torch.nn.Module, arguments: Arguments) -> Measured:
+        compute = functools.partial(self._compute, model, arguments)
+        return model, Passes(model, compute, self._values, self._request.autocast).run()
+
+    def _at_batch(self, arguments: Arguments, rows: int) -> Measured:
+        with keeping(self._values):
+            arguments = batch.resized(arguments, self._form.rows, rows)
+        return self._measured(self._model, arguments)
+
+    def _variants(self, arguments: Arguments) -> dict[str, Callable[[], Measured]]:
+        plan, plans = self._plan, {}
+        if not plan.checkpointing and self._form.model.supports_gradient_checkpointing:
+            plans["--checkpointing"] = plan._replace(checkpointing=True)
+        if not (plan.lora or plan.adapter) and importlib.util.find_spec("peft"):
+            targets = adapters.usual_targets(self._form.model)
+            plans[f"--lora {targets}"] = plan._replace(lora=targets)
+
+        def measured(plan: Plan) -> Measured:
+            with keeping(self._values):
+                model = pretrained.build(plan, quantize=True)
+                text.set_missing_tokens(Form(model, None))
+            if self._values:
+                self._values.forget(model.parameters())
+            return self._measured(model, arguments)
+
+        return {flags: functools.partial(measured, plan) for flags, plan in plans.items()}
 
     def _noted(
         self, audited: Audited, arguments: Arguments, refusal: Exception | None = None
@@ -162,3 +202,12 @@ class _Search:
             reason = f" It refused the made-up labels. ({first_line(refusal)})" if refusal else ""
             notes.append(f"It gave no loss, so all its outputs stood in for one.{reason}")
         return noting(audited, *self._notes, *notes)
+
+
+def _with_stored_weights(audited: Audited) -> Audited:
+    """A quantized weight takes less than the tensor that stands for it."""
+    content = audited.report._content
+    assert content.memory is not None
+    spared = sum(p.nbytes - quantization.stored_bytes(p) for p in audited.model.parameters())
+    memory = dataclasses.replace(content.memory, weights=content.memory.weights - spared)
+    return audited._replace(report=Report(dataclasses.replace(content, memory=memory)))

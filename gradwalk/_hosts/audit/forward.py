@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from gradwalk._audit import audit
+from gradwalk._peak import Passes, Profile
 from gradwalk._report.report import Report
+from gradwalk._torch.meta_autocast import Autocast
 from gradwalk._torch.meta_values import MetaValues
 
 _NEEDS_VALUES = (
@@ -32,6 +35,10 @@ class Request(NamedTuple):
     rows: int | None = None
     tokens: int | None = None
     say: Callable[[str], None] = lambda words: None
+    autocast: torch.dtype | None = None
+
+
+Measured = tuple[nn.Module, Profile]
 
 
 class Audited(NamedTuple):
@@ -39,6 +46,11 @@ class Audited(NamedTuple):
     model: nn.Module
     outputs: Any
     values: MetaValues | None
+    profile: Profile | None = None
+    rows: int | None = None
+    at_batch: Callable[[int], Measured] | None = None
+    #: The same job with a further option, by the flags that ask for it.
+    variants: Callable[[], Mapping[str, Callable[[], Measured]]] = dict
 
 
 class ForwardFailed(Exception):
@@ -61,10 +73,12 @@ def audit_pass(
     model: nn.Module, compute: Callable[[], object], values: MetaValues | None, request: Request
 ) -> Audited:
     outputs = []
+    predicts = request.memory and any(parameter.is_meta for parameter in model.parameters())
 
     def forward() -> object:
         try:
-            with keeping(values):
+            # Passes, which counts the memory, sees to both of these itself.
+            with contextlib.nullcontext() if predicts else _running(values, request.autocast):
                 outputs.append(compute())
         except Exception as error:
             raise ForwardFailed(error) from error
@@ -76,13 +90,20 @@ def audit_pass(
         if values:
             values.forget(model.parameters())
             values.guesses.clear()
+        passes = Passes(model, forward, values, request.autocast) if predicts else None
         try:
-            report = audit(model, forward, ignore=request.ignore, memory=request.memory)
+            report = audit(model, passes or forward, ignore=request.ignore, memory=request.memory)
         except ForwardFailed as failure:
             if not (values and values.revise(failure.error)):
                 raise
         else:
-            return Audited(report, model, outputs[0], values)
+            return Audited(report, model, outputs[0], values, passes.profile if passes else None)
+
+
+@contextlib.contextmanager
+def _running(values: MetaValues | None, autocast: torch.dtype | None) -> Iterator[None]:
+    with Autocast(autocast).forward() if autocast else contextlib.nullcontext(), keeping(values):
+        yield
 
 
 def noting(audited: Audited, *notes: str) -> Audited:

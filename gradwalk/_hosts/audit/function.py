@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,12 +15,14 @@ from gradwalk._hf import functions
 from gradwalk._hosts.audit.forward import (
     Audited,
     ForwardFailed,
+    Measured,
     Request,
     audit_pass,
     keeping,
     needs_values,
     noting,
 )
+from gradwalk._peak import Passes
 from gradwalk._report.errors import CannotRun, first_line
 from gradwalk._torch import frames
 from gradwalk._torch.meta_values import MetaValues
@@ -37,23 +41,38 @@ def audit_function(
     def device() -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if weights else torch.device("meta")
 
+    def built(**changes: int) -> tuple[torch.nn.Module, Callable[[], object]]:
+        try:
+            with keeping(values), device():
+                result = function(**given | changes)
+        except (Exception, SystemExit) as error:
+            raise _failure(target, error, values) from error
+        model, loss_function = functions.checked_result(target, result)
+
+        def compute() -> object:
+            with device():  # the function may make its batch only now
+                return loss_function()
+
+        return model, compute
+
+    def at_batch(rows: int) -> Measured:
+        model, compute = built(batch=rows)
+        if values:
+            values.forget(model.parameters())
+        return model, Passes(model, compute, values, request.autocast).run()
+
     request.say(f"Calling {target}")
-    try:
-        with keeping(values), device():
-            result = function(**given)
-    except (Exception, SystemExit) as error:
-        raise _failure(target, error, values) from error
-    model, loss_function = functions.checked_result(target, result)
-
-    def compute() -> object:
-        with device():  # the function may make its batch only now
-            return loss_function()
-
+    model, compute = built()
     try:
         audited = audit_pass(model, compute, values, request)
     except ForwardFailed as failure:
         raise _failure(f"the loss function of {target}", failure.error, values) from failure.error
     is_meta = any(parameter.is_meta for parameter in model.parameters())
+    rows = request.rows or getattr(
+        inspect.signature(function).parameters.get("batch"), "default", 0
+    )
+    if isinstance(rows, int) and rows > 0:
+        audited = audited._replace(rows=rows, at_batch=at_batch)
     return noting(
         audited,
         f"{type(model).__name__}, from {target}, "
