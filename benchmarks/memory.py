@@ -62,12 +62,12 @@ ON_AN_H200 = {
 }
 
 
-def on_meta(case: Measured) -> tuple[nn.Module, Callable[[], Tensor]]:
+def built(case: Measured, device: str) -> tuple[nn.Module, Callable[[], Tensor]]:
     import transformers
 
     kind: Any = getattr(transformers, case.architecture)
-    with torch.device("meta"):
-        model = kind(kind.config_class(**case.sizes)).to(case.dtype).train()
+    with torch.device(device):
+        model = kind._from_config(kind.config_class(**case.sizes), dtype=case.dtype).train()
         if case.variant == "lora":
             import peft
 
@@ -76,14 +76,14 @@ def on_meta(case: Measured) -> tuple[nn.Module, Callable[[], Tensor]]:
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def loss() -> Any:
-        ids = torch.full(case.batch, 100).to("meta")
+        ids = torch.full(case.batch, 100).to(device)
         return model(ids, labels=ids, use_cache=False).loss
 
     return model, loss
 
 
 def predicted(case: Measured) -> gradwalk.Memory:
-    model, loss = on_meta(case)
+    model, loss = built(case, "meta")
     # The model reads its positions, to see whether it needs a mask.
     memory = gradwalk.audit(model, Passes(model, loss, MetaValues()), memory=True).memory
     assert memory is not None
@@ -91,16 +91,18 @@ def predicted(case: Measured) -> gradwalk.Memory:
 
 
 def tracked_peak(case: Measured) -> int:
-    """By torch's MemTracker, on the same meta model."""
+    """By torch's MemTracker on fake tensors, as its manual has it. They take the CPU's kernels."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
 
-    model, loss = on_meta(case)
-    tracker: Any = MemTracker()
-    tracker.track_external(model)
-    before = tracker.get_tracker_snapshot()[torch.device("meta")]["Total"]
-    with MetaValues(), tracker:
-        loss().backward()
-    return int(tracker.get_tracker_snapshot("peak")[torch.device("meta")]["Total"] - before)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model, loss = built(case, "cpu")
+        tracker: Any = MemTracker()
+        tracker.track_external(model)
+        before = tracker.get_tracker_snapshot()[torch.device("cpu")]["Total"]
+        with tracker:
+            loss().backward()
+    return int(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] - before)
 
 
 def beside_an_h200(label: str) -> list[str]:
@@ -254,13 +256,17 @@ def peaks() -> None:
 
 
 def plans() -> None:
-    job = "--tokens 4096 --shard full --gpu-memory 80"
+    job = "--gpus 512 --shard full --gpu-memory 80"
     measure.table(
         f"Llama 3.1 405B: gradwalk audit --memory {job}",
         ["further options", "answer", "processor time", "peak of the process"],
         (
             [flags, *measure.isolated(largest_plan, f"{job} {flags}")]
-            for flags in ("--gpus 1024 --checkpointing", "--gpus 256")
+            for flags in (
+                "--tokens 1024 --checkpointing",
+                "--tokens 4096",
+                "--tokens 128 --batch 16",
+            )
         ),
     )
 

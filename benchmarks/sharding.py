@@ -121,12 +121,12 @@ def beside_real_runs() -> list[list[str]]:
     rows = []
     for run in runs:
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.start_processes(_rank, (run, folder), 2, start_method="fork")  # type: ignore[attr-defined]
+            torch.multiprocessing.start_processes(_rank, (run, folder), 2, start_method="fork")  # type: ignore[attr-defined, no-untyped-call]
             peaks = map(int, Path(folder, "peaks").read_text().split())
         rows.append([run])
         for plan, peak in zip(plans, peaks, strict=True):
             budget = plan(2, RUNS[run])
-            total = budget.total_accumulating() if run == "ZeRO-3" else budget.total()
+            total = (run.startswith("ZeRO") and budget.total_under_deepspeed()) or budget.total()
             rows[-1] += [f"{peak / 2**20:,.0f}", f"{total / 2**20:,.0f} ({total / peak - 1:+.1%})"]
     return rows
 

@@ -53,6 +53,7 @@ class Passes:
         self._autocast = Autocast(autocast) if autocast else None
         weights = (*model.parameters(), *model.buffers())
         self._live = LiveBytes((weight for weight in weights if not is_lazy(weight)), values)
+        self._was_lazy = any(map(is_lazy, weights))
         self.profile: Profile | None = None
 
     @classmethod
@@ -75,6 +76,12 @@ class Passes:
     def backward(self, outputs: list[Endpoint]) -> Profile:
         live, arrivals = self._live, list[tuple[int, Tensor]]()
         roots = [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
+        if not roots:
+            raise RuntimeError("no output requires grad")
+        if live.extends_a_graph:
+            raise RuntimeError("it would free a graph that was built outside the function")
+        if self._was_lazy:
+            raise RuntimeError("lazy modules made their weights in this pass; audit it again")
         live.turn()
         with contextlib.ExitStack() as stack:
             trained = [each for each in self.model.parameters() if each.requires_grad]
@@ -97,11 +104,9 @@ class Passes:
         """Runs the backward pass, which frees the graph."""
         live, notes = self._live, (*kept.notes, *self._notes_on_autocast())
         try:
-            if live.extends_a_graph:
-                raise RuntimeError("it would free a graph that was built outside the function")
             profile = self.backward(outputs)
         except Exception as error:
-            reason = f"The peak is unknown, since backward could not run. ({first_line(error)})"
+            reason = f"The peak is unknown, since backward was not measured. ({first_line(error)})"
             return dataclasses.replace(kept, notes=(*notes, reason))
         place, sources = None, kept._sources
         if live.peak_line:

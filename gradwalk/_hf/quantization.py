@@ -44,8 +44,11 @@ def take_scheme(config: Any) -> Scheme | None:
             raise ValueError(f"its quant_method is {method!r}, not one of {', '.join(_METHODS)}")
         if unknown := [key for key in _NOT_COUNTED if settings.get(key)]:
             raise ValueError(f"it sets {unknown[0]}")
-        return _METHODS[method](settings)
-    except (ValueError, TypeError, AttributeError) as error:
+        scheme = _METHODS[method](settings)
+        for pattern in scheme.skipped:
+            re.compile(pattern)
+        return scheme
+    except (ValueError, TypeError, AttributeError, re.error) as error:
         raise CannotRun(
             f"--memory cannot count this quantization_config: {error}. Remove it from the config "
             "to count the model unquantized, or leave --memory out."
@@ -130,7 +133,7 @@ def apply(scheme: Scheme, model: Any) -> str:
                 is_transposed = not isinstance(module, nn.Linear)
                 weight.stored_bytes = scheme.size(*weight.shape[:: -1 if is_transposed else 1])  # type: ignore[attr-defined]
                 if type(module).forward is nn.Linear.forward or is_transposed:
-                    module.forward = functools.partial(_linear, module, is_transposed)  # type: ignore[method-assign]
+                    module.forward = functools.partial(_linear, module, is_transposed)
             elif weight.dim() == 3 and scheme.has_experts and _is_stacked(module, weight):
                 weight.stored_bytes = len(weight) * scheme.size(*weight.shape[1:])  # type: ignore[attr-defined]
             else:

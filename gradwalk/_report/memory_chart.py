@@ -17,7 +17,7 @@ def chart(curve: Curve, limit: int | None) -> Iterator[str]:
     unit = _WIDTH / sum(_WIDTHS[name] for name in phases)
 
     def height(size: int) -> float:
-        return round(_BASE - (_BASE - _TOP) * size / max(peak, limit or 0, 1), 1)  # type: ignore[no-any-return]
+        return round(_BASE - (_BASE - _TOP) * size / max(peak, limit or 0, 1), 1)
 
     yield (
         f'<svg class="chart" viewBox="0 0 {_WIDTH} {_BASE + 24}" role="img" '

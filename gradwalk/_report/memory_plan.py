@@ -47,6 +47,7 @@ class MemoryPlan:
     communication: int  # the gathered layers, and gradients on their way to other GPUs
     total: int
     total_accumulating: int  # if gradients are kept from one pass to the next
+    total_deepspeed: int | None  # at its stages 2 and 3, without its buckets
     by_shard: dict[str, int]  # the total under each value of --shard
     gpu_memory: int | None = None
     margin: int | None = None
@@ -98,6 +99,8 @@ def sections(plan: MemoryPlan) -> Iterator[tuple[str, list[tuple[str, int, str]]
     totals = {f"--shard {name}": total for name, total in plan.by_shard.items()} | plan.alternatives
     if plan.total_accumulating > plan.total:
         totals["gradient accumulation"] = plan.total_accumulating
+    if plan.total_deepspeed is not None:
+        totals["DeepSpeed"] = plan.total_deepspeed
     if totals:
         yield "the total with", [(name, total, compared(total)) for name, total in totals.items()]
 

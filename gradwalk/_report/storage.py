@@ -132,7 +132,7 @@ def _load_memory(stored: Document) -> Memory:
         }
 
     plan = MemoryPlan(**fields(MemoryPlan, stored["plan"])) if stored["plan"] else None
-    return Memory(**fields(Memory, stored) | {"plan": plan})
+    return dataclasses.replace(Memory(**fields(Memory, stored)), plan=plan)
 
 
 def _load_cause(name: str | None) -> Cause | str | None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gradwalk._torch.cuda_kernels import HAS_FUSED_RMS_NORM
 
-_KEY = torch._C.DispatchKey.AutocastXPU  # type: ignore[attr-defined]
+_KEY = torch._C.DispatchKey.AutocastXPU
 
 _IN_LOW_PRECISION = """
     linear matmul mm mv bmm addmm addmv addr addbmm baddbmm einsum linalg_vecdot linalg_multi_dot

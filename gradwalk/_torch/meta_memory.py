@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,11 +26,9 @@ class LiveBytes(TorchDispatchMode):
 
     def __init__(self, weights: Iterable[Tensor], values: MetaValues | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._run: Callable[..., Any] = values.__torch_dispatch__ if values else _plainly
+        self._values = values
         #: The storages seen so far. A callback removes each before its address is used again.
-        self._known: dict[int, object] = {
-            weight.untyped_storage()._cdata: None for weight in metas_in(weights)
-        }
+        self._known: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._lines: dict[int, tuple[str, int]] = {}  # by the sequence number of a node
         self._live = 0
         #: The live bytes after each op that allocated.
@@ -45,6 +43,8 @@ class LiveBytes(TorchDispatchMode):
         #: The first line that ran inside a `torch.autocast` block of the program's own.
         self.autocast_line: tuple[str, int] | None = None
         self._autocasts = 0
+        for weight in metas_in(weights):
+            self._first_sight(weight, is_counted=False)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -58,21 +58,30 @@ class LiveBytes(TorchDispatchMode):
         self.forward = len(self.sizes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Else a function mode would see each attribute that is read here, which is slow.
+        with torch._C.DisableTorchFunction():
+            return self._counted(func, args, kwargs or {})
+
+    def _counted(self, func: Any, args: Any, kwargs: Any) -> Any:
         line = None
         # In backward, grad mode is on only while a checkpoint runs its function again.
         if not self.forward or torch.is_grad_enabled():
             line = calling_line()
-            self._lines.setdefault(torch.autograd._get_sequence_nr() - 1, line)
-        if not isinstance(func, torch._ops.OpOverload):  # a higher-order op, as torch.cond is
-            result = func(*args, **(kwargs or {}))
-        elif func.is_view:
-            return func(*args, **(kwargs or {}))
+            self._lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
+        is_plain = isinstance(
+            func, torch._ops.OpOverload
+        )  # and not, as torch.cond is, of higher order
+        if is_plain and func.is_view:
+            return func(*args, **kwargs)
+        if is_plain and self._values:
+            result = self._values.run(func, args, kwargs)
         else:
-            result = self._run(func, types, args, kwargs)
+            result = func(*args, **kwargs)
         for tensor in metas_in(args):
             if size := self._first_sight(tensor, is_counted=False):
                 self.inputs += size
-                self.extends_a_graph |= tensor.grad_fn is not None and not tensor._is_view()
+                base = tensor if tensor._base is None else tensor._base
+                self.extends_a_graph |= base.grad_fn is not None
         if size := sum(self._first_sight(each, is_counted=True) for each in metas_in([result])):
             self._allocated(size, line)
         return result
@@ -102,12 +111,8 @@ class LiveBytes(TorchDispatchMode):
             self.autocast_line = line
 
     def _line_of_running_node(self) -> tuple[str, int] | None:
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         return self._lines.get(node._sequence_nr()) if node else None
-
-
-def _plainly(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    return func(*args, **(kwargs or {}))
 
 
 def _open_autocasts() -> int:

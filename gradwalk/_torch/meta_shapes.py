@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 _MOST_CALLS = 100_000
+_SEQUENCES = (list, tuple)
 _PLAIN = (int, float, bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -63,7 +64,7 @@ def _described(value: Any) -> tuple[Any, ...]:
         if type(value) not in (Tensor, torch.nn.Parameter) or not _is_dense_meta(value):
             raise _Unusual
         return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return tuple(map(_described, value))
     if value is None or isinstance(value, _PLAIN):
         return type(value), value  # 1 equals 1.0, but gives a result of another dtype

@@ -29,6 +29,7 @@ _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 _SELECTIONS = (aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min)
 _COPIES = (aten._to_copy.default, aten.copy_.default)
 _FILLS = (aten.masked_fill.Tensor, aten.masked_fill_.Tensor)
+_GROUPED_MM = aten._grouped_mm.default if hasattr(aten, "_grouped_mm") else None
 _RANDOM_INDICES = (aten.randint, aten.randperm)
 _CHECK_LINES = 3  # how far below its test a check may raise
 
@@ -90,11 +91,17 @@ class MetaValues(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if func.is_view:  # it shares its base's twin
-            return func(*args, **kwargs)
+            return func(*args, **(kwargs or {}))
+        return self.run(func, args, kwargs or {})
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """An op that is no view."""
         if func in _FILLS and args[0].is_meta:  # a GPU takes the value from the CPU; meta does not
             args = (*args[:2], args[2].to("meta"))
+        if func is _GROUPED_MM and args[0].is_meta and args[0].dtype != torch.bfloat16:
+            halves = (args[0].bfloat16(), args[1].bfloat16(), *args[2:])  # meta takes no other
+            return self.run(func, halves, kwargs).to(args[0].dtype)
         metas = metas_in((*args, *kwargs.values()))
         try:
             result = meta_shapes.call(func, args, kwargs, metas)

@@ -40,7 +40,7 @@ class Budget:
         layers = [set(layer.parameters()) for layer in layers_of(model)]
         self._in_layers: set[Tensor] = set().union(*layers)
         parameters = set[Tensor](model.parameters())
-        trained = {parameter for _, parameter in profile.arrivals}
+        trained = {parameter for parameter in parameters if parameter.requires_grad}
         # While one layer's gradients are reduced, the next layer's are made.
         self._unreduced = 2 * max((_bytes(layer & trained) for layer in layers), default=0)
 
@@ -49,6 +49,7 @@ class Budget:
         self.optimizer = setup.share(sum(_state(p, setup) for p in trained), "optimizer")
         self.temporaries = setup.share(sum(_temporary(p, setup) for p in trained), "optimizer")
         self.has_masters = any(map(_has_master, trained))
+        self._without_masters = _bytes(p for p in trained if not _has_master(p))
 
         self._gathered = self._buckets = self._last_reduction = 0
         outside = parameters - self._in_layers
@@ -61,11 +62,10 @@ class Budget:
         in_flight = min(self._unreduced, _bytes(trained & self._in_layers)) + self._last_reduction
         self.communication = self._gathered + self._buckets + in_flight * setup.shards("gradients")
 
-        self.inputs = profile.inputs
-        self._resident = self.weights + self.optimizer + self._buckets + self.inputs
+        self._resident = self.weights + self.optimizer + self._buckets + profile.inputs
         self.in_optimizer = self._resident + self.gradients + self.temporaries
         self._stretches = list(self._between_gradients())
-        self.activations = self.inputs + max(max(s.sizes) - s.made for s in self._stretches)
+        self.activations = profile.inputs + max(max(s.sizes) - s.made for s in self._stretches)
 
     def over_the_passes(self) -> list[int]:
         return [size + stretch.added for stretch in self._stretches for size in stretch.sizes]
@@ -74,6 +74,10 @@ class Budget:
         """The most in each part of the step. With the batch, each grows nearly in a line."""
         return [self.in_optimizer, *(max(s.sizes) + s.added for s in self._stretches)]
 
+    def peaks_without_a_batch(self) -> list[int]:
+        peaks = [self.in_optimizer, *(s.made + s.added for s in self._stretches)]
+        return [peak - self._profile.inputs for peak in peaks]
+
     def total(self) -> int:
         return max(self.peaks())
 
@@ -81,6 +85,13 @@ class Budget:
         """With all the gradients of an earlier pass still there."""
         passes = (max(s.sizes) + s.added - s.kept + self.gradients for s in self._stretches)
         return max(self.in_optimizer, *passes)
+
+    def total_under_deepspeed(self) -> int | None:
+        """It keeps masters of float32 weights too and, at stage 3, the gradients between passes."""
+        if not self._setup.shards("gradients"):
+            return None
+        total = self.total_accumulating() if self._setup.shards("full") else self.total()
+        return total + self._setup.share(self._without_masters, "optimizer")
 
     def _between_gradients(self) -> Iterator[_Stretch]:
         setup, sizes = self._setup, self._profile.sizes
@@ -92,8 +103,7 @@ class Budget:
                 kept = setup.share(inside, "gradients")
                 held = kept + min(inside, self._unreduced) + outside
             added = self._resident + self._gathered + held - made
-            if end > start:
-                yield _Stretch(sizes[start:end], made, kept, added)
+            yield _Stretch(sizes[start:end] or [made], made, kept, added)
             if parameter is not None and parameter not in seen:
                 seen.add(parameter)
                 inside += parameter.nbytes * (parameter in self._in_layers)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import gc
 import importlib.util
 import sys
 import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -25,7 +28,7 @@ def audit_command(options: argparse.Namespace) -> int:
     autocast = getattr(torch, options.autocast) if options.autocast else None
     setup = _setup(options)
     extension()
-    with output.progress() as say, warnings.catch_warnings():
+    with output.progress() as say, warnings.catch_warnings(), _without_collection(options):
         warnings.simplefilter("ignore")
         request = Request(
             tuple(options.ignore), options.memory, options.batch, options.tokens, say, autocast
@@ -42,6 +45,16 @@ def audit_command(options: argparse.Namespace) -> int:
     if errors:
         raise CannotRun(" ".join(errors))
     return 0 if report.ok and not (options.fail_on_warnings and report.warnings) else 1
+
+
+@contextlib.contextmanager
+def _without_collection(options: argparse.Namespace) -> Iterator[None]:
+    """So that the peak does not depend on when Python collects cycles. It is faster too."""
+    with contextlib.ExitStack() as stack:
+        if options.memory and not options.weights and gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
 
 
 def _setup(options: argparse.Namespace) -> Setup | None:

@@ -41,6 +41,7 @@ def with_plan(
         communication=budget.communication,
         total=budget.total(),
         total_accumulating=budget.total_accumulating(),
+        total_deepspeed=budget.total_under_deepspeed(),
         by_shard={
             shard: Budget(audited.model, profile, setup._replace(shard=shard)).total()
             for shard in shards
@@ -75,8 +76,8 @@ def _assumptions(budget: Budget, setup: Setup) -> tuple[str, ...]:
         )
     if setup.shards("gradients"):
         notes.append(
-            "Each layer is sharded by itself, as under FSDP2. DeepSpeed adds its buckets, and at "
-            "stage 3 needs as much as gradient accumulation does."
+            "Each layer is sharded by itself, as under FSDP2. To DeepSpeed's figure, add the "
+            "buckets that its config sets."
         )
     return tuple(notes)
 
@@ -88,15 +89,14 @@ def _with_largest_batch(
     unknown = "The largest batch is unknown"
     if rows is None or at_batch is None:
         return _noting(plan, f"{unknown}. Give the function a `batch` argument with a default.")
-    if budget.in_optimizer - budget.inputs > limit:
-        return dataclasses.replace(plan, largest_batch=0)
+    measured = {0: budget.peaks_without_a_batch(), rows: budget.peaks()}
 
     def peaks_at(batch: int) -> list[int]:
         say(f"Trying a batch of {batch:,}")
         return Budget(*at_batch(batch), setup).peaks()
 
     try:
-        largest = largest_batch(peaks_at, {rows: budget.peaks()}, limit)
+        largest = largest_batch(peaks_at, measured, limit)
     except Exception as error:
         return _noting(plan, f"{unknown}, since another batch failed. ({first_line(error)})")
     if largest is None:
@@ -107,14 +107,18 @@ def _with_largest_batch(
 def largest_batch(
     peaks_at: Callable[[int], list[int]], measured: dict[int, list[int]], limit: int
 ) -> int | None:
-    """A batch that was measured to fit, where the next one was measured not to."""
+    """A batch that was measured to fit, where the next one was measured not to.
+
+    `measured` begins with the peaks of two batches, of which one is 0.
+    """
+    if max(measured[0]) > limit:
+        return 0
     for _ in range(_MOST_PASSES):
-        low = max((rows for rows, peaks in measured.items() if max(peaks) <= limit), default=0)
+        low = max((rows for rows, peaks in measured.items() if max(peaks) <= limit))
         high = min((rows for rows in measured if rows > low), default=_MOST_ROWS + 1)
         if high == low + 1:
             return low if high in measured else None
-        guess = _extrapolated(measured, limit) if len(measured) > 1 else (2 * low or high // 2)
-        rows = min(max(guess, low + 1), high - 1)
+        rows = min(max(_extrapolated(measured, limit), low + 1), high - 1)
         measured[rows] = peaks_at(rows)
     return None
 
