@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradwalk._torch import meta_shapes
 from gradwalk._torch.frames import calling_line
 from gradwalk._torch.meta_values import MetaValues, metas_in
 
@@ -71,12 +72,14 @@ class LiveBytes(TorchDispatchMode):
         is_plain = isinstance(
             func, torch._ops.OpOverload
         )  # and not, as torch.cond is, of higher order
-        if is_plain and func.is_view:
+        if not is_plain:
+            result = func(*args, **kwargs)
+        elif func.is_view:
             return func(*args, **kwargs)
-        if is_plain and self._values:
+        elif self._values:
             result = self._values.run(func, args, kwargs)
         else:
-            result = func(*args, **kwargs)
+            result = meta_shapes.call(func, args, kwargs, metas_in((*args, *kwargs.values())))
         for tensor in metas_in(args):
             if size := self._first_sight(tensor, is_counted=False):
                 self.inputs += size

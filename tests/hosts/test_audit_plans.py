@@ -144,6 +144,14 @@ def test_autocast_keeps_a_copy_of_each_linear_weight(audit):
     assert memory.by_op["cast copies of weights"] == copies < memory.total < 1.05 * copies
 
 
+def test_autocast_also_holds_without_memory_and_with_real_weights(audit, script):
+    checked = FUNCTION.replace("model(x).sum()", "{torch.bfloat16: model(x)}[model(x).dtype].sum()")
+    target = f"{script(checked, 'cast.py')}:job"
+    assert "KeyError" in audit("", target)
+    assert audit("--autocast bfloat16", target) is None
+    assert audit("--autocast bfloat16 --weights --memory", target).peak is None
+
+
 def packed(outputs, inputs, bits, group):
     """The tensors of a GPTQ or an AWQ layer: qweight, qzeros and scales."""
     groups = inputs // group
