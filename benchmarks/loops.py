@@ -21,6 +21,7 @@ from gradwalk._checks import judgement, replicas
 from gradwalk._log import log
 from gradwalk._session.finders import Everywhere
 from gradwalk._session.guard import Guard
+from gradwalk._torch import distributed
 from gradwalk._watch import Watch
 
 PROGRAMS = {"botorch": "botorch_rounds", "stable_baselines3": "sac", "deepspeed": "zero"}
@@ -36,7 +37,7 @@ def _train(model: nn.Module, loss: Callable[[], torch.Tensor], steps: int) -> No
 
 
 def in_library(program: str) -> list[str]:
-    """CPU seconds of the whole process, and of the loop alone, which the program prints."""
+    """CPU seconds of the process, and of the loop, which the program prints; the best of 2."""
     path = Path(__file__).with_name("programs") / f"{program}.py"
     env = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
 
@@ -48,8 +49,9 @@ def in_library(program: str) -> list[str]:
         whole = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
         return whole, float(done.stdout.split()[-1])
 
-    pairs = zip(seconds(), seconds("-m", "gradwalk", "run", "--steps=all"), strict=True)
-    return [f"{plain:.1f} s, {watched / plain:.2f}x" for plain, watched in pairs]
+    rounds = [(*seconds(), *seconds("-m", "gradwalk", "run", "--steps=all")) for _ in range(2)]
+    best = list(map(min, *rounds))
+    return [f"{best[i]:.1f} s, {best[i + 2] / best[i]:.2f}x" for i in (0, 1)]
 
 
 def share_of_later_looks() -> float:
@@ -80,9 +82,7 @@ def merge_of_ranks() -> list[float]:
 
     Returns the bytes of a rank's own part and of the common part, and the seconds to judge all.
     """
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
+    distributed.world = lambda: distributed.World(0, RANKS, None)
     workload = graphs.llama()
     assert workload.model
     with Watch(Everywhere(), 3) as watch:
@@ -98,7 +98,7 @@ def merge_of_ranks() -> list[float]:
 
 
 def beside_idle_code(functions: int) -> float:
-    """Seconds for 100 watched steps whose loss logs a number, in a file with so much dead code."""
+    """Seconds for 1,000 watched steps whose loss logs a number, in a file with so much dead code."""
     code = (
         "def loss(model):\n    y = model[0](x)\n    log.append(model[1](y).item())\n    return y\n"
     )
@@ -109,7 +109,7 @@ def beside_idle_code(functions: int) -> float:
         scope: dict[str, Any] = {"x": torch.ones(4), "log": []}
         exec(compile(code, file.name, "exec"), scope)
         with gradwalk.watch(model, steps=None):
-            return measure.timed(lambda: _train(model, lambda: scope["loss"](model), 100))
+            return measure.timed(lambda: _train(model, lambda: scope["loss"](model), 1000))
 
 
 def beside_other_models(count: int) -> float:

@@ -132,8 +132,10 @@ class _Judge:
         }
         unheld = [n for n, each in parameters.items() if each.is_trainable and not each.optimizer]
         self._has_unheld = bool(unheld)
-        # If weights move that no optimizer is seen to hold, it is unknown which others should.
-        self._moves_unheld = any(map(self._movement.has_moved, unheld))
+        # If weights learn that no optimizer is seen to hold, it is unknown which others should.
+        self._moves_unheld = any(
+            self._movement.has_moved(n) for n in unheld if log.weights[n].was_reached
+        )
         has_held = any(weight.record.optimizer for weight in log.weights.values())
         self._excuses_unheld = has_held and not (log.is_model_given or self._moves_unheld)
         self._with_values = {

@@ -222,7 +222,9 @@ class Session:
             if error is not None:
                 self._after_error(error, call, foreseen)
 
-        return self._guarded(after_engine)
+        if watching or self.log.crash or errors.Raised in self.log.sightings:
+            return self._guarded(after_engine)
+        return lambda error: None if error is None else self._guarded(after_engine)(error)
 
     def _after_error(self, error: BaseException, call: BackwardCall, foreseen: list[Fault]) -> None:
         self._errors += 1

@@ -249,3 +249,18 @@ def test_a_weight_that_stands_still_on_any_device(device):
             optimizer.step()
             model[2].bias.data.copy_(first)
     assert failures(watch.report) == {"2.bias": "no-update"}
+
+
+def test_a_target_network_that_follows_inside_the_model_needs_no_gradient():
+    def program():
+        both = nn.ModuleDict({"online": net(), "target": net()})
+        optimizer = torch.optim.SGD(both.online.parameters(), lr=0.1)
+        for _ in range(5):
+            x = torch.rand(8, 4)
+            optimizer.zero_grad()
+            (both.online(x) - both.target(x).detach()).square().mean().backward()
+            optimizer.step()
+            for target, online in zip(both.target.parameters(), both.online.parameters()):
+                target.data.lerp_(online.data, 0.1)
+
+    assert str(watched(program)).startswith("All 4 trained parameters get a gradient and move")
