@@ -98,7 +98,7 @@ def merge_of_ranks() -> list[float]:
 
 
 def beside_idle_code(functions: int) -> float:
-    """Seconds for 1,000 watched steps whose loss logs a number, in a file with so much dead code."""
+    """Seconds for 1,000 watched steps whose loss logs a number, beside so much dead code."""
     code = (
         "def loss(model):\n    y = model[0](x)\n    log.append(model[1](y).item())\n    return y\n"
     )

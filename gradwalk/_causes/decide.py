@@ -1,4 +1,4 @@
-"""Rank the causes. Each family in causes/ owns its tests, its wording and its fixes."""
+"""Rank the causes. Each family in rules/ owns its tests, its wording and its fixes."""
 
 from __future__ import annotations
 

@@ -73,18 +73,13 @@ class Asked(Check):
             return None
         is_hidden = torch._C._functorch.peek_interpreter_stack() is not None
         by_user = is_hidden or frames.is_called_by_user(("torch.autograd", "torch._tensor"))
-        answers = [
-            # autograd.grad may well be asked about what is no leaf.
-            Answer(
-                subject.name,
-                REACHED if verdict.cause is Cause.NON_LEAF else verdict.stripped(),
-                is_hidden,
-            )
-            for subject, verdict in zip(
-                evidence.subjects, Diagnosis(evidence).verdicts(), strict=True
-            )
-            if by_user or verdict.status == "reachable"
-        ]
+        answers = []
+        for subject, verdict in zip(evidence.subjects, Diagnosis(evidence).verdicts(), strict=True):
+            if verdict.cause is Cause.NON_LEAF:  # autograd.grad may well be asked about one
+                verdict = REACHED
+            # A library asks about all that it is given, and expects some to be unused.
+            if by_user or verdict.status == "reachable" or verdict.is_cut:
+                answers.append(Answer(subject.name, verdict.stripped(), is_hidden))
         if trains or is_hidden:  # a NaN then matters only if it reaches a weight
             return lambda: answers
         probe = C.EdgeProbe(graph)
@@ -128,7 +123,8 @@ class Asked(Check):
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
         """With no weights, these are the report's findings. Beside weights, they are warnings."""
-        is_alone, by_name = not log.weights, collections.defaultdict(list)
+        is_alone = not any(draft.verdict_on(w.record.identity) for w in log.weights.values())
+        by_name = collections.defaultdict(list)
         for answer in log.seen(Answer):
             by_name[answer.name].append(answer)
         for name, answers in by_name.items():
@@ -137,7 +133,7 @@ class Asked(Check):
             if is_alone and (verdict.is_sound or (answer.is_hidden and verdict.is_cut)):
                 draft.noun = "input"
                 draft.add(Identity(name), verdict)
-            elif not verdict.is_sound and verdict.cause is not Cause.UNDETERMINED:
+            elif not verdict.is_sound and verdict.status != "unknown":
                 reason = f"The program asks for the gradient of `{name}`. {verdict.reason}"
                 draft.warnings.append(dataclasses.replace(verdict, reason=reason))
         if not log.steps:
@@ -145,7 +141,8 @@ class Asked(Check):
 
 
 def _is_stepped(tensor: Tensor, loop: Loop) -> bool:
-    return loop.roster.is_held(tensor) or loop.roster.weight_of(tensor) is not None
+    is_weight = loop.roster.weight_of(tensor) is not None
+    return loop.roster.is_held(tensor) or (is_weight and loop.log.passes > 0)
 
 
 def _named(tensors: Sequence[Endpoint]) -> list[Subject]:

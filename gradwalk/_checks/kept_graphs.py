@@ -93,10 +93,8 @@ class KeptGraphs(Check):
         stepped = [subject.held for subject in bound.values()]
         keepers = _keepers(stack, models)
         now = {name: _measure(keeper, step, stepped) for name, keeper in keepers.items()}
-        before, self._before = (
-            self._before.pop(optimizer, {}),
-            dict(list(self._before.items())[-7:]),
-        )
+        before = self._before.pop(optimizer, {})
+        self._before = dict(list(self._before.items())[-7:])  # a loop may make many optimizers
         self._before[optimizer] = now
         leaks = [name for name in now if name in before and _leaks(before[name], now[name])]
         for index, name in enumerate(leaks):

@@ -68,11 +68,8 @@ class StarvedExperts(Check):
     def _narrow(self, weight: Weight, asked: Starved, checks: C.ValueChecks) -> Iterator[Sighting]:
         if before := self._starved.pop(weight, None):
             idle = {e for n, e in enumerate(asked.experts) if checks.is_nonzero(n) is False}
-            yield (
-                now := dataclasses.replace(
-                    before, experts=tuple(e for e in before.experts if e in idle)
-                )
-            )
+            now = dataclasses.replace(before, experts=tuple(e for e in before.experts if e in idle))
+            yield now
             if now.experts:
                 self._starved[weight] = now
 

@@ -28,6 +28,8 @@ from gradwalk._weights.weight import Bound, Holder, Weight, grad_of, memory_of
 
 #: Is assumed of an update that is written by hand.
 _USUAL_RATE = 1e-3
+#: Past this many, those that are gone are forgotten.
+_MOST_OPTIMIZERS = 4096
 
 
 class Rate(enum.Enum):
@@ -90,11 +92,8 @@ class Update(Check):
         rates = optimizers.rates(step.optimizer)
         is_due = is_later_look(step.number - 1)
         offers = list(self._offers(step.bound, step.tensors, step)) if is_due else []
-        self._rates = (
-            {holder: own for holder, own in self._rates.items() if holder.get()}
-            if len(self._rates) > 4096
-            else self._rates
-        )
+        if len(self._rates) > _MOST_OPTIMIZERS:
+            self._rates = {holder: own for holder, own in self._rates.items() if holder.get()}
         self._rates[step.holder] = rates
         return offers
 
@@ -189,11 +188,8 @@ class Update(Check):
         for weight in still:
             own, held = memory_of(bound[weight]), tensors.get(weight)
             group = groups.get(id(held), rates.index(max(rates)))
-            rate = (
-                Rate.RISING
-                if rates[group : group + 1] > before[group : group + 1]
-                else Rate.SETTLED
-            )
+            is_rising = rates[group : group + 1] > before[group : group + 1]
+            rate = Rate.RISING if is_rising else Rate.SETTLED
             if rates[group] == 0:
                 rate = Rate.ZERO_BY_CHOICE if any(rates) else Rate.ZERO
             has_left = (
@@ -222,10 +218,8 @@ class Update(Check):
         for number, weight in sound.items():
             if movement.has_moved(number) or number not in offers or not _has_had_values(weight):
                 continue
-            verdict, identity = (
-                _why_still(weight, offers[number], _owner(weight) in moving),
-                weight.record.identity,
-            )
+            verdict = _why_still(weight, offers[number], _owner(weight) in moving)
+            identity = weight.record.identity
             if isinstance(verdict, Verdict):
                 draft.overrule(identity, dataclasses.replace(verdict, so_far=not log.has_ended))
             elif verdict:
@@ -293,11 +287,8 @@ def _why_still(weight: WeightLog, offers: list[Offered], others_move: bool) -> V
     record, last = weight.record, offers[-1]
     rates = {offer.rate for offer in offers}
     if not record.optimizer:
-        return (
-            updates.left_out_by_hand()
-            if others_move and last.is_large and not record.is_half
-            else None
-        )
+        is_left_out = others_move and last.is_large and not record.is_half
+        return updates.left_out_by_hand() if is_left_out else None
     if rates == {Rate.ZERO}:
         return updates.rate_is_zero(last.site)
     if rates <= {Rate.ZERO, Rate.ZERO_BY_CHOICE}:
@@ -307,10 +298,11 @@ def _why_still(weight: WeightLog, offers: list[Offered], others_move: bool) -> V
     if last.rate is Rate.RISING:
         return updates.WARMING_UP
     if record.is_half:
-        is_proven = last.is_torchs and record.holding in (Holding.ITSELF, Holding.SHARE)
-        if is_proven or others_move or not last.is_torchs:
-            return updates.rounded_away(last.site, True) if is_proven else updates.MAY_BE_ROUNDED
-        return updates.rounded_away(last.site, False)
+        if last.is_torchs and record.holding in (Holding.ITSELF, Holding.SHARE):
+            return updates.rounded_away(last.site, is_half=True)
+        if others_move or not last.is_torchs:
+            return updates.MAY_BE_ROUNDED
+        return updates.rounded_away(last.site, is_half=False)
     if any(offer.is_large for offer in offers):
         return updates.left_unchanged(last.site)
     return updates.TOO_SMALL if others_move else updates.rounded_away(last.site, False)

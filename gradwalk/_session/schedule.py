@@ -47,11 +47,8 @@ class Schedule:
         self._watched[holder] += 1
         log.steps = max(log.steps, self._watched[holder])
         if self.steps is None:
-            self._watched = (
-                collections.Counter({holder: self._watched[holder]})
-                if len(self._watched) > _MAX_PASSES
-                else self._watched
-            )
+            if len(self._watched) > _MAX_PASSES:
+                self._watched = collections.Counter({holder: self._watched[holder]})
             self._awaited.clear()
             return
         self._judged[holder] = optimizers.count_frozen(optimizer)

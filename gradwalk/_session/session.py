@@ -201,7 +201,7 @@ class Session:
 
     def _before_engine(self, call: BackwardCall) -> Ending | None:
         if self.guard.is_nested or (self._watching and pipelining.is_inferring_shapes()):
-            return None
+            return None  # it is a check's own pass, or a dry run
         self._listener.on_pass()
         watching, foreseen, observer, endings = self._watching, [], None, []
         if watching:

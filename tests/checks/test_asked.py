@@ -66,3 +66,17 @@ def test_a_gradient_penalty_is_no_question_gone_wrong():
         train(model, loss)
 
     assert is_clean(watched(program))
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_parameters_that_no_optimizer_holds(is_cut):
+    def program():
+        model = mlp()
+        hidden = model[0](torch.ones(3))
+        loss = model[2](hidden.detach() if is_cut else hidden)  # <- cause
+        slopes = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+        assert (slopes[0] is None) == is_cut
+
+    report = watched(program)
+    assert the_warning(report, "detached") if is_cut else is_clean(report)
+    assert len(report.findings) == (2 if is_cut else 4)

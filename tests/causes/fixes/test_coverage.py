@@ -6,7 +6,7 @@ import re
 from tests.causes.fixes import test_cuts, test_loops, test_unknown
 from tests.support import ROOT
 
-#: How a reason or a note begins. Any other sentence in causes/ counts as advice.
+#: How a reason or a note begins. Any other sentence in rules/ counts as advice.
 NO_ADVICE = re.compile(
     r"(An?|The|This|That|It|Its|Every|Each|No|None|One|Part|These|Integer|On|At|In|Autograd|FSDP|"
     r"Grad|They|Found|With|Dropping|Never|Read only|Not counted)\b"
