@@ -63,6 +63,8 @@ class Asked(Check):
         trains = bool(loop.roster.holders() or loop.roster.models())
         if (call.fills_grad and trains) or not (loop.recorders() and self._is_due()):
             return None
+        if frames.is_called_by_gradwalk():
+            return None
         try:
             graph = C.GraphQuery(outputs)
             asked = [*graph.leaves()] if call.fills_grad else find_endpoints(call.inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import os
 import site
 import sys
@@ -151,3 +152,10 @@ def is_called_by_user(through: tuple[str, ...]) -> bool:
         if not (frame.f_code.co_filename.startswith(_GRADWALK) or str(name).startswith(through)):
             return bool(users_first([frame])[0])
     return False
+
+
+def is_called_by_gradwalk() -> bool:
+    """For a hook: whether it was gradwalk that called torch, as `verify=True` does."""
+    files = (frame.f_code.co_filename for frame in stack())
+    above_hook = itertools.dropwhile(lambda file: file.startswith(_GRADWALK), files)
+    return next((f for f in above_hook if not f.startswith(_TORCH)), "").startswith(_GRADWALK)

@@ -112,7 +112,6 @@ def test_sound_training_is_audited_and_passes(watched, name):
     "name",
     [
         "test_no_training",
-        "test_no_model",
         "test_no_training_and_a_nan",
         "test_expects_an_error",
         "test_unit_expects_an_error",
@@ -201,11 +200,15 @@ def test_what_fails_no_test_is_in_the_summary(watched, name, part):
     assert watched.reports[name].passed and part in shown.partition("::")[0]
 
 
+def test_bare_tensors_are_audited_too(watched):
+    assert result_of(watched.reports["test_no_model"]) == "clean"
+
+
 def test_the_summary_counts_only_what_was_audited(watched):
     results = [result_of(report) for report in watched.reports.values()]
     audited = len(results) - results.count(None)
     assert f"Audited {audited} of {len(results)} tests: " in watched.printed
-    assert ", 10 clean.\n" in watched.printed and watched.code == 1
+    assert ", 11 clean.\n" in watched.printed and watched.code == 1
 
 
 @pytest.mark.parametrize("name", ["keyword", "skip", "steps", "ignore", "enabled"])
