@@ -630,8 +630,8 @@ def features_pickled(layer, x):
 def result_saved_and_other_data_loaded(layer, x):
     log, data = io.BytesIO(), io.BytesIO()
     torch.save(x, data)
-    h = layer(x)  # <-
-    torch.save(h, log)
+    h = layer(x)
+    torch.save(h, log)  # <-
     data.seek(0)
     return other()(torch.load(data))
 
