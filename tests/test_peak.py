@@ -1,6 +1,7 @@
 """The peak from the meta device, with the CPU's allocator and CUDA's autocast as its oracles."""
 
 import contextlib
+import functools
 import itertools
 import json
 
@@ -52,8 +53,11 @@ def test_it_is_what_the_allocator_reaches(rows, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [None, False])
-def test_autocast_is_the_cpus_where_their_rules_agree(reentrant, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # it allocates workspaces
+def test_autocast_is_the_cpus_where_their_rules_agree(reentrant, request):
+    request.addfinalizer(
+        functools.partial(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+    )
+    torch._C._set_mkldnn_enabled(False)  # it allocates workspaces
     _, loss = job("cpu", 64, reentrant)
     real = peak_of_the_allocator(lambda: torch.autocast("cpu", torch.bfloat16)(loss)().backward())
     model, loss = job("meta", 64, reentrant)

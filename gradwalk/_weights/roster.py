@@ -120,7 +120,10 @@ class Roster:
                 continue  # two models share it
             weight = model.weights.get(subject.name)
             if weight is None:
-                weight = Weight(next(self._numbers), Role.PARAMETER, model)
+                # What was known of it without its model holds on: a pass may be under way.
+                is_bare = other is not None and other.role is not Role.PARAMETER
+                weight = other if other and is_bare else Weight(next(self._numbers), Role.PARAMETER)
+                weight.role, weight.model = Role.PARAMETER, model
                 model.weights[subject.name] = weight
             if other and other.role is not Role.PARAMETER:
                 self._log.weights.pop(other.number, None)

@@ -42,7 +42,7 @@ def command(tmp_path, capsys):
     [
         (LLAMA, [], "LlamaForCausalLM, on the meta device"),
         (LLAMA, ["--checkpointing"], "input_ids [1, 32]"),
-        (LLAMA, ["--lora", "q_proj,v_proj", "--checkpointing"], "8 of 29 parameters get"),
+        (LLAMA, ["--lora", "q_proj,v_proj", "--checkpointing"], "All 8 trained parameters get"),
         ({"model_type": "bert", **SIZES}, [], "BertForMaskedLM"),
         ({"model_type": "bert", **SIZES}, ["--task", "causal-lm"], "BertLMHeadModel"),
         (
