@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -267,12 +268,15 @@ def _owner(weight: WeightLog) -> object:
 
 
 def _is_large(rate: float, held: Tensor | None) -> bool:
-    grad = grad_of(held)
-    if held is None or grad is None or type(grad) is not Tensor or grad.layout != torch.strided:
+    if held is None or (grad := grad_of(held)) is None:
         return False
-    with torch.no_grad():
+    # The maximum of a DTensor would take a collective.
+    grad, held = (C.attributes_of(each).get("_local_tensor", each) for each in (grad, held))
+    # A sparse or an empty tensor has none, and a subclass may lack it.
+    with torch.no_grad(), contextlib.suppress(RuntimeError, TypeError):
         size, spacing = grad.abs().max().float() * rate, held.abs().max().float() * 2**-22
         return bool(size > spacing)
+    return False
 
 
 def _has_had_values(weight: WeightLog) -> bool:
