@@ -273,9 +273,9 @@ def _is_large(rate: float, held: Tensor | None) -> bool:
     # The maximum of a DTensor would take a collective.
     grad, held = (C.attributes_of(each).get("_local_tensor", each) for each in (grad, held))
     # A sparse or an empty tensor has none, and a subclass may lack it.
-    with torch.no_grad(), contextlib.suppress(RuntimeError, TypeError):
-        size, spacing = grad.abs().max().float() * rate, held.abs().max().float() * 2**-22
-        return bool(size > spacing)
+    with contextlib.suppress(RuntimeError, TypeError):
+        size, value = (each.detach().abs().max().float() for each in (grad, held))
+        return bool(size * rate > value * 2**-22)
     return False
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import gc
 import linecache
 import re
 from collections.abc import Iterable, Iterator
@@ -30,11 +31,15 @@ class _Parsed:
     """Empty if the file cannot be read."""
 
     def __init__(self, lines: list[str]) -> None:
-        self.lines = lines
+        self.lines, was_collecting = lines, gc.isenabled()
         try:
+            gc.disable()  # so many new objects would bring on a collection of the whole heap
             self.tree = ast.parse("".join(lines))
         except (SyntaxError, ValueError, RecursionError):
             self.tree = ast.parse("")
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 _parsed: dict[str, _Parsed] = {}
