@@ -17,7 +17,6 @@ from gradwalk._report.finding import Cause
 _MOST_NAMED_AT_ONCE = 16
 #: As in `.detach().cpu().numpy()`, and then the op that reads the array.
 _OPS_TO_RETURN = 6
-_IF_MEANT = "If that is meant, end this line with `# gradwalk: ignore`."
 
 
 class TermFinder:
@@ -109,14 +108,8 @@ def _is_shared(before_cut: int, recording: Recording, search: C.TermSearch) -> b
 
 
 def _as_warning(verdict: Verdict, term: C.IdleTerm, recording: Recording) -> Verdict:
-    reason = f"They feed it {verdict.passage}" if verdict.passage else verdict.reason
     opening = "A term of the loss depends on the parameters, but sends them no gradient."
     if term.gradient is not None:
         opening = "Part of the loss depends on the parameters, but sends them no gradient."
-    return dataclasses.replace(
-        verdict,
-        reason=f"{opening} {reason}",
-        fix=f"{verdict.fix} {_IF_MEANT}",
-        may_be_meant=False,
-        places=places(added=Site(recording.site(term.added_at).nearest)),
-    )
+    added = Site(recording.site(term.added_at).nearest)
+    return dataclasses.replace(verdict.as_warning(opening), places=places(added=added))

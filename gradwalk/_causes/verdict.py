@@ -66,6 +66,12 @@ class Verdict:
             dataclasses.replace(self, site=self.site.stripped(), step=None) if self.cause else self
         )
 
+    def as_warning(self, opening: str) -> Verdict:
+        """For a cut that fails no weight. `opening` says what depends on them through it."""
+        passage = f"They feed it {self.passage}" if self.passage else self.reason
+        fix = f"{self.fix} If that is meant, end this line with `# gradwalk: ignore`."
+        return dataclasses.replace(self, reason=f"{opening} {passage}", fix=fix, may_be_meant=False)
+
     def noting(self, *notes: str) -> Verdict:
         return dataclasses.replace(self, notes=(*self.notes, *notes)) if notes else self
 

@@ -40,6 +40,11 @@ class Loop:
     frozen: dict[Weight, Verdict] = dataclasses.field(default_factory=dict)
     each_step: set[Check] = dataclasses.field(default_factory=set)
 
+    @property
+    def recorder(self) -> C.Recorder | None:
+        """The trace as it is now."""
+        return next(iter(self.recorders()), None)
+
     def read(self, step: int) -> None:
         self.log.see(step, *self.batch.read())
 

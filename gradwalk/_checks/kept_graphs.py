@@ -89,7 +89,7 @@ class KeptGraphs(Check):
         if not is_due or self.loop.log.passes == self._last_pass:
             return
         self._last_pass, stack = self.loop.log.passes, frames.stack()
-        models, recorder = self.loop.models_of(bound), next(iter(self.loop.recorders()), None)
+        models, recorder = self.loop.models_of(bound), self.loop.recorder
         stepped = [subject.held for subject in bound.values()]
         keepers = _keepers(stack, models)
         now = {name: _measure(keeper, step, stepped) for name, keeper in keepers.items()}

@@ -10,7 +10,6 @@ from gradwalk._causes.cuts import Cuts
 from gradwalk._causes.decide import CUT_RULES
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import no_derivative
-from gradwalk._causes.verdict import Verdict
 from gradwalk._checks.check import Check, Loop, Pass
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log
@@ -18,6 +17,7 @@ from gradwalk._log.records import Alarm, Sighting
 
 #: Those that write into a tensor which has a graph, and leave that graph as it was.
 _IN_PLACE = ("allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_")
+_OPENING = "The loss depends on trained weights in a way that no gradient follows."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,18 +46,9 @@ class PartialCuts(Check):
                 path = about.path_through(value)
                 if (site := path[0].site.stripped()) not in self._named:
                     self._named.add(site)
-                    yield PartialCut(_as_warning(cuts.name(Cut(about, path, is_only=False))))
+                    verdict = cuts.name(Cut(about, path, is_only=False))
+                    yield PartialCut(verdict.stripped().as_warning(_OPENING))
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
         draft.warnings += (each.verdict for each in log.seen(PartialCut))
-
-
-def _as_warning(verdict: Verdict) -> Verdict:
-    passage = f"They feed it {verdict.passage}" if verdict.passage else verdict.reason
-    return dataclasses.replace(
-        verdict.stripped(),
-        reason=f"The loss depends on trained weights in a way that no gradient follows. {passage}",
-        fix=f"{verdict.fix} If that is meant, end this line with `# gradwalk: ignore`.",
-        may_be_meant=False,
-    )

@@ -115,7 +115,7 @@ class Replicas(Check):
 
     def before_step(self, step: Step) -> Iterable[Sighting]:
         if self._weights and step.number <= 2:
-            step_site = Site(source.place_at(*frames.calling_line()))
+            step_site = Site.of_caller()
             self._sums.blame = (
                 self._unaveraged(step.bound)
                 or self._sums.blame

@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import updates
 from gradwalk._checks.check import Check, Loop, Pass, Step, is_later_look
-from gradwalk._evidence import source
 from gradwalk._evidence.trace import Site
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log
 from gradwalk._log.records import Sighting
-from gradwalk._torch import frames
 from gradwalk._weights.weight import Bound, Weight, grad_of
 
 
@@ -75,7 +73,7 @@ class StaleGradients(Check):
             if self._sums.pop(w, None) is not None and key == id(grad_of(step.bound[w].held))
         ]
         if stale:
-            site = Site(source.place_at(*frames.calling_line()))
+            site = Site.of_caller()
             yield Stale(frozenset(weight.number for weight in stale), site)
 
     def _checksum(self, bound: Bound, then: Callable[[dict[Weight, int | None]], None]) -> None:

@@ -17,13 +17,12 @@ from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import updates
 from gradwalk._causes.verdict import Verdict
 from gradwalk._checks.check import Check, Loop, Pass, Step, is_later_look
-from gradwalk._evidence import optimizers, source
+from gradwalk._evidence import optimizers
 from gradwalk._evidence.arguments import Endpoint, requires_grad
 from gradwalk._evidence.trace import Site
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log, WeightLog
 from gradwalk._log.records import Compared, Grad, Holding, Role, Sighting
-from gradwalk._torch import frames
 from gradwalk._torch.batch import may_read_devices
 from gradwalk._weights.weight import Bound, Holder, Weight, grad_of, memory_of
 
@@ -179,7 +178,7 @@ class Update(Check):
         ]
         if not still or not (C.may_run_ops() and may_read_devices()):
             return
-        site = Site(source.place_at(*frames.calling_line())) if step else Site()
+        site = Site.of_caller() if step else Site()
         if step:
             sums = C.Checksums([memory_of(bound[weight]) for weight in still])
             self.loop.batch.add(sums, functools.partial(self._compare_at_step, still))

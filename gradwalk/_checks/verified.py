@@ -9,11 +9,10 @@ from typing import Any
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import errors
 from gradwalk._checks.check import Check, Loop, Pass
-from gradwalk._evidence import differences, source
+from gradwalk._evidence import differences
 from gradwalk._evidence.trace import Recording, Site
 from gradwalk._log.log import Log
 from gradwalk._log.records import Alarm, Sighting
-from gradwalk._torch import frames
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Verified(Check):
         except differences.CannotCompare:
             yield Unverified(function.__name__)
             return
-        site = Site(source.place_at(*frames.calling_line()))
+        site = Site.of_caller()
         for argument, error in list(found.items())[:1]:
             yield WrongGradient(errors.wrong_gradient(function.__name__, argument, error, site))
 

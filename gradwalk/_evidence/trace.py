@@ -33,6 +33,11 @@ class Site(NamedTuple):
     decorates: str = ""  # the function's name, if the nearest line is a decorator of grad mode
     callers: tuple[Place, ...] = ()  # the user's lines that led straight to a cut's `place`
 
+    @classmethod
+    def of_caller(cls) -> Site:
+        """For a hook: the line that led to it."""
+        return cls(source.place_at(*frames.calling_line()))
+
     def called(self, function: str, file: str = "") -> bool:
         return any(code.co_name == function and file in code.co_filename for code in self.plumbing)
 

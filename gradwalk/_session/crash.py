@@ -49,7 +49,7 @@ def of_engine_error(
     if not failures.is_refusal(error):
         return None
     variables, outputs = Variables(frames.stack()), find_endpoints(call.outputs)
-    recorder = next(iter(loop.recorders()), None)
+    recorder = loop.recorder
     # torch stops at the first output without grad, whatever the others reach.
     outputs = [o for o in outputs if isinstance(o, Tensor) and not o.requires_grad] or outputs
     if recorder and (spoilt := _dropped_loss(recorder, loop)):
@@ -93,7 +93,7 @@ def outside_engine(error: BaseException, loop: Loop) -> Content | None:
     stack = list(traceback.walk_tb(raised.__traceback__))[::-1] if raised else []
     if raised is None or not stack:
         return None
-    recorder, innermost = next(iter(loop.recorders()), None), stack[0][0]
+    recorder, innermost = loop.recorder, stack[0][0]
     outputs = frames.variables(innermost).get("out")
     if recorder and innermost.f_globals.get("__name__") == "torch.autograd" and outputs is not None:
         recording, [facts] = Recording(recorder), C.GraphQuery([]).facts([outputs], None)
