@@ -8,8 +8,8 @@
 #include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/autograd/python_saved_variable_hooks.h>
 
+#include "core/names.h"
 #include "foreach_nodes.h"
-#include "names.h"
 
 namespace gradwalk::internals {
 namespace {

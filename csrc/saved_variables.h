@@ -24,13 +24,6 @@ struct SavedState {
 };
 using SavedVisitor = c10::function_ref<void(const SavedState&)>;
 
-/// A member of a generated node type: one saved tensor, or a list of them.
-struct SavedField {
-  const PyGetSetDef* getter;
-  uint32_t offset = 0;  ///< from the start of the node; 0 until it has been learnt
-  bool is_list = false;
-};
-
 // These need the GIL. Hold the node's mutex too, unless it is a Python Function's.
 
 /// None for a type that torch did not generate.

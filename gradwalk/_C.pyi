@@ -1,4 +1,4 @@
-"""The C++ extension. Its lists of outputs and inputs are flat; `names` only serve its errors.
+"""The tracer's binary. Its lists of outputs and inputs are flat; `names` only serve its errors.
 
 Compare the members of its enums with `==`: they are not singletons.
 """
@@ -11,19 +11,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from gradwalk._evidence.arguments import Endpoint
+from gradwalk._core.arguments import Endpoint
 
 _T = TypeVar("_T")
 
 # csrc/graph: the autograd graph.
 
-class HiddenBy(enum.Enum):
-    NOTHING = ...
-    CHECKPOINT = ...
-    STALE_ACCUMULATOR = ...
-
 class Rearrangement(enum.Enum):
-    """See csrc/rearranging.h."""
+    """See csrc/core/rearranging.h."""
 
     NONE = ...
     PART = ...
@@ -31,7 +26,7 @@ class Rearrangement(enum.Enum):
     WHOLE = ...
 
 class FunctionRole(enum.Enum):
-    """See csrc/graph/function_role.h."""
+    """See csrc/core/function_role.h."""
 
     CUSTOM = ...
     REENTRANT = ...
@@ -42,21 +37,7 @@ class FunctionRole(enum.Enum):
     REPLICATE = ...
     TRANSFER = ...
 
-def reach(
-    outputs: list[Endpoint], inputs: list[Endpoint], names: list[Any] | None, /
-) -> tuple[list[bool], HiddenBy | None]:
-    """The answers and, if an input that requires grad was missed, what may hide it.
-
-    That is the enum's own member, so `is` compares it.
-    """
-
-def are_tensors(objects: list[Any], /) -> bool: ...
-def parameters_of(module: nn.Module, /) -> tuple[list[str], list[Tensor], list[type[nn.Module]]]:
-    """The names and the parameters in the modules' own tables, and the classes of the modules."""
-
 def rearrangement_of(op: str, /) -> Rearrangement: ...
-def zeros_for(output: list[Endpoint], /) -> Tensor:
-    """Zeros shaped as the gradient of the one output in the list."""
 
 class NodeInfo:
     name: str  # as type(grad_fn).__name__, such as "SignBackward0"
@@ -94,11 +75,8 @@ class GraphQuery:
     def __init__(self, outputs: list[Endpoint], /) -> None: ...
     def size(self) -> tuple[int, int, int]:
         """Nodes, edges and depth."""
-    def ops(self) -> dict[str, int]: ...
     def has_checkpoint(self) -> bool: ...
-    def ddp_sinks(self) -> list[Any]: ...
     def leaves(self) -> list[Tensor]: ...
-    def path(self, input: list[Endpoint], /) -> list[tuple[str, int]]: ...
     def nodes_on_path(self, input: list[Endpoint], /) -> list[NodeInfo]: ...
     def facts(self, inputs: list[Endpoint], names: list[Any] | None, /) -> list[GraphFacts]: ...
     def trained_by(

@@ -42,10 +42,10 @@ def load_ipython_extension(ipython: object) -> None:
 if TYPE_CHECKING:
     from gradwalk import testing
     from gradwalk._audit import audit
-    from gradwalk._benchmark import benchmark
+    from gradwalk._core.benchmark import benchmark
+    from gradwalk._core.queries import HiddenGraphWarning, Step, leaves, path, reachable, stats
     from gradwalk._explain import explain
     from gradwalk._memory import memory
-    from gradwalk._queries import HiddenGraphWarning, Step, leaves, path, reachable, stats
     from gradwalk._report.finding import Cause, Finding, Group, Place
     from gradwalk._report.memory import Memory
     from gradwalk._report.report import Report
@@ -56,10 +56,10 @@ else:
     # the environment variables that torch reads.
     _HOMES = {
         "_audit": ("audit",),
-        "_benchmark": ("benchmark",),
+        "_core.benchmark": ("benchmark",),
         "_explain": ("explain",),
         "_memory": ("memory",),
-        "_queries": ("HiddenGraphWarning", "Step", "leaves", "path", "reachable", "stats"),
+        "_core.queries": ("HiddenGraphWarning", "Step", "leaves", "path", "reachable", "stats"),
         "_report.finding": ("Cause", "Finding", "Group", "Place"),
         "_report.memory": ("Memory",),
         "_report.report": ("Report",),

@@ -15,8 +15,9 @@ from gradwalk._causes import terms as loss_terms
 from gradwalk._causes.decide import Diagnosis
 from gradwalk._causes.findings import Draft, Ignore
 from gradwalk._checks.judgement import judged
+from gradwalk._core.arguments import Endpoint, flatten_outputs
+from gradwalk._core.compiler import uncompiled
 from gradwalk._evidence import optimizers
-from gradwalk._evidence.arguments import Endpoint, flatten_outputs
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.state import buffers_kept, undisturbed
 from gradwalk._evidence.subjects import Subject, check_model
@@ -32,7 +33,6 @@ from gradwalk._report.report import Report
 from gradwalk._session import prediction
 from gradwalk._session.finders import Given, Scene
 from gradwalk._torch import cuda_kernels, distributed, frames
-from gradwalk._torch.compiler import uncompiled
 from gradwalk._trace import CheckingTrace, Trace, call_traced, paused, recorder_of
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import nn
 
-from gradwalk._evidence.arguments import flatten_outputs
+from gradwalk._core.arguments import flatten_outputs
+from gradwalk._core.compiler import uncompiled
 from gradwalk._evidence.subjects import subjects_of
 from gradwalk._report.report import Report
 from gradwalk._session.prediction import explained
-from gradwalk._torch.compiler import uncompiled
 from gradwalk._trace import Trace, paused, recorder_of
 
 

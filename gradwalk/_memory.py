@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from gradwalk._causes.verdict import label, node_label
-from gradwalk._evidence.arguments import Endpoint, flatten_outputs
+from gradwalk._core.arguments import Endpoint, flatten_outputs
+from gradwalk._core.compiler import uncompiled
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
 from gradwalk._report.memory import OUTSIDE_MODULES, UNTRACED, Memory, largest_first
-from gradwalk._torch.compiler import uncompiled
 from gradwalk._torch.cuda_kernels import CARD
 from gradwalk._torch.modules import is_lazy, outermost, own_name
 from gradwalk._trace import Trace, paused, recorder_of

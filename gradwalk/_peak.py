@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import _engine_run_backward
 
-from gradwalk._evidence.arguments import Endpoint, flatten_outputs
+from gradwalk._core.arguments import Endpoint, flatten_outputs
 from gradwalk._evidence.state import undisturbed
 from gradwalk._extension.load import C
 from gradwalk._report.errors import first_line

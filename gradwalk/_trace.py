@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
+from gradwalk._core.compiler import uncompiled
 from gradwalk._extension.load import C
 from gradwalk._torch import frames, handoffs, patches
-from gradwalk._torch.compiler import uncompiled
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -5,13 +5,13 @@ from __future__ import annotations
 from torch import nn
 
 from gradwalk._causes.decide import Diagnosis
-from gradwalk._evidence.arguments import flatten_outputs, requires_grad
+from gradwalk._core.arguments import flatten_outputs, requires_grad
+from gradwalk._core.compiler import uncompiled
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.subjects import Subject, subjects_of
 from gradwalk._report.names import Folder, counted
 from gradwalk._report.report import Report
 from gradwalk._session.prediction import explained
-from gradwalk._torch.compiler import uncompiled
 from gradwalk._trace import Trace, paused, recorder_of
 
 __all__ = ["assert_reachable", "assert_unreachable"]

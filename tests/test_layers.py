@@ -11,7 +11,7 @@ PACKAGE, CSRC = ROOT / "gradwalk", ROOT / "csrc"
 #: A module may import from its own layer and from those after it.
 LAYERS = [
     ["__main__", "_hosts"],
-    ["testing", "_audit", "_benchmark", "_explain", "_memory", "_peak", "_queries", "_watch"],
+    ["testing", "_audit", "_explain", "_memory", "_peak", "_watch"],
     ["_session"],
     ["_checks"],
     ["_weights"],
@@ -23,11 +23,12 @@ LAYERS = [
     ["_hf"],
     ["_report"],
     ["_torch"],
+    ["_core"],
     ["_extension"],
 ]
 LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts}
 
-#: What each folder of the C++ may include, besides itself and the files at the top.
+#: What each folder of the C++ may include, besides itself, the core and the files at the top.
 MAY_INCLUDE = {
     "graph": set(),
     "tape": set(),
@@ -83,7 +84,7 @@ def test_no_class_extends_the_session():
 
 def test_there_is_no_cycle():
     order = list(graphlib.TopologicalSorter(imports()).static_order())
-    assert order.index("_extension.load") < order.index("_queries")
+    assert order.index("_extension.load") < order.index("_core.queries")
 
 
 def test_reports_and_the_start_of_a_run_need_no_torch():
@@ -116,15 +117,40 @@ def test_only_the_families_of_causes_make_verdicts():
 
 
 def test_the_cpp_folders_include_only_those_below_them():
-    assert {p.name for p in CSRC.iterdir() if p.is_dir()} == {*MAY_INCLUDE, "units"}
+    assert {p.name for p in CSRC.iterdir() if p.is_dir()} == {*MAY_INCLUDE, "core", "units"}
     for folder, allowed in MAY_INCLUDE.items():
         text = "".join(file.read_text(encoding="utf-8") for file in (CSRC / folder).iterdir())
-        assert set(re.findall(r'#include "\.\./(\w+)/', text)) <= allowed, folder
+        assert set(re.findall(r'#include "\.\./(\w+)/', text)) <= allowed | {"core"}, folder
 
 
-def test_every_source_is_in_one_unit():
-    text = "".join(unit.read_text(encoding="utf-8") for unit in (CSRC / "units").iterdir())
-    sources = [
-        p.relative_to(CSRC).as_posix() for p in CSRC.rglob("*.cpp") if p.parent.name != "units"
-    ]
-    assert sorted(re.findall(r'#include "\.\./(.*)"', text)) == sorted(sources)
+def test_the_core_depends_on_nothing_else():
+    for file in (CSRC / "core").rglob("*.*"):
+        assert all(path.parent == CSRC / "core" for path in included_by(file)), file
+    for file in (PACKAGE / "_core").glob("*.py"):
+        assert not {"gradwalk._extension.load.C", "gradwalk._C"} & imported_names(file), file
+    code = """
+import sys, torch, gradwalk
+from gradwalk._extension import load
+model = torch.nn.Linear(1, 1)
+out = model(torch.ones(1))
+assert gradwalk.reachable(out, model).all() and gradwalk.path(out, model.bias)
+assert gradwalk.leaves(out) and gradwalk.stats(out) and not gradwalk.benchmark(out, model).skipped
+parts = {name.split(".")[1] for name in sys.modules if name.startswith("gradwalk.")}
+print(*sorted(parts), load._load.cache_info().currsize)
+"""
+    assert run_code(code, fresh=True).stdout == "_core _extension 1\n"
+
+
+def included_by(file):
+    names = re.findall(r'#include "(.*)"', file.read_text(encoding="utf-8"))
+    return [(file.parent / name).resolve() for name in names]
+
+
+def test_every_source_is_compiled_and_in_no_binary_twice():
+    walker, tracer = (
+        [source for unit in (folder / "units").iterdir() for source in included_by(unit)]
+        for folder in (CSRC / "core", CSRC)
+    )
+    assert sorted(walker) == sorted((CSRC / "core").glob("*.cpp"))
+    assert len(set(tracer)) == len(tracer)
+    assert {*walker, *tracer} == {p for p in CSRC.rglob("*.cpp") if p.parent.name != "units"}

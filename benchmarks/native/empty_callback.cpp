@@ -1,5 +1,6 @@
 /// What torch itself charges for a trace: a callback that is handed the arguments and results of
 /// each outermost operator, and does nothing with them.
+#include "../../csrc/core/torch_nodes.cpp"
 #include "../../csrc/torch_internals.cpp"
 
 namespace {

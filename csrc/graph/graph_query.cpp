@@ -2,8 +2,8 @@
 
 #include <pybind11/stl.h>
 
-#include "../gil.h"
-#include "arguments.h"
+#include "../core/arguments.h"
+#include "../core/gil.h"
 
 namespace gradwalk {
 namespace {
@@ -44,29 +44,9 @@ std::optional<NodeInfo> describe(const Graph& graph, uint32_t vertex) {
   return vertex == kNone ? std::nullopt : describe(graph[vertex].node, graph.role(vertex));
 }
 
-GraphQuery::GraphQuery(const py::list& outputs)
-    : graph(std::make_shared<Graph>(roots_of(outputs))), outputs_(outputs) {
-  WithoutGil released;
-  arrivals_ = route_gradients(*graph);
-  for (uint32_t v = 0; v < graph->size(); ++v) {
-    const Graph::Vertex& vertex = (*graph)[v];
-    if (vertex.type->kind != Kind::Accumulator || !arrivals_[vertex.first_port].fed) continue;
-    const at::Tensor& leaf = internals::accumulated_leaf(*vertex.node);
-    if (leaf.requires_grad() &&
-        leaf_ports_.emplace(leaf.unsafeGetTensorImpl(), vertex.first_port).second) {
-      leaves.push_back(leaf);
-    }
-  }
-}
-
 void GraphQuery::correct(const std::vector<Delivery>& deliveries) {
   TORCH_CHECK(deliveries.size() == graph->arc_count(), "the deliveries are of another graph");
   arrivals_ = route_gradients(*graph, {}, deliveries);
-}
-
-std::vector<Target> GraphQuery::targets(const py::list& inputs, py::handle names) const {
-  check_same_transform(outputs_, inputs, names);
-  return targets_of(inputs, names);
 }
 
 uint32_t GraphQuery::port_of(const Target& target) const {
@@ -129,15 +109,6 @@ std::vector<std::vector<size_t>> GraphQuery::trained_by(const std::vector<size_t
     }
   }
   return trained;
-}
-
-std::vector<Graph::Step> GraphQuery::path(const py::list& input) const {
-  const uint32_t port = graph->port_of(targets(input, py::none()).at(0).edge);
-  if (port == kNone || !arrivals_[port].fed) return {};
-  WithoutGil released;
-  auto steps = graph->path_to(port, /*routed=*/true);
-  // If no gradient is routed there, a Function on the way has made zeros of None.
-  return steps.empty() ? graph->path_to(port, /*routed=*/false) : steps;
 }
 
 }  // namespace gradwalk

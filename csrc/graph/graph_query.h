@@ -4,8 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "routing.h"
-#include "walk.h"
+#include "../core/routed_graph.h"
 
 namespace gradwalk {
 
@@ -39,9 +38,9 @@ struct GraphFacts {
   std::optional<UsedSource> source;
 };
 
-/// The graph behind some outputs, with its gradients routed. Every function needs the GIL.
-struct GraphQuery {
-  explicit GraphQuery(const py::list& outputs);
+/// Every function needs the GIL.
+struct GraphQuery : RoutedGraph {
+  using RoutedGraph::RoutedGraph;
 
   /// Routes the gradients again, now by what a backward pass was seen to deliver.
   void correct(const std::vector<Delivery>& deliveries);
@@ -49,21 +48,11 @@ struct GraphQuery {
   std::vector<GraphFacts> facts(const py::list& inputs, py::handle names) const;
   std::vector<std::vector<size_t>> trained_by(const std::vector<size_t>& term_of_output,
                                               size_t terms, const py::list& inputs) const;
-  std::vector<Graph::Step> path(const py::list& input) const;
   /// kNone for an input that is not in the graph.
   std::vector<uint32_t> ports_of(const py::list& inputs) const;
 
-  std::shared_ptr<const Graph> graph;
-  std::vector<at::Tensor> leaves;
-
  private:
-  std::vector<Target> targets(const py::list& inputs, py::handle names) const;
   uint32_t port_of(const Target& target) const;
-
-  std::vector<Arrival> arrivals_;
-  /// The port through which `.backward()` fills each leaf's .grad.
-  ska::flat_hash_map<const c10::TensorImpl*, uint32_t> leaf_ports_;
-  py::list outputs_;
 };
 
 }  // namespace gradwalk

@@ -1,6 +1,6 @@
 #include "memory_count.h"
 
-#include "../names.h"
+#include "../core/names.h"
 
 namespace gradwalk {
 namespace {

@@ -1,6 +1,6 @@
 #include "obstacles.h"
 
-#include "missing_formulas.h"
+#include "../core/missing_formulas.h"
 #include "saved_tensors.h"
 
 namespace gradwalk {

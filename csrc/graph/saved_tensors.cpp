@@ -2,8 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "../names.h"
-#include "function_role.h"
+#include "../core/function_role.h"
+#include "../core/names.h"
 
 namespace gradwalk {
 namespace {

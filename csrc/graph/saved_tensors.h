@@ -4,8 +4,8 @@
 #include <c10/util/FunctionRef.h>
 #include <c10/util/flat_hash_map.h>
 
+#include "../core/walk.h"
 #include "../saved_variables.h"
-#include "walk.h"
 
 namespace gradwalk {
 

@@ -3,7 +3,7 @@
 
 #include <pybind11/stl.h>
 
-#include "../graph/arguments.h"
+#include "../core/arguments.h"
 #include "endings.h"
 #include "engine_hook.h"
 #include "gradient_sink.h"

@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "../graph/graph.h"
+#include "../core/graph.h"
 #include "../values/readable.h"
 
 namespace gradwalk {

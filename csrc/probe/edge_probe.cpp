@@ -115,11 +115,6 @@ EdgeProbe::EdgeProbe(std::shared_ptr<const Graph> graph, std::unique_ptr<Cancell
     : graph_(std::move(graph)) {
   attach(true);
   log_->cancellation = std::move(cancellation);
-  for (uint32_t v = 0; is_attached_ && v < graph_->size(); ++v) {
-    Node* node = (*graph_)[v].node;
-    if (node->retains_grad_hooks().empty()) continue;
-    muted_.emplace_back(node, RetainHooks()).second.swap(node->retains_grad_hooks());
-  }
 }
 
 void EdgeProbe::attach(bool every_node) {
@@ -163,7 +158,6 @@ void EdgeProbe::attach(bool every_node) {
 
 void EdgeProbe::finish() {
   log_->is_open = false;
-  for (auto& [node, hooks] : std::exchange(muted_, {})) node->retains_grad_hooks().merge(hooks);
   if (!std::exchange(is_attached_, false) || is_another_pass_running()) return;
   for (uint32_t v = 0; v < graph_->size(); ++v) {
     if (hooked_[v] != Hooked::No) remove_idle<AfterNode>((*graph_)[v].node->post_hooks());

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "../graph/routing.h"
+#include "../core/routing.h"
 #include "../values/value_checks.h"
 #include "cancellation.h"
 
@@ -25,7 +25,7 @@ class EdgeProbe {
  public:
   /// For a pass of the program's. It passes over the nodes that only hand on what they are given.
   explicit EdgeProbe(std::shared_ptr<const Graph> graph);
-  /// For a pass of gradwalk's own, which until `finish` leaves retained gradients alone.
+  /// For a pass of gradwalk's own.
   EdgeProbe(std::shared_ptr<const Graph> graph, std::unique_ptr<Cancellation> cancellation);
   ~EdgeProbe() { finish(); }
   EdgeProbe(const EdgeProbe&) = delete;
@@ -56,7 +56,6 @@ class EdgeProbe {
   struct Log;
 
  private:
-  using RetainHooks = std::decay_t<decltype(std::declval<Node>().retains_grad_hooks())>;
   enum class Hooked : uint8_t { No, After, AfterWithInputs, AtReceivers };
 
   void attach(bool every_node);
@@ -65,7 +64,6 @@ class EdgeProbe {
   std::shared_ptr<Log> log_;
   std::vector<Hooked> hooked_;  // by vertex; empty if it could not attach
   std::vector<uint32_t> receivers_;
-  std::vector<std::pair<Node*, RetainHooks>> muted_;
   bool is_attached_ = false;
 };
 

@@ -3,8 +3,8 @@
 
 #include <torch/csrc/autograd/function_hook.h>
 
-#include "../gil.h"
-#include "../graph/walk.h"
+#include "../core/gil.h"
+#include "../core/walk.h"
 
 namespace gradwalk {
 

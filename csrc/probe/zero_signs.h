@@ -1,7 +1,7 @@
 /// What a graph shows of why a gradient came out as zeros.
 #pragma once
 
-#include "../graph/graph.h"
+#include "../core/graph.h"
 #include "../graph/saved_tensors.h"
 
 namespace gradwalk {

@@ -2,9 +2,9 @@
 #include <pybind11/stl.h>
 
 #include "../bindings.h"
-#include "../graph/arguments.h"
+#include "../core/arguments.h"
+#include "../core/missing_formulas.h"
 #include "../graph/held_graph.h"
-#include "../graph/missing_formulas.h"
 #include "fault_search.h"
 
 namespace gradwalk {

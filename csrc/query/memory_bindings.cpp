@@ -4,7 +4,7 @@
 #include <map>
 
 #include "../bindings.h"
-#include "../graph/arguments.h"
+#include "../core/arguments.h"
 #include "../graph/memory_count.h"
 #include "trace_query.h"
 

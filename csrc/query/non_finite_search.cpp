@@ -1,6 +1,6 @@
 #include "non_finite_search.h"
 
-#include "../rearranging.h"
+#include "../core/rearranging.h"
 
 namespace gradwalk::trace {
 namespace {

@@ -1,7 +1,7 @@
 /// The unit that every search over a tape works on.
 #pragma once
 
-#include "../names.h"
+#include "../core/names.h"
 #include "../tape/sites.h"
 #include "../tape/tape.h"
 

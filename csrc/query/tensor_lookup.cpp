@@ -1,6 +1,6 @@
 #include "tensor_lookup.h"
 
-#include "../graph/node_type.h"
+#include "../core/node_type.h"
 
 namespace gradwalk::trace {
 

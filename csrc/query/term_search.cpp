@@ -2,7 +2,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include "../names.h"
+#include "../core/names.h"
 
 namespace gradwalk::trace {
 namespace {

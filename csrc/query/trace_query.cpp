@@ -1,7 +1,7 @@
 #include "trace_query.h"
 
-#include "../graph/arguments.h"
-#include "../graph/node_type.h"
+#include "../core/arguments.h"
+#include "../core/node_type.h"
 #include "tensor_lookup.h"
 
 namespace gradwalk::trace {

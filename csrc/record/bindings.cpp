@@ -4,7 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 
-#include "../graph/arguments.h"
+#include "../core/arguments.h"
 #include "compiled_region.h"
 #include "tensor_hooks.h"
 #include "threads.h"

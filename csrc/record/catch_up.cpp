@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "../graph/node_type.h"
+#include "../core/node_type.h"
 #include "evictor.h"
 
 namespace gradwalk::trace {

@@ -1,7 +1,7 @@
 /// Puts the ops of a compiled region on a tape, though the compiled code announces none of them.
 #pragma once
 
-#include "../graph/graph.h"
+#include "../core/graph.h"
 #include "recorder.h"
 
 namespace gradwalk::trace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "../graph/function_role.h"
+#include "../core/function_role.h"
 #include "tape_writer.h"
 
 namespace gradwalk::trace {

@@ -1,6 +1,6 @@
 #include "op_callback.h"
 
-#include "../gil.h"
+#include "../core/gil.h"
 #include "threads.h"
 
 namespace gradwalk::trace {

@@ -2,7 +2,7 @@
 
 #include <ATen/core/function_schema.h>
 
-#include "../rearranging.h"
+#include "../core/rearranging.h"
 
 namespace gradwalk::trace {
 namespace {

@@ -1,10 +1,9 @@
 #include "recorder.h"
 
 #include <cstring>
-#include "../names.h"
 
-#include "../gil.h"
-#include "../names.h"
+#include "../core/gil.h"
+#include "../core/names.h"
 #include "threads.h"
 
 namespace gradwalk::trace {

@@ -1,6 +1,6 @@
 #include "site_locator.h"
 
-#include "../names.h"
+#include "../core/names.h"
 
 namespace gradwalk::trace {
 namespace {

@@ -22,9 +22,9 @@ from gradwalk._causes.rules import (
     zeros,
 )
 from gradwalk._causes.verdict import Verdict
-from gradwalk._evidence.arguments import requires_grad
+from gradwalk._core.arguments import requires_grad
+from gradwalk._core.engine import EngineUnavailable
 from gradwalk._evidence.case import Case, Evidence
-from gradwalk._evidence.engine import EngineUnavailable
 
 #: The first rule that returns a verdict wins.
 RULES: Sequence[Callable[[Case, Cuts], Verdict | None]] = (

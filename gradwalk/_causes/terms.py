@@ -10,7 +10,7 @@ from gradwalk._causes.decide import Diagnosis
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import frozen, left_torch
 from gradwalk._causes.verdict import IDLE, Verdict
-from gradwalk._evidence.arguments import find_endpoints, requires_grad
+from gradwalk._core.arguments import find_endpoints, requires_grad
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.subjects import Subject
 from gradwalk._evidence.trace import Recording

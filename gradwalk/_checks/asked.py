@@ -19,7 +19,7 @@ from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import reached
 from gradwalk._causes.verdict import REACHED, Verdict
 from gradwalk._checks.check import Check, Loop, Pass, is_later_look
-from gradwalk._evidence.arguments import Endpoint, find_endpoints
+from gradwalk._core.arguments import Endpoint, find_endpoints
 from gradwalk._evidence.case import Case, Evidence
 from gradwalk._evidence.finite import FiniteCheck
 from gradwalk._evidence.subjects import Identity, Subject

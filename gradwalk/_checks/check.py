@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.verdict import Verdict
-from gradwalk._evidence.arguments import Endpoint
+from gradwalk._core.arguments import Endpoint
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.faults import Fault
 from gradwalk._evidence.finite import FiniteCheck

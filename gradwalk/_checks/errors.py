@@ -13,8 +13,8 @@ from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import errors
 from gradwalk._causes.verdict import label, site_of
 from gradwalk._checks.check import Check, Loop, Pass
+from gradwalk._core.arguments import find_endpoints
 from gradwalk._evidence import faults
-from gradwalk._evidence.arguments import find_endpoints
 from gradwalk._evidence.faults import Fault
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C

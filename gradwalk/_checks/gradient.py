@@ -13,7 +13,7 @@ from gradwalk._causes.verdict import IDLE, REACHED, Verdict, at
 from gradwalk._checks.check import Check, Loop, Pass
 from gradwalk._checks.errors import Raised
 from gradwalk._checks.update import Movement
-from gradwalk._evidence.arguments import Endpoint
+from gradwalk._core.arguments import Endpoint
 from gradwalk._evidence.case import Case
 from gradwalk._evidence.trace import Site
 from gradwalk._extension.load import C

@@ -14,11 +14,11 @@ from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import kept
 from gradwalk._causes.verdict import Verdict, site_of
 from gradwalk._checks.check import Check, Loop, Pass, Step
+from gradwalk._core.arguments import Endpoint
 from gradwalk._evidence import source
-from gradwalk._evidence.arguments import Endpoint
 from gradwalk._evidence.trace import Recording, Site
 from gradwalk._evidence.variables import Variables
-from gradwalk._extension.load import C
+from gradwalk._extension.load import C, W
 from gradwalk._log.log import Log
 from gradwalk._log.records import Alarm, Sighting
 from gradwalk._report.finding import Place
@@ -147,7 +147,7 @@ def _measure(keeper: _Keeper, step: int, stepped: list[Endpoint]) -> _Measure:
     graph = C.HeldGraph(keeper.tensors)
     plain = {id(t): t for t in keeper.tensors if not t.is_nested and t.layout == torch.strided}
     size = sum(tensor.numel() * tensor.element_size() for tensor in plain.values())
-    is_spent = graph.is_spent or any(C.reach([*keeper.tensors], [*stepped], None)[0])
+    is_spent = graph.is_spent or any(W.reach([*keeper.tensors], [*stepped], None)[0])
     return _Measure(graph, len(keeper.tensors), keeper.slots, step, is_spent, graph.bytes + size)
 
 
@@ -167,7 +167,7 @@ def _repeats(keeper: _Keeper, earlier: list[_Keeper], later: list[_Keeper]) -> b
         for other in (*earlier, *later)
         if len(other.tensors) == 1 and id(other.tensors[0]) not in own
     ]
-    return bool(chains) and any(C.reach([*keeper.tensors], chains, None)[0])
+    return bool(chains) and any(W.reach([*keeper.tensors], chains, None)[0])
 
 
 def _verdict(

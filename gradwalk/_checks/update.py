@@ -17,8 +17,8 @@ from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import updates
 from gradwalk._causes.verdict import Verdict
 from gradwalk._checks.check import Check, Loop, Pass, Step, is_later_look
+from gradwalk._core.arguments import Endpoint, requires_grad
 from gradwalk._evidence import optimizers
-from gradwalk._evidence.arguments import Endpoint, requires_grad
 from gradwalk._evidence.trace import Site
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log, WeightLog

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from gradwalk._core.arguments import Endpoint
 from gradwalk._evidence import observed
-from gradwalk._evidence.arguments import Endpoint
 from gradwalk._evidence.finite import FiniteCheck, Origin
 from gradwalk._evidence.homes import Home, Homes
 from gradwalk._evidence.observed import Observed

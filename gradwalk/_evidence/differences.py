@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from gradwalk._evidence.state import random_state_kept
+from gradwalk._core.engine import random_state_kept
 from gradwalk._torch import frames
 
 _STEPS = (1e-6, 1e-7)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradwalk._evidence.arguments import Endpoint, requires_grad
+from gradwalk._core.arguments import Endpoint, requires_grad
 from gradwalk._evidence.trace import Op, Recording
 from gradwalk._extension.load import C
 from gradwalk._torch.batch import Batch, checked

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from gradwalk._evidence.arguments import Endpoint
-from gradwalk._evidence.engine import Engine
+from gradwalk._core.arguments import Endpoint
+from gradwalk._core.engine import Engine
 from gradwalk._extension.load import C
 from gradwalk._torch.batch import Batch, checked
 
@@ -34,12 +34,10 @@ def observe(
     expected: Sequence[bool],
 ) -> tuple[list[Observed], C.EdgeProbe]:
     """What arrives at each input, and on the way. Raises EngineUnavailable if no pass can run."""
-    engine = Engine(graph, outputs)
-    with engine.probing() as probe:
-        observed = engine.look_at(inputs, _looked_at)
+    engine = Engine(outputs)
+    observed, probe = _run_pass(engine, graph, inputs)
     if suspects := probe.cancelled():
-        with engine.probing(suspects) as whole:
-            engine.look_at(inputs, lambda gradient: None)
+        _, whole = _run_pass(engine, graph, inputs, suspects)
         blamed = zip(observed, whole.cancellers(graph, inputs), strict=True)
         observed = [seen._replace(cancelled_at=node) for seen, node in blamed]
     if any(seen.gradient != "values" for seen, fed in zip(observed, expected, strict=True) if fed):
@@ -48,12 +46,36 @@ def observe(
     return observed, probe
 
 
+def _run_pass(
+    engine: Engine,
+    graph: C.GraphQuery,
+    inputs: list[Endpoint],
+    suspects: Sequence[int] = (),
+    scale: float = 1,
+) -> tuple[list[Observed], C.EdgeProbe]:
+    """A leaf's gradient is let go as soon as it has been looked at."""
+    seen: dict[int, Observed] = {}
+    distinct = list({id(each): each for each in inputs}.values())
+    probe = C.EdgeProbe(graph, [*suspects])
+    sink = C.GradientSink(distinct, lambda index, grad: seen.update({index: _looked_at(grad)}))
+
+    def by_id() -> dict[int, Observed]:
+        gradients = enumerate(engine.grad(distinct, scale))
+        return {id(distinct[i]): seen.get(i) or _looked_at(grad) for i, grad in gradients}
+
+    try:
+        observed = engine.run(by_id, is_alone=not C.is_another_pass_running())
+    finally:
+        sink.finish()
+        probe.finish()
+    return [observed[id(each)] for each in inputs], probe
+
+
 def _with_endings(
     engine: Engine, graph: C.GraphQuery, inputs: list[Endpoint], observed: list[Observed]
 ) -> list[Observed]:
-    with engine.probing() as probe:
-        # All leaves are asked for, to see whether a zero factor gets a gradient itself.
-        engine.look_at([*inputs, *graph.leaves()], lambda gradient: None)
+    # All leaves are asked for, to see whether a zero factor gets a gradient itself.
+    _, probe = _run_pass(engine, graph, [*inputs, *graph.leaves()])
     batch = Batch()
     batch.add(probe.checks())
     batch.read()
@@ -82,8 +104,7 @@ def _with_underflows(
 
     for scale in _LOSS_SCALES if C.has_float16(graph) else ():
         if asked := [index for index, seen in enumerate(observed) if is_open(seen)]:
-            with engine.probing():
-                scaled = engine.look_at([inputs[index] for index in asked], _looked_at, scale)
+            scaled, _ = _run_pass(engine, graph, [inputs[index] for index in asked], scale=scale)
             for index, seen in zip(asked, scaled, strict=True):
                 arrives = seen.gradient == "values" and seen.is_finite
                 observed[index] = observed[index]._replace(underflows=arrives)

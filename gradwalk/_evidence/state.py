@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradwalk._core.compiler import without_backend
+from gradwalk._core.engine import lacks_values, random_state_kept
 from gradwalk._frameworks.fsdp import is_fsdp1_wrapper, reshard
-from gradwalk._torch.compiler import without_backend
-from gradwalk._torch.modules import is_lazy, lacks_values
+from gradwalk._torch.modules import is_lazy
 from gradwalk._torch.patches import ddp_bypassed
 
 
@@ -32,16 +33,6 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
         if torch.device("meta") in devices:  # for which Inductor cannot compile
             stack.enter_context(without_backend())
         stack.callback(reshard, model)
-        yield
-
-
-@contextlib.contextmanager
-def random_state_kept(devices: set[torch.device]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        for device in devices:
-            if hasattr(getattr(torch, device.type, None), "get_rng_state"):
-                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
         yield
 
 

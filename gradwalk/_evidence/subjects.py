@@ -6,10 +6,12 @@ import dataclasses
 
 from torch import Tensor, nn
 
-from gradwalk._evidence.arguments import Endpoint, parse_inputs
+from gradwalk._core.arguments import Endpoint, parse_inputs
+from gradwalk._core.fsdp import is_flattened
+from gradwalk._core.parameters import named_parameters
 from gradwalk._frameworks import deepspeed
-from gradwalk._frameworks.fsdp import Sharded, fsdp1_parameters, fsdp2_parameters, is_flattened
-from gradwalk._torch.modules import is_lazy, named_parameters, own_name
+from gradwalk._frameworks.fsdp import Sharded, fsdp1_parameters, fsdp2_parameters
+from gradwalk._torch.modules import is_lazy, own_name
 
 
 @dataclasses.dataclass

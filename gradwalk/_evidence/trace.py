@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from gradwalk._core.arguments import Endpoint
 from gradwalk._evidence import numbers, source
-from gradwalk._evidence.arguments import Endpoint
 from gradwalk._extension.load import C
 from gradwalk._report.finding import Place
 from gradwalk._torch import frames

@@ -36,7 +36,9 @@ class BuildError(RuntimeError):
     """The extension could not be compiled."""
 
 
-def load(name: str, key: str, sources: Sequence[Path], flags: Sequence[str]) -> ModuleType:
+def load(
+    name: str, key: str, sources: Sequence[Path], flags: Sequence[str], title: str = ""
+) -> ModuleType:
     """Import the cached binary for `key`, compiling it first if there is none that loads."""
     stem = name.rpartition(".")[2]
     file = Path(key, f"{stem}.so")
@@ -48,7 +50,9 @@ def load(name: str, key: str, sources: Sequence[Path], flags: Sequence[str]) -> 
     with _lock(binary.parent):
         with contextlib.suppress(ImportError):  # another process built it while this one waited
             return import_binary(name, binary)
-        _compile(stem, sources, flags, binary)
+        path = _tool_path()
+        with _announced(title or stem, binary.parent):
+            _compile(stem, sources, flags, binary, path)
     return import_binary(name, binary)
 
 
@@ -109,16 +113,29 @@ def _lock(folder: Path) -> Iterator[None]:
         yield
 
 
-def _compile(name: str, sources: Sequence[Path], flags: Sequence[str], binary: Path) -> None:
+def _announced(title: str, folder: Path) -> contextlib.AbstractContextManager[object]:
+    """One line and, on a terminal, a clock below it for as long as the block runs."""
+    import torch
+    from rich import progress
+    from rich.console import Console
+
+    news = f"gradwalk: compiling {title} for torch {torch.__version__}, once, into {folder}"
+    print(news, file=sys.stderr, flush=True)
+    if not sys.stderr.isatty():
+        return contextlib.nullcontext()
+    columns = progress.BarColumn(), progress.TimeElapsedColumn()
+    clock = progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    )
+    clock.add_task(title, total=None)
+    return clock
+
+
+def _compile(
+    name: str, sources: Sequence[Path], flags: Sequence[str], binary: Path, path: str
+) -> None:
     import torch
 
-    path = _tool_path()
-    print(
-        f"gradwalk: compiling its C++ extension for torch {torch.__version__} "
-        f"(once, a minute or two) into {binary.parent}",
-        file=sys.stderr,
-        flush=True,
-    )
     private = tempfile.mkdtemp(prefix=_PRIVATE, dir=binary.parent)
     options = {
         "name": name,

@@ -1,4 +1,4 @@
-"""The extension, loaded on first use. `C` stands in for the module `gradwalk._C`."""
+"""The binaries, each loaded on first use. `W` stands in for the walker, and `C` for the tracer."""
 
 from __future__ import annotations
 
@@ -13,39 +13,49 @@ from typing import TYPE_CHECKING
 
 from gradwalk._extension import build, recipe
 
-__all__ = ["C", "extension"]
+__all__ = ["C", "W", "extension"]
 
 _loading = threading.Lock()
 
 
-def extension() -> ModuleType:
-    """The binary for this torch: the one compiled at install time if it fits, else the cache's."""
+def extension() -> list[ModuleType]:
+    """Both binaries, for all but the queries."""
+    return [binary(recipe.WALKER), binary(recipe.TRACER)]
+
+
+def binary(which: recipe.Binary) -> ModuleType:
+    """The build for this torch: the one compiled at install time if it fits, else the cache's."""
     with _loading:
-        return _load()
+        return _load(which)
 
 
 @functools.cache
-def _load() -> ModuleType:
+def _load(which: recipe.Binary) -> ModuleType:
     if os.name != "posix":
         raise build.BuildError("gradwalk needs Linux or macOS; on Windows, run it under WSL.")
-    key, package = recipe.key(), Path(__file__).parent.parent
+    key = recipe.key(which.folder)
+    file = which.module.replace(".", "/") + sysconfig.get_config_var("EXT_SUFFIX")
+    installed = Path(__file__).parents[2] / file
     with contextlib.suppress(OSError, ImportError):
-        if (package / recipe.KEY_FILE).read_text() == key:
-            binary = package / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
-            return build.import_binary("gradwalk._C", binary)
-    return build.load("gradwalk._C", key, recipe.sources(), recipe.FLAGS)
+        if recipe.key_file(installed).read_text() == key:
+            return build.import_binary(which.module, installed)
+    return build.load(which.module, key, which.sources(), recipe.FLAGS, which.title)
 
 
-class _Lazy:
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("_"):  # doctest, inspect and the like probe every global
-            raise AttributeError(name)
-        value = getattr(extension(), name)
-        setattr(self, name, value)
-        return value
+def _lazy(which: recipe.Binary) -> object:
+    class Lazy:
+        def __getattr__(self, name: str) -> object:
+            if name.startswith("_"):  # doctest, inspect and the like probe every global
+                raise AttributeError(name)
+            value = getattr(binary(which), name)
+            setattr(self, name, value)
+            return value
+
+    return Lazy()
 
 
 if TYPE_CHECKING:
     from gradwalk import _C as C
+    from gradwalk._core import _walker as W
 else:
-    C = _Lazy()
+    W, C = _lazy(recipe.WALKER), _lazy(recipe.TRACER)

@@ -1,4 +1,4 @@
-"""How the extension is compiled, and which binary fits this process.
+"""How the two binaries are compiled, and which build of each fits this process.
 
 setup.py loads this file by path, so it imports nothing from the package.
 """
@@ -11,14 +11,12 @@ import shlex
 import sys
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
 #: Installed, the sources lie inside the package; in a checkout, beside it.
 SOURCE_DIR = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
-
-#: Lies beside a binary that setup.py compiled, and holds its key.
-KEY_FILE = "_C.key"
 
 FLAGS = (
     "-O2",
@@ -30,8 +28,22 @@ FLAGS = (
 )
 
 
-def sources() -> list[Path]:
-    return sorted((SOURCE_DIR / "units").glob("*.cpp"))
+class Binary(NamedTuple):
+    module: str
+    folder: Path  # with all the sources that it depends on
+    title: str
+
+    def sources(self) -> list[Path]:
+        return sorted((self.folder / "units").glob("*.cpp"))
+
+
+WALKER = Binary("gradwalk._core._walker", SOURCE_DIR / "core", "the walker")
+TRACER = Binary("gradwalk._C", SOURCE_DIR, "the tracer")
+
+
+def key_file(binary: Path) -> Path:
+    """It lies beside a binary that setup.py compiled, and holds its key."""
+    return binary.with_name(binary.name.partition(".")[0] + ".key")
 
 
 def include_dirs() -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from types import FrameType
-from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,10 +16,6 @@ def averaged_by(ddp: DistributedDataParallel) -> set[int]:
     """The ids of the parameters whose gradients it waits for."""
     named = ddp.module.named_parameters()
     return {id(p) for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore}
-
-
-def is_static_graph_sink(sink: Any) -> bool:
-    return bool(getattr(sink.ddp_weakref(), "static_graph", False))
 
 
 def raised_by_ddp(frame: FrameType) -> bool:

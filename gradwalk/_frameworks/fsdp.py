@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+from gradwalk._core.fsdp import fsdp2_states
 
 
 class Sharded(NamedTuple):
@@ -18,45 +19,10 @@ class Sharded(NamedTuple):
     values: int
 
 
-def _fsdp2_parameters() -> Iterator[Any]:
-    registry = sys.modules.get("torch.distributed._composable_state")
-    for state in list(registry._module_state_mapping.values()) if registry else ():
-        state = state() if callable(state) else state
-        groups = getattr(state, "_fsdp_param_groups", None)
-        for group in groups or [getattr(state, "_fsdp_param_group", None)]:
-            yield from getattr(group, "fsdp_params", ())
-
-
-def any_in_fsdp(tensors: Iterable[object]) -> bool:
-    """Whether FSDP computes with, or delivers gradients to, others in the place of one of these."""
-    if "torch.distributed.fsdp" not in sys.modules:
-        return False
-    managed = {
-        id(tensor)
-        for parameter in _fsdp2_parameters()
-        for tensor in (parameter.sharded_param, getattr(parameter, "_unsharded_param", parameter))
-    }
-    return any(
-        tensor.requires_grad
-        for tensor in tensors
-        if isinstance(tensor, Tensor)
-        and (id(tensor) in managed or is_flattened(tensor) or is_flat_parameter(tensor))
-    )
-
-
-def is_flat_parameter(tensor: object) -> bool:
-    return hasattr(tensor, "_is_flat_param")
-
-
-def is_flattened(tensor: object) -> bool:
-    """Whether FSDP1 has copied it into a flat parameter."""
-    return getattr(tensor, "_fsdp_flattened", False) and not is_flat_parameter(tensor)
-
-
 def fsdp2_parameters() -> dict[int, Sharded]:
     """By the id of either form: a module holds one or the other, depending on the moment."""
     found = {}
-    for parameter in _fsdp2_parameters():
+    for parameter in fsdp2_states():
         sharded = parameter.sharded_param
         whole = (
             getattr(parameter, "_unsharded_param", sharded) if sharded.requires_grad else sharded

@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             from gradwalk._extension.load import extension
 
-            print(f"gradwalk: ready, using {extension().__file__}")
+            files = (str(each.__file__) for each in extension())
+            print(f"gradwalk: ready, using {' and '.join(files)}")
             return 0
     except KeyboardInterrupt:
         return 130

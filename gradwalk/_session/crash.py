@@ -17,8 +17,8 @@ from gradwalk._causes.rules import errors, non_finite
 from gradwalk._causes.verdict import Verdict, label, site_of
 from gradwalk._checks import judgement
 from gradwalk._checks.check import Loop
+from gradwalk._core.arguments import Endpoint, find_endpoints
 from gradwalk._evidence import finite, source
-from gradwalk._evidence.arguments import Endpoint, find_endpoints
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.subjects import Subject, parameters_of
 from gradwalk._evidence.trace import Recording, Site

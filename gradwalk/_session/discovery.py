@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from gradwalk._checks.check import Loop
+from gradwalk._core.fsdp import is_flat_parameter
 from gradwalk._evidence.variables import Variables
 from gradwalk._extension.load import C
-from gradwalk._frameworks.fsdp import is_flat_parameter
 from gradwalk._session.finders import Finder, Scene
 from gradwalk._session.schedule import Schedule
 from gradwalk._torch import frames

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwalk._checks.outside import Outside
+from gradwalk._core.fsdp import any_in_fsdp
 from gradwalk._evidence import optimizers
 from gradwalk._evidence.subjects import Subject, described, parameters_of
 from gradwalk._evidence.variables import Variables
 from gradwalk._frameworks import deepspeed
-from gradwalk._frameworks.fsdp import any_in_fsdp
 from gradwalk._log.log import Gap, Log
 from gradwalk._log.records import Holding, Role
 from gradwalk._torch.modules import is_module, outermost

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from gradwalk._core.compiler import uncompiled
 from gradwalk._extension.load import C
 from gradwalk._torch import frames
-from gradwalk._torch.compiler import uncompiled
 
 
 class Guard:

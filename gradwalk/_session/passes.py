@@ -9,13 +9,13 @@ from gradwalk._causes.decide import Diagnosis
 from gradwalk._causes.rules import unapplied, zeros
 from gradwalk._causes.verdict import REACHED, Verdict
 from gradwalk._checks.check import Loop, Pass
+from gradwalk._core.compiler import compiles_autograd
 from gradwalk._evidence import observed
 from gradwalk._evidence.case import Case, Evidence
 from gradwalk._evidence.finite import FiniteCheck
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
 from gradwalk._log.records import Arrival, Grad, Holding
-from gradwalk._torch.compiler import compiles_autograd
 from gradwalk._weights.weight import Bound, Weight, grad_of
 
 

@@ -10,7 +10,7 @@ from gradwalk._causes.verdict import Verdict
 from gradwalk._checks import CHECKS
 from gradwalk._checks.check import Loop, Pass, Step
 from gradwalk._checks.judgement import judged
-from gradwalk._evidence.arguments import Endpoint
+from gradwalk._core.arguments import Endpoint
 from gradwalk._evidence.case import Case, Evidence
 from gradwalk._evidence.subjects import Subject, described
 from gradwalk._evidence.trace import Recording

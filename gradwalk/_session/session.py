@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from gradwalk._checks import CHECKS, errors
 from gradwalk._checks.check import Check, Loop, is_later_look
+from gradwalk._core.arguments import find_endpoints
 from gradwalk._evidence import optimizers
-from gradwalk._evidence.arguments import find_endpoints
 from gradwalk._evidence.faults import Fault
 from gradwalk._extension.load import C, extension
 from gradwalk._frameworks import pipelining

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from gradwalk._checks.check import Check, Loop, Pass, Step
 from gradwalk._checks.gradient import LeftBehind
+from gradwalk._core.arguments import find_endpoints, leaf_behind
 from gradwalk._evidence import optimizers
-from gradwalk._evidence.arguments import find_endpoints, leaf_behind
 from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C

@@ -18,8 +18,8 @@ import torch
 import typing_extensions
 from torch import nn
 
+from gradwalk._core.compiler import never_compile
 from gradwalk._extension.load import C
-from gradwalk._torch.compiler import never_compile
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _GRADWALK = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -23,11 +23,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from gradwalk._core.compiler import never_compile, uncompiled
+from gradwalk._core.parameters import named_parameters
 from gradwalk._extension.load import C
 from gradwalk._torch import frames, regions
-from gradwalk._torch.compiler import never_compile, uncompiled
 from gradwalk._torch.imports import after_import
-from gradwalk._torch.modules import child, named_parameters
+from gradwalk._torch.modules import child
 from gradwalk._torch.wrapping import AfterCalls, Listeners, Shared, wrapped
 
 # While a trace is open.

@@ -15,9 +15,9 @@ from typing import Any
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 
+from gradwalk._core.compiler import never_compile, uncompiled
 from gradwalk._extension.load import C
 from gradwalk._torch import fake_run
-from gradwalk._torch.compiler import never_compile, uncompiled
 
 
 @dataclasses.dataclass

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
+from gradwalk._core.compiler import never_compile, uncompiled
 from gradwalk._extension.load import C
-from gradwalk._torch.compiler import never_compile, uncompiled
 
 _retired: dict[object, _Wrapper] = {}
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwalk._core.arguments import requires_grad
 from gradwalk._evidence import optimizers
-from gradwalk._evidence.arguments import requires_grad
 from gradwalk._evidence.subjects import Identity, Subject, parameters_of
 from gradwalk._log.log import Log, WeightLog
 from gradwalk._log.records import Holding, ModelRecord, Role, WeightRecord

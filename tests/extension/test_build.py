@@ -1,6 +1,8 @@
 """The first-use build. Its logic is tested on a one-line extension, which compiles in a second."""
 
+import contextlib
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -56,6 +58,18 @@ def test_eight_processes_at_once_compile_once_and_say_so_in_one_line(source):
     assert {out for out, _ in results} == {f"{source.parent}/my cache/key/tiny.so\n"}
     [line] = "".join(err for _, err in results).splitlines()
     assert line.startswith("gradwalk: compiling")
+
+
+def test_a_terminal_shows_a_clock(source):
+    ours, theirs = pty.openpty()
+    command, shown = [sys.executable, "-c", LOAD, source], b""
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"TERM": "xterm"}, stderr=theirs):
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # which is how Linux ends a terminal's output
+            while more := os.read(ours, 4096):
+                shown += more
+    os.close(ours)
+    assert b"compiling tiny" in shown and b"0:00:00" in shown and b"0:00:01" in shown
 
 
 def test_a_build_killed_halfway_blocks_no_later_one(source, tmp_path):

@@ -17,7 +17,8 @@ QUERY = """
 import torch, gradwalk, gradwalk._extension.load
 x = torch.ones(1, requires_grad=True)
 assert gradwalk.reachable(x.exp(), x)
-print(gradwalk.__file__, gradwalk._extension.load.extension().__file__, sep="\\n")
+for module in (gradwalk, *gradwalk._extension.load.extension()):
+    print(module.__file__)
 """
 
 USERS_TESTS = """
@@ -70,11 +71,11 @@ def test_an_isolated_install_compiles_on_first_use(project, tmp_path, form):
         "sdist": next(project.glob("dist/*.tar.gz")),
         "git": f"git+file://{project}",
     }[form]
-    cached = extension().__file__
+    cached = [binary.__file__ for binary in extension()]
     install(requirement, tmp_path)
     # The key covers every source, so finding the checkout's binary shows that all were installed.
-    package, binary = run(sys.executable, "-c", QUERY, cwd=tmp_path).stdout.splitlines()
-    assert package.startswith(str(tmp_path)) and binary == cached
+    package, *binaries = run(sys.executable, "-c", QUERY, cwd=tmp_path).stdout.splitlines()
+    assert package.startswith(str(tmp_path)) and binaries == cached
     ours = {
         p.relative_to(ROOT) for p in (ROOT / "gradwalk").rglob("*") if "__pycache__" not in p.parts
     }
@@ -101,7 +102,7 @@ def test_without_isolation_it_compiles_ahead_and_notices_another_torch(
     install(next(project.glob("dist/*.tar.gz")), tmp_path, "--no-build-isolation")
     no_compiler = {"CXX": "no-such-compiler", "GRADWALK_CACHE_DIR": str(tmp_path / "cache")}
     result = run(sys.executable, "-c", QUERY, cwd=tmp_path, **no_compiler)
-    assert result.stdout.splitlines()[1].startswith(str(tmp_path / "gradwalk" / "_C."))
+    assert [file.startswith(str(tmp_path)) for file in result.stdout.splitlines()] == [True] * 3
 
     upgraded = "import torch; torch.__version__ = '9.0.0'" + QUERY
     result = run(sys.executable, "-c", upgraded, cwd=tmp_path, check=False, **no_compiler)

@@ -8,7 +8,7 @@ from gradwalk._causes.cut import Cut
 from gradwalk._causes.cuts import Cuts
 from gradwalk._causes.rules import unknown
 from gradwalk._causes.verdict import Verdict, label
-from gradwalk._evidence.arguments import requires_grad
+from gradwalk._core.arguments import requires_grad
 from gradwalk._evidence.case import Case
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C

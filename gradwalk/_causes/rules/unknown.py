@@ -7,11 +7,11 @@ import dataclasses
 from gradwalk._causes.cut import Cut
 from gradwalk._causes.cuts import Cuts
 from gradwalk._causes.verdict import Verdict, label
+from gradwalk._core.compiler import is_compilers_code
 from gradwalk._evidence.case import Arrival, Case
 from gradwalk._evidence.trace import Op
 from gradwalk._extension.load import C
 from gradwalk._report.finding import Cause
-from gradwalk._torch.compiler import is_compilers_code
 
 _RERUN = (
     "    with gradwalk.trace() as t: output = ...  # the whole forward pass\n"

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
-#include "../names.h"
-#include "../torch_internals.h"
+#include "names.h"
+#include "torch_nodes.h"
 
 namespace gradwalk {
 namespace {
@@ -18,7 +18,7 @@ py::object function_of(PyTypeObject* type) {
 }
 
 py::object ask(const char* question, const py::object& function) {
-  return py::module_::import("gradwalk._torch.functions").attr(question)(function);
+  return py::module_::import("gradwalk._core.functions").attr(question)(function);
 }
 
 }  // namespace

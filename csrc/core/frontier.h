@@ -5,8 +5,8 @@
 #include <deque>
 #include <optional>
 
-#include "../torch_internals.h"
 #include "page_allocator.h"
+#include "torch_nodes.h"
 
 namespace gradwalk {
 

@@ -2,9 +2,9 @@
 
 #include <c10/util/Type.h>
 
-#include "../names.h"
 #include "function_role.h"
 #include "missing_formulas.h"
+#include "names.h"
 
 namespace gradwalk {
 namespace {

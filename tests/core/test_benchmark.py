@@ -5,7 +5,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 from gradwalk import benchmark
-from gradwalk._benchmark import python_walk
+from gradwalk._core.benchmark import python_walk
 from tests.support import engine_reaches, leaf
 
 
@@ -28,7 +28,9 @@ def test_all_methods_are_timed_and_the_graph_stays_usable():
 def test_the_public_query_is_what_is_timed(monkeypatch):
     layer, calls = nn.Linear(3, 3), []
     y = layer(leaf())
-    monkeypatch.setattr("gradwalk._benchmark.reachable", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(
+        "gradwalk._core.benchmark.reachable", lambda *arguments: calls.append(arguments)
+    )
     benchmark(y, layer)
     assert calls and all(outputs is y and inputs is layer for outputs, inputs in calls)
 

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "../torch_internals.h"
 #include "page_allocator.h"
+#include "torch_nodes.h"
 
 namespace gradwalk {
 

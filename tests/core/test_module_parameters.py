@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gradwalk import reachable
-from gradwalk._torch.modules import named_parameters
+from gradwalk._core.parameters import named_parameters
 
 
 def weight():

@@ -1,6 +1,6 @@
 """What the backward of a torch.autograd.Function does, by the objects that its code reaches.
 
-csrc/graph/function_role.cpp asks this of each class that is not one of torch's known ones.
+csrc/core/function_role.cpp asks this of each class that is not one of torch's known ones.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradwalk._torch.compiler import uncompiled
+from gradwalk._core.compiler import uncompiled
 
 _DEEPEST_HELPER = 2
 _UNKNOWN = object()

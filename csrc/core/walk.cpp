@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <optional>
 
-#include "../gil.h"
 #include "frontier.h"
 #include "function_role.h"
+#include "gil.h"
 #include "marks.h"
 #include "node_type.h"
 #include "strides.h"

@@ -3,11 +3,12 @@
 
 #include <array>
 #include <atomic>
+#include <optional>
 #include <string>
 #include <typeinfo>
 
-#include "../rearranging.h"
-#include "../saved_variables.h"
+#include "rearranging.h"
+#include "torch_nodes.h"
 
 namespace gradwalk {
 

@@ -8,13 +8,11 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
-from gradwalk._evidence.arguments import Endpoint, requires_grad
-from gradwalk._evidence.state import random_state_kept
-from gradwalk._extension.load import C
-from gradwalk._frameworks.ddp import is_static_graph_sink
-from gradwalk._frameworks.fsdp import any_in_fsdp
-from gradwalk._torch.modules import lacks_values
+from gradwalk._core.arguments import Endpoint, requires_grad
+from gradwalk._core.fsdp import any_in_fsdp
+from gradwalk._extension.load import W
 
 T = TypeVar("T")
 
@@ -26,8 +24,8 @@ class EngineUnavailable(Exception):
 class Engine:
     """Backward passes from `outputs`, all with the same seeds."""
 
-    def __init__(self, graph: C.GraphQuery, outputs: Sequence[Endpoint]) -> None:
-        self._graph = graph
+    def __init__(self, outputs: Sequence[Endpoint]) -> None:
+        self._graph = graph = W.Graph([*outputs])
         self._outputs = [output for output in outputs if requires_grad(output)]
         leaves = graph.leaves()
         if not self._outputs:
@@ -36,7 +34,7 @@ class Engine:
             raise EngineUnavailable("a reentrant checkpoint cannot run backward and keep the graph")
         if any_in_fsdp(leaves):
             raise EngineUnavailable("a backward pass would change FSDP's state")
-        if any(map(is_static_graph_sink, graph.ddp_sinks())):
+        if any(getattr(sink.ddp_weakref(), "static_graph", False) for sink in graph.ddp_sinks()):
             raise EngineUnavailable("a backward pass would make DDP's static graph communicate")
         if any(map(lacks_values, leaves)):
             raise EngineUnavailable("meta and fake tensors have no values")
@@ -45,15 +43,13 @@ class Engine:
         with self._undisturbed():
             self._seeds = [_seed(output, generator) for output in self._outputs]
 
-    @contextlib.contextmanager
-    def probing(self, suspects: Sequence[int] = ()) -> Iterator[C.EdgeProbe]:
-        """Wrap calls of `grad` in this. It turns the engine's errors into EngineUnavailable."""
-        probe = C.EdgeProbe(self._graph, [*suspects])
-        try:
-            with self._undisturbed():
-                yield probe
-        finally:
-            probe.finish()
+    def run(self, passes: Callable[[], T], is_alone: bool = True) -> T:
+        """Call `grad` only inside `passes`. The engine's errors turn into EngineUnavailable.
+
+        Unless it `is_alone`, another thread may be reading the graph's hooks, so they must stay.
+        """
+        with self._undisturbed():
+            return self._graph.sparing_retained(passes) if is_alone else passes()
 
     def grad(self, inputs: Sequence[Endpoint], scale: float = 1) -> Sequence[Tensor | None]:
         return torch.autograd.grad(
@@ -64,23 +60,6 @@ class Engine:
             allow_unused=True,
         )
 
-    def look_at(
-        self, inputs: list[Endpoint], look: Callable[[Tensor | None], T], scale: float = 1
-    ) -> list[T]:
-        """As `map(look, grad(inputs))`, but a leaf's gradient is let go once it has been seen."""
-        seen: dict[int, T] = {}
-        distinct = list({id(each): each for each in inputs}.values())
-        sink = C.GradientSink(distinct, lambda index, grad: seen.update({index: look(grad)}))
-        try:
-            gradients = self.grad(distinct, scale)
-        finally:
-            sink.finish()
-        by_id = {
-            id(each): seen[index] if index in seen else look(gradients[index])
-            for index, each in enumerate(distinct)
-        }
-        return [by_id[id(each)] for each in inputs]
-
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
         try:
@@ -90,9 +69,23 @@ class Engine:
             raise EngineUnavailable(_reason(error)) from error
 
 
+def lacks_values(tensor: Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+@contextlib.contextmanager
+def random_state_kept(devices: set[torch.device]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for device in devices:
+            if hasattr(getattr(torch, device.type, None), "get_rng_state"):
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield
+
+
 def _seed(output: Endpoint, generator: torch.Generator) -> Tensor:
     """Random values, since ones give a false zero behind softmax or LayerNorm."""
-    like = output.detach() if isinstance(output, Tensor) else C.zeros_for([output])
+    like = output.detach() if isinstance(output, Tensor) else W.zeros_for([output])
     if like.is_sparse:
         like = like.coalesce().clone()
         like.values().copy_(_seed(like.values(), generator))

@@ -1,7 +1,7 @@
 /// The parameters of an nn.Module and of all the modules inside it.
 #pragma once
 
-#include "../torch_internals.h"
+#include "torch_nodes.h"
 
 namespace gradwalk {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "../gil.h"
+#include "gil.h"
 
 namespace gradwalk {
 

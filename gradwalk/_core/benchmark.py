@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwalk._evidence.arguments import Endpoint, flatten_outputs, parse_inputs, requires_grad
-from gradwalk._evidence.engine import Engine, EngineUnavailable
-from gradwalk._extension.load import C
-from gradwalk._queries import HiddenGraphWarning, reachable
-from gradwalk._torch.compiler import uncompiled
+from gradwalk._core.arguments import Endpoint, flatten_outputs, parse_inputs, requires_grad
+from gradwalk._core.compiler import uncompiled
+from gradwalk._core.engine import Engine, EngineUnavailable
+from gradwalk._core.queries import HiddenGraphWarning, reachable
+from gradwalk._extension.load import W
 
 #: A chain of 30,000 nodes with Python objects is still freed on an 8 MB stack; 100,000 is not.
 _DEEPEST_FOR_PYTHON = 10_000
@@ -57,7 +57,6 @@ def benchmark(outputs: object, inputs: Any) -> Timings:
         seconds = {"gradwalk": _best(lambda: reachable(outputs, inputs))}
     skipped = {}
     roots = flatten_outputs(outputs)
-    graph = C.GraphQuery(roots)
 
     def trainable() -> list[Endpoint]:
         return [value for value in parse_inputs(inputs).values if requires_grad(value)]
@@ -65,13 +64,14 @@ def benchmark(outputs: object, inputs: Any) -> Timings:
     try:
         if not trainable():
             raise EngineUnavailable("no input requires grad")
-        engine = Engine(graph, roots)
-        with engine.probing():
-            seconds["autograd.grad"] = _best(lambda: _finish(engine.grad(trainable())))
+        engine = Engine(roots)
+        seconds["autograd.grad"] = engine.run(
+            lambda: _best(lambda: _finish(engine.grad(trainable())))
+        )
     except EngineUnavailable as why:
         skipped["autograd.grad"] = str(why)
 
-    if (depth := graph.size()[2]) > _DEEPEST_FOR_PYTHON:
+    if (depth := W.Graph(roots).size()[2]) > _DEEPEST_FOR_PYTHON:
         skipped["python walk"] = (
             f"the graph is {depth:,} edges deep, and torch can crash when it frees so long a "
             "chain of nodes that Python has touched"

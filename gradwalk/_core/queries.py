@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, NoReturn, overload
 
 from torch import Tensor, nn
 
-from gradwalk._evidence.arguments import ENDPOINT, Endpoint, flatten_outputs, parse_inputs
-from gradwalk._extension.load import C
-from gradwalk._frameworks.fsdp import any_in_fsdp
-from gradwalk._torch.compiler import uncompiled
+from gradwalk._core.arguments import ENDPOINT, Endpoint, flatten_outputs, parse_inputs
+from gradwalk._core.compiler import uncompiled
+from gradwalk._core.fsdp import any_in_fsdp
+from gradwalk._extension.load import W
 
 
 class HiddenGraphWarning(UserWarning):
@@ -68,9 +68,9 @@ class NamedAnswers(dict[Any, bool]):
 
 
 _HIDDEN_BY = {
-    "CHECKPOINT": "the graph holds a reentrant checkpoint, which has no edge to the parameters "
+    "checkpoint": "the graph holds a reentrant checkpoint, which has no edge to the parameters "
     "inside it. Pass use_reentrant=False, or ask gradwalk.explain() under gradwalk.trace().",
-    "STALE_ACCUMULATOR": "a leaf got a new dtype or device after the forward pass. Convert it "
+    "stale accumulator": "a leaf got a new dtype or device after the forward pass. Convert it "
     "before.",
 }
 _HIDDEN_BY_FSDP = "FSDP computes with other tensors than model.parameters(). Ask gradwalk.audit()."
@@ -104,7 +104,7 @@ def reachable(outputs: object, inputs: object) -> bool | Answers | NamedAnswers:
     """
     roots = flatten_outputs(outputs)
     values, names = parse_inputs(inputs)
-    answers, hidden_by = C.reach(roots, values, names)
+    answers, hidden_by = W.reach(roots, values, names)
     if hidden_by is not None:
         _warn_if_hidden(hidden_by, values, answers)
     if names is not None:
@@ -112,11 +112,11 @@ def reachable(outputs: object, inputs: object) -> bool | Answers | NamedAnswers:
     return answers[0] if isinstance(inputs, ENDPOINT) else Answers(answers)
 
 
-def _warn_if_hidden(hidden_by: C.HiddenBy, inputs: list[Endpoint], answers: list[bool]) -> None:
+def _warn_if_hidden(hidden_by: str, inputs: list[Endpoint], answers: list[bool]) -> None:
     missed = (x for x, hit in zip(inputs, answers, strict=True) if not hit)
     is_in_fsdp = any_in_fsdp(missed)
-    if is_in_fsdp or hidden_by is not C.HiddenBy.NOTHING:
-        reason = _HIDDEN_BY_FSDP if is_in_fsdp else _HIDDEN_BY[hidden_by.name]
+    if is_in_fsdp or hidden_by:
+        reason = _HIDDEN_BY_FSDP if is_in_fsdp else _HIDDEN_BY[hidden_by]
         message = f".backward() may deliver a gradient that the graph does not show: {reason}"
         warnings.warn(message, HiddenGraphWarning, stacklevel=4)
 
@@ -131,7 +131,7 @@ def leaves(outputs: object) -> list[Tensor]:
 
     Leaves inside a reentrant checkpoint are not in the graph, and so not in the list.
     """
-    return C.GraphQuery(flatten_outputs(outputs)).leaves()
+    return W.Graph(flatten_outputs(outputs)).leaves()
 
 
 @uncompiled
@@ -148,10 +148,10 @@ def path(outputs: object, input: Endpoint) -> tuple[Step, ...] | None:
             f"input is of type {type(input).__name__}. Pass one tensor or GradientEdge; "
             "reachable() takes several."
         )
-    answers, hidden_by = C.reach(roots, [input], None)
+    answers, hidden_by = W.reach(roots, [input], None)
     if hidden_by is not None:
         _warn_if_hidden(hidden_by, [input], answers)
-    return tuple(map(Step._make, C.GraphQuery(roots).path([input]))) if answers[0] else None
+    return tuple(map(Step._make, W.Graph(roots).path([input]))) if answers[0] else None
 
 
 @uncompiled
@@ -162,6 +162,6 @@ def stats(outputs: object) -> Stats:
     >>> gradwalk.stats(x * x)
     Stats(nodes=2, edges=2, depth=1, ops={'AccumulateGrad': 1, 'MulBackward0': 1})
     """
-    graph = C.GraphQuery(flatten_outputs(outputs))
+    graph = W.Graph(flatten_outputs(outputs))
     by_count = sorted(graph.ops().items(), key=lambda item: -item[1])
     return Stats(*graph.size(), dict(by_count))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias, cast
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from gradwalk._extension.load import C
-from gradwalk._torch.modules import named_parameters
+from gradwalk._core.parameters import named_parameters
+from gradwalk._extension.load import W
 
 Endpoint: TypeAlias = Tensor | GradientEdge
 ENDPOINT = (Tensor, GradientEdge)
@@ -91,7 +91,7 @@ def parse_inputs(inputs: object) -> Inputs:
     if items and (isinstance(inputs, Mapping) or _is_pair(items[0])):
         parsed = _named(items, inputs)
     else:
-        if not C.are_tensors(items):
+        if not W.are_tensors(items):
             _check_endpoints(items, inputs)
         parsed = Inputs(items)
     if not parsed.values:

@@ -1,0 +1,101 @@
+/// The binary behind the queries. gradwalk/_core/_walker.pyi documents it.
+#include <c10/util/ScopeExit.h>
+
+#include "arguments.h"
+#include "module_parameters.h"
+#include "routed_graph.h"
+
+namespace gradwalk {
+namespace {
+
+py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle names) {
+  check_same_transform(outputs, inputs, names);
+  const edge_list roots = roots_of(outputs);
+  const std::vector<Target> targets = targets_of(inputs, names);
+  WalkResult result = walk(roots, targets);
+  bool checkpoint = false;
+  if (result.needs_routing) {
+    const Graph graph(roots);
+    WithoutGil released;
+    const auto arrivals = route_gradients(graph);
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (result.reached[i]) result.reached[i] = arrivals[graph.port_of(targets[i].edge)].fed != 0;
+    }
+    checkpoint = graph.has_checkpoint();
+  }
+
+  py::list answers(targets.size());
+  bool missed = false;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    PyList_SET_ITEM(answers.ptr(), i, PyBool_FromLong(result.reached[i]));
+    missed |= !result.reached[i] && targets[i].wants_gradient();
+  }
+  if (!missed) return py::make_tuple(answers, py::none());
+  for (PyTypeObject* function : result.functions)
+    checkpoint |= role_of(function) == FunctionRole::Reentrant;
+  return py::make_tuple(answers, checkpoint                 ? "checkpoint"
+                                 : result.stale_accumulator ? "stale accumulator"
+                                                            : "");
+}
+
+py::dict ops_of(const RoutedGraph& query) {
+  py::dict counts;
+  for (const auto& [name, count] : query.graph->count_ops()) counts[name.c_str()] = count;
+  return counts;
+}
+
+py::list ddp_sinks(const RoutedGraph& query) {
+  py::list sinks;
+  for (uint32_t v = 0; v < query.graph->size(); ++v) {
+    if (query.graph->role(v) == FunctionRole::DdpSink)
+      sinks.append(internals::python_context(*(*query.graph)[v].node));
+  }
+  return sinks;
+}
+
+py::list path_to(const RoutedGraph& query, const py::list& input) {
+  py::list steps;
+  for (const auto& step : query.path(input))
+    steps.append(py::make_tuple(name_of(*(*query.graph)[step.vertex].node), step.input_nr));
+  return steps;
+}
+
+py::object zeros_for(const py::list& output) {
+  const Edge edge = roots_of(output).at(0);
+  if (!edge.is_valid()) throw py::value_error("this output does not require grad");
+  return internals::wrap(edge.function->input_metadata(edge.input_nr).zeros_like());
+}
+
+/// While `run` runs, a backward pass leaves the gradients of retain_grad() as they are.
+py::object sparing_retained(const RoutedGraph& query, const py::function& run) {
+  using Hooks = std::decay_t<decltype(std::declval<Node>().retains_grad_hooks())>;
+  std::vector<std::pair<Node*, Hooks>> muted;
+  const auto unmute = c10::make_scope_exit([&] {
+    for (auto& [node, hooks] : muted) node->retains_grad_hooks().merge(hooks);
+  });
+  for (uint32_t v = 0; v < query.graph->size(); ++v) {
+    Node* node = (*query.graph)[v].node;
+    if (node->retains_grad_hooks().empty()) continue;
+    muted.emplace_back(node, Hooks()).second.swap(node->retains_grad_hooks());
+  }
+  return run();
+}
+
+}  // namespace
+}  // namespace gradwalk
+
+// Note [No Python objects for nodes]
+// From torch 2.13, a node keeps its Python object once it has had one, and freeing a long chain of
+// such nodes overflows the stack. Neither binary ever hands a node to Python.
+PYBIND11_MODULE(_walker, module) {
+  using namespace gradwalk;
+  module.def("reach", &reach);
+  module.def("are_tensors", &are_tensors);
+  module.def("parameters_of", &parameters_of);
+  module.def("zeros_for", &zeros_for);
+  bind_routed_graph<RoutedGraph>(module, "Graph")
+      .def("ops", &ops_of)
+      .def("path", &path_to)
+      .def("ddp_sinks", &ddp_sinks)
+      .def("sparing_retained", &sparing_retained);
+}

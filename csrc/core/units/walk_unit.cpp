@@ -1,0 +1,10 @@
+// See torch_unit.cpp.
+#include "../arguments.cpp"
+#include "../function_role.cpp"
+#include "../graph.cpp"
+#include "../module.cpp"
+#include "../module_parameters.cpp"
+#include "../node_type.cpp"
+#include "../routed_graph.cpp"
+#include "../routing.cpp"
+#include "../walk.cpp"
