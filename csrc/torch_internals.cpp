@@ -142,6 +142,10 @@ int running_backward() {
   return autograd::get_current_graph_task_id();
 }
 
+const Node* running_node() {
+  return autograd::get_current_node().get();
+}
+
 bool backward_keeps_graph() {
   return autograd::get_current_graph_task_keep_graph();
 }

@@ -82,6 +82,8 @@ PyTypeObject* function_named(const char* name);
 PyObject* engine_method();
 /// The id of the backward pass that this thread is working on, or -1.
 int running_backward();
+/// The node that it is running, or null.
+const Node* running_node();
 bool backward_keeps_graph();
 /// Whether that pass is one of autograd.grad.
 bool backward_only_returns_gradients();

@@ -94,6 +94,8 @@ class ValueChecks:
     def unread(self) -> list[Tensor]: ...
     def resolve(self, elements: list[int], /) -> None: ...
     def found(self) -> int: ...
+    def has_large(self) -> bool:
+        """Whether a device held a finite value so large that an overflow may be near."""
     def non_finite(self) -> dict[int, int]: ...
     def is_nonzero(self, key: int, /) -> bool | None:
         """None for a tensor that is empty, or could not be read."""
@@ -125,13 +127,18 @@ class GradientOrigin:
     is_half: bool  # that gradient is float16
     saved_non_finite: bool  # the node still has its tensors, and one on the CPU is not finite
     inputs: list[int]
+    #: If a node that was spared made it, those that may have. `node` is then where it was seen.
+    suspects: list[NodeInfo] | None
 
 class EdgeProbe:
     """See csrc/probe/edge_probe.h. Read its `checks` before asking what it has seen."""
 
-    def __init__(self, graph: GraphQuery, suspects: list[int] = ..., /) -> None:
-        """`suspects` are for a pass of gradwalk's own; see csrc/probe/cancellation.h."""
-    def finish(self) -> None: ...
+    def __init__(self, graph: GraphQuery, may_spare_or_suspects: bool | list[int], /) -> None:
+        """Suspects are for a pass of gradwalk's own; see csrc/probe/cancellation.h."""
+    def finish(self, may_read_grads: bool = False) -> None: ...
+    def is_sparing(self) -> bool: ...
+    def signature(self, graph: GraphQuery, /) -> int:
+        """This and the two functions below are in csrc/probe/signature.h."""
     def checks(self) -> ValueChecks: ...
     def has_seen_pass(self) -> bool: ...
     def correct(self, graph: GraphQuery, /) -> None:
@@ -140,6 +147,11 @@ class EdgeProbe:
     def endings(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[Ending]: ...
     def cancelled(self) -> list[int]: ...
     def cancellers(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[NodeInfo | None]: ...
+
+def signature_of_graph(graph: GraphQuery, weights_by_id: dict[int, Any], /) -> int: ...
+def signature_of_tensors(tensors: list[Tensor], /) -> int: ...
+def has_all_grads(graph: GraphQuery, /) -> bool:
+    """Whether each of its leaves has a .grad."""
 
 def has_float16(graph: GraphQuery, /) -> bool: ...
 def saved_factors(graph: GraphQuery, node: NodeInfo, /) -> list[Tensor]:
@@ -193,6 +205,20 @@ class Recorder:
     def note_step(self, tensors: list[Tensor], /) -> None:
         """An optimizer has written them. From now on they count as from before the trace."""
     def set_checking(self, checking: Checking, /) -> None: ...
+    def set_sparing(self, is_sparing: bool, /) -> None:
+        """See Note [Sparing a device] in csrc/arithmetic.h."""
+    def set_passing_over_nodes(self, passes_over: bool, /) -> None:
+        """For a routine pass: record that torch's own nodes run, and not the ops inside them."""
+    def site_of_first_nan(self) -> int | None:
+        """With its callers, that of the first op that was seen to read one."""
+    def has_recomputed(self) -> bool:
+        """Whether the program has turned grad mode on inside a backward pass."""
+    def check_spared(self) -> None:
+        """Before a backward pass: those of the spared values that are still there."""
+    def set_alarm(self, nodes: int, ring: Callable[[], None], /) -> None:
+        """Calls `ring` once, between two ops, when this thread has made so many more nodes."""
+    def lines(self, start: int, /) -> list[int]:
+        """For each frame of the trace, a number that stands for its line in every trace."""
     def take_fingerprints(self) -> None:
         """Of each op's result from now on, for `TraceQuery.partings`. It waits for the device."""
     def checks(self) -> ValueChecks:
@@ -401,6 +427,8 @@ class TraceQuery:
         """The ops that read one of its results, and feed the outputs."""
     def cuts(self) -> list[int]:
         """The value after each cut between an input and the outputs; one for each site."""
+    def site_of_freeing_pass(self, value: int, /) -> int | None:
+        """Of one that ran its node before the outputs were made, if no weight changed since."""
     def failed_op(self) -> tuple[str, int | None, list[Op]] | None:
         """The name, the site and the `sources` of the last op that raised."""
     def last_differentiated(self) -> Op | None:
@@ -414,6 +442,8 @@ class TraceQuery:
     def origin_of_output(self, output: int, holds: int, /) -> ValueOrigin | None: ...
     def origin_at_op(self, op: int, /) -> ValueOrigin | None:
         """For an op whose backward gave NaN or Inf; None if all it read and made is finite."""
+    def origin_in_backward(self, node: NodeInfo, /) -> ValueOrigin | None:
+        """Among the ops that a custom backward ran."""
     def origin_of_dropped_loss(self, has_died: bool, /) -> ValueOrigin | None: ...
     def search_terms(self, inputs: list[int], /) -> TermSearch: ...
     def frames(self, of_escapes: bool) -> list[int]: ...
@@ -506,6 +536,7 @@ class ValueOrigin:
     op: int  # made the first value that is not finite
     made: int
     is_exact: bool  # False if what it read could not be checked
+    is_near: bool  # any of several spared ops may have made it, and `op` is where it was seen
     use: int | None  # the next op on the way
     nan_maker: int | None  # if `op` made an Inf, the op that made a NaN of it
     nan_maker_got: int

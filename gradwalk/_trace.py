@@ -105,9 +105,9 @@ class CheckingTrace(Trace):
 class RollingTrace(CheckingTrace):
     """For a loop of any length: when it is full, it starts again empty, on the same threads."""
 
-    def __init__(self, max_ops: int, is_shared: bool) -> None:
+    def __init__(self, max_ops: int, is_shared: bool, starts_again: bool = True) -> None:
         super().__init__(max_ops)
-        self._is_shared = is_shared
+        self._is_shared, self._starts_again = is_shared, starts_again
         self._threads_left: set[int] = set()
 
     @property
@@ -139,7 +139,7 @@ class RollingTrace(CheckingTrace):
                 old.close(self._recorder)
 
     def _new_recorder(self, on_full: Callable[[], None] | None = None) -> C.Recorder:
-        return super()._new_recorder(self.restart)
+        return super()._new_recorder(self.restart if self._starts_again else None)
 
 
 def trace(max_ops: int = DEFAULT_MAX_OPS) -> Trace:

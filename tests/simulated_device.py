@@ -4,6 +4,7 @@ Its tensors wrap CPU tensors. Registering it makes it the accelerator of the who
 tests that use it run in a process of their own: `python -m pytest --simulated-device`.
 """
 
+import collections
 import contextlib
 
 import torch
@@ -16,6 +17,18 @@ NAME = "sim"
 IS_SUPPORTED = hasattr(backends, "_setup_privateuseone_for_python_backend")
 
 _libraries = []
+_counts = collections.Counter()
+#: These only allocate, or only give another view of the same memory.
+_LAUNCH_NOTHING = ("empty", "new_empty", "_unsafe_view", "_has_compatible")
+
+
+@contextlib.contextmanager
+def counting():
+    """Gives the "kernels" of the block, and its "waits" for the device."""
+    _counts.clear()
+    counts = collections.Counter()
+    yield counts
+    counts.update(_counts)
 
 
 class SimTensor(torch.Tensor):
@@ -46,7 +59,10 @@ def _run_on_cpu(op, *args, **kwargs):
     if target is not None:
         held_kwargs["device"] = torch.device("cpu")
     result = op(*held_args, **held_kwargs)
-    if target is not None and target.type == "cpu":
+    _counts["kernels"] += not (op.is_view or op.__name__.startswith(_LAUNCH_NOTHING))
+    is_to_host = target is not None and target.type == "cpu"
+    _counts["waits"] += is_to_host or torch.Tag.data_dependent_output in op.tags
+    if is_to_host:
         return result
     if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
         return None if result is None else kwargs.get("out", args[0])

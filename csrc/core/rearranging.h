@@ -16,12 +16,18 @@ enum class Rearrangement : uint8_t {
   Whole,  ///< keeps the elements, in another shape, order or type
 };
 
-/// Takes an op's name ("index_select") or that of its node without the suffix ("IndexSelect").
-inline Rearrangement rearrangement_of(std::string_view name) {
+/// An op's name ("index_select"), or that of its node without the suffix ("IndexSelect"), in the
+/// form that the two share.
+inline std::string squeezed(std::string_view name) {
   std::string op;
   for (const unsigned char letter : name) {
     if (letter != '_') op.push_back(std::tolower(letter));
   }
+  return op;
+}
+
+inline Rearrangement rearrangement_of(std::string_view name) {
+  const std::string op = squeezed(name);
   if (one_of(op, {"chunk", "gather", "index", "indexselect", "maskedselect", "narrow", "select",
                   "slice", "split", "splitwithsizes", "tensorsplit", "unbind", "unsafesplit"})) {
     return Rearrangement::Part;

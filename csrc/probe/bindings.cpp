@@ -8,6 +8,7 @@
 #include "engine_hook.h"
 #include "gradient_sink.h"
 #include "origins.h"
+#include "signature.h"
 #include "zero_signs.h"
 
 namespace gradwalk {
@@ -61,13 +62,18 @@ void bind_probes(py::module_& module) {
       .def_readonly("argument", &GradientOrigin::argument)
       .def_readonly("is_half", &GradientOrigin::is_half)
       .def_readonly("saved_non_finite", &GradientOrigin::saved_non_finite)
+      .def_readonly("suspects", &GradientOrigin::suspects)
       .def_readonly("inputs", &GradientOrigin::inputs);
   py::class_<EdgeProbe>(module, "EdgeProbe", py::module_local())
-      .def(py::init([](const GraphQuery& query) { return new EdgeProbe(query.graph); }))
+      .def(py::init([](const GraphQuery& query, bool may_spare) {
+        return new EdgeProbe(query.graph, may_spare);
+      }))
       .def(py::init([](const GraphQuery& query, const std::vector<uint32_t>& suspects) {
         return new EdgeProbe(query.graph, std::make_unique<Cancellation>(*query.graph, suspects));
       }))
-      .def("finish", &EdgeProbe::finish)
+      .def("finish", &EdgeProbe::finish, py::arg("may_read_grads") = false)
+      .def("is_sparing", &EdgeProbe::is_sparing)
+      .def("signature", &signature_of_pass)
       .def("checks", &EdgeProbe::checks)
       .def("has_seen_pass", &EdgeProbe::has_seen_pass)
       .def("correct",
@@ -87,6 +93,12 @@ void bind_probes(py::module_& module) {
       .def("finish", &GradientSink::finish);
 
   module.def("has_float16", [](const GraphQuery& query) { return has_float16(*query.graph); });
+  module.def("has_all_grads", [](const GraphQuery& query) {
+    const auto has_grad = [](const at::Tensor& leaf) { return leaf.grad().defined(); };
+    return std::all_of(query.leaves.begin(), query.leaves.end(), has_grad);
+  });
+  module.def("signature_of_graph", &signature_of_graph);
+  module.def("signature_of_tensors", &signature_of_tensors);
   module.def("saved_factors", &saved_factors_of);
   module.def("listen_to_engine", &listen_to_engine);
   module.def("is_another_pass_running", &is_another_pass_running);

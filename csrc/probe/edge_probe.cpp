@@ -2,7 +2,9 @@
 
 #include <torch/csrc/autograd/function_hook.h>
 
+#include "../arithmetic.h"
 #include "engine_hook.h"
+#include "zero_signs.h"
 
 namespace gradwalk {
 
@@ -98,6 +100,29 @@ bool hands_on_all_it_gets(const NodeType& type) {
          type.name != "ToCopyBackward0";
 }
 
+/// These are tame in backward, whatever they are in the forward pass.
+bool is_tame(const Graph& graph, uint32_t vertex) {
+  thread_local ska::flat_hash_map<const NodeType*, bool> known;
+  const NodeType& type = *graph[vertex].type;
+  if (type.name == "DivBackward0") return graph.arcs(vertex).back().slot == 0;
+  const auto [entry, is_new] = known.emplace(&type, false);
+  if (is_new) {
+    const auto op = std::string_view(type.name).substr(0, type.name.rfind("Backward"));
+    entry->second = arithmetic_of(op) != Arithmetic::Wild ||
+                    one_of(op, {"ToCopy", "Mean", "Softmax", "LogSoftmax", "NllLoss"});
+  }
+  return entry->second;
+}
+
+bool is_worth_sparing(const Graph& graph) {
+  for (uint32_t v = 0; v < graph.size(); ++v) {
+    if (graph[v].type->kind == Kind::Accumulator &&
+        !internals::accumulated_leaf(*graph[v].node).is_cpu())
+      return !graph.has_checkpoint() && !has_float16(graph);
+  }
+  return false;
+}
+
 void merge(EdgeProbe::Carried& into, const EdgeProbe::Carried& other) {
   into.seen = std::max(into.seen, other.seen);
   into.is_half |= other.is_half;
@@ -107,7 +132,8 @@ void merge(EdgeProbe::Carried& into, const EdgeProbe::Carried& other) {
 
 }  // namespace
 
-EdgeProbe::EdgeProbe(std::shared_ptr<const Graph> graph) : graph_(std::move(graph)) {
+EdgeProbe::EdgeProbe(std::shared_ptr<const Graph> graph, bool may_spare)
+    : graph_(std::move(graph)), is_sparing_(may_spare && is_worth_sparing(*graph_)) {
   attach(false);
 }
 
@@ -137,8 +163,13 @@ void EdgeProbe::attach(bool every_node) {
       for (const Graph::Arc& arc : graph.arcs(v)) receivers_.push_back(arc.vertex);
       continue;
     }
-    const bool notes_inputs = every_node || has_hooks(node) || graph.is_opaque(v);
-    if (!notes_inputs && hands_on_all_it_gets(*graph[v].type)) continue;
+    const bool is_plain = !every_node && !has_hooks(node) && !graph.is_opaque(v);
+    if (is_plain && hands_on_all_it_gets(*graph[v].type)) continue;
+    if (is_plain && is_sparing_ && is_tame(graph, v)) {
+      hooked_[v] = Hooked::Spared;
+      continue;
+    }
+    const bool notes_inputs = !is_plain || is_sparing_;
     hooked_[v] = notes_inputs ? Hooked::AfterWithInputs : Hooked::After;
     auto hook = std::make_unique<AfterNode>();
     hook->noted_inputs = prepare(*hook, v) * notes_inputs;
@@ -156,14 +187,35 @@ void EdgeProbe::attach(bool every_node) {
   }
 }
 
-void EdgeProbe::finish() {
+void EdgeProbe::finish(bool may_read_grads) {
   log_->is_open = false;
+  if (is_attached_ && is_sparing_ && may_read_grads) check_grads();
   if (!std::exchange(is_attached_, false) || is_another_pass_running()) return;
   for (uint32_t v = 0; v < graph_->size(); ++v) {
-    if (hooked_[v] != Hooked::No) remove_idle<AfterNode>((*graph_)[v].node->post_hooks());
+    if (hooked_[v] >= Hooked::After) remove_idle<AfterNode>((*graph_)[v].node->post_hooks());
   }
   for (const uint32_t v : receivers_)
     remove_idle<BeforeNode>((*graph_)[v].node->tensor_pre_hooks());
+}
+
+void EdgeProbe::check_grads() {
+  const Graph& graph = *graph_;
+  std::vector<KeyedTensor> grads;
+  for (uint32_t v = 0; v < graph.size(); ++v) {
+    if (graph[v].type->kind != Kind::Accumulator) continue;
+    const at::Tensor& grad = internals::accumulated_leaf(*graph[v].node).grad();
+    // What a compiled region has handed to a leaf is known already.
+    const uint32_t key = graph.arc_count() + graph[v].first_port;
+    if (!grad.defined() || log_->types[key] != Log::NoTensor) continue;
+    hooked_[v] = Hooked::InGrad;
+    log_->types[key] = Log::Other;
+    grads.push_back({key, grad});
+  }
+  log_->checks.check_together(grads);
+}
+
+bool EdgeProbe::has_no_hooks(uint32_t vertex) const {
+  return !has_hooks(*(*graph_)[vertex].node);
 }
 
 std::shared_ptr<ValueChecks> EdgeProbe::checks() const {
@@ -196,7 +248,7 @@ EdgeProbe::Traffic EdgeProbe::traffic() const {
   for (const Graph::Arc& root : graph.roots()) all.into[root.vertex] = unread;
   for (const uint32_t v : graph.order()) {
     Carried& into = all.into[v];
-    if (hooked_[v] == Hooked::AfterWithInputs || hooked_[v] == Hooked::AtReceivers) {
+    if (hooked_[v] >= Hooked::AfterWithInputs || hooked_[v] == Hooked::InGrad) {
       into = {};
       for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port)
         merge(into, noted(graph.arc_count() + port));
@@ -205,7 +257,7 @@ EdgeProbe::Traffic EdgeProbe::traffic() const {
       const size_t index = graph.index(arc);
       if (hooked_[v] == Hooked::AtReceivers) {
         all.along[index] = noted(graph.arc_count() + arc.port);
-      } else if (hooked_[v] == Hooked::No || log_->types[index] == Log::AsGiven) {
+      } else if (hooked_[v] < Hooked::After || log_->types[index] == Log::AsGiven) {
         all.along[index] = into;
       } else {
         all.along[index] = noted(index);

@@ -24,20 +24,28 @@ enum class Seen : uint8_t { Nothing, Zeros, Values };
 class EdgeProbe {
  public:
   /// For a pass of the program's. It passes over the nodes that only hand on what they are given.
-  explicit EdgeProbe(std::shared_ptr<const Graph> graph);
+  /// If it `may_spare`, and the leaves are on a device, it passes over tame nodes too, and reads
+  /// the leaves' .grad in `finish`. See Note [Sparing a device].
+  EdgeProbe(std::shared_ptr<const Graph> graph, bool may_spare);
   /// For a pass of gradwalk's own.
   EdgeProbe(std::shared_ptr<const Graph> graph, std::unique_ptr<Cancellation> cancellation);
-  ~EdgeProbe() { finish(); }
+  ~EdgeProbe() { finish(false); }
   EdgeProbe(const EdgeProbe&) = delete;
   EdgeProbe& operator=(const EdgeProbe&) = delete;
 
   /// Takes the hooks off. Read `checks` before any of the questions below.
-  void finish();
+  void finish(bool may_read_grads);
   std::shared_ptr<ValueChecks> checks() const;
   const Graph& graph() const { return *graph_; }
   const Cancellation& cancellation() const;
   /// Whether it has seen its own pass, and no other.
   bool has_seen_pass() const;
+  bool is_sparing() const { return is_sparing_; }
+  bool has_checked(uint32_t vertex) const { return hooked_[vertex] >= Hooked::InGrad; }
+  /// Whether it has spared this vertex, and so takes it to hand on what it is given.
+  bool has_spared(uint32_t vertex) const { return hooked_[vertex] == Hooked::Spared; }
+  /// Whether nothing but the graph's nodes comes between a vertex's check and those before it.
+  bool has_no_hooks(uint32_t vertex) const;
 
   /// What an arc carried, or what a vertex was given once the program's hooks had run.
   struct Carried {
@@ -56,15 +64,16 @@ class EdgeProbe {
   struct Log;
 
  private:
-  enum class Hooked : uint8_t { No, After, AfterWithInputs, AtReceivers };
+  enum class Hooked : uint8_t { No, Spared, InGrad, After, AfterWithInputs, AtReceivers };
 
   void attach(bool every_node);
+  void check_grads();
 
   std::shared_ptr<const Graph> graph_;
   std::shared_ptr<Log> log_;
   std::vector<Hooked> hooked_;  // by vertex; empty if it could not attach
   std::vector<uint32_t> receivers_;
-  bool is_attached_ = false;
+  bool is_attached_ = false, is_sparing_ = false;
 };
 
 }  // namespace gradwalk

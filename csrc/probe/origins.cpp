@@ -18,17 +18,41 @@ bool has_saved_non_finite(const Graph::Vertex& vertex) {
   return checks.found();
 }
 
+bool is_bad(const EdgeProbe::Carried& carried) {
+  return carried.holds % ValueChecks::kUnchecked;
+}
+
+/// The spared nodes that may have spoilt what these vertices got, the nearest to the outputs first.
+/// One has, only if all that is checked behind one of its arcs is spoilt.
+std::vector<NodeInfo> suspects_for(const EdgeProbe& probe, std::vector<bool> is_spoilt) {
+  constexpr size_t kMost = 64;
+  const Graph& graph = probe.graph();
+  std::vector<uint32_t> vertices;
+  for (auto v = graph.order().rbegin(); v != graph.order().rend(); ++v) {
+    if (probe.has_checked(*v) || graph.arcs(*v).empty()) continue;
+    const auto arcs = graph.arcs(*v);
+    const auto spoils = [&](const Graph::Arc& arc) { return is_spoilt[arc.vertex]; };
+    is_spoilt[*v] = std::all_of(arcs.begin(), arcs.end(), spoils);
+    if (probe.has_spared(*v) && std::any_of(arcs.begin(), arcs.end(), spoils))
+      vertices.push_back(*v);
+  }
+  std::vector<NodeInfo> suspects;
+  for (auto v = vertices.rbegin(); v != vertices.rend() && suspects.size() < kMost; ++v)
+    suspects.push_back(*describe(graph, *v));
+  return suspects;
+}
+
 }  // namespace
 
 std::vector<GradientOrigin> origins_of(const EdgeProbe& probe, const std::vector<uint32_t>& ports) {
   const Graph& graph = probe.graph();
+  if (!probe.has_seen_pass()) return {};
   const EdgeProbe::Traffic traffic = probe.traffic();
-  const auto is_bad = [](const EdgeProbe::Carried& it) {
-    return it.holds % ValueChecks::kUnchecked;
-  };
 
   // For each port, the arc on which what it got first went wrong, and the vertex of that arc. A
-  // number past the arcs stands for a hook before that vertex.
+  // number past the arcs stands for a hook before that vertex, and the next for a spared node.
+  const uint32_t hook = graph.arc_count(), spared = hook + 1;
+  std::vector<bool> is_spoilt(graph.size());
   using Source = std::pair<uint32_t, uint32_t>;
   std::vector<Source> sources(graph.ports(), {kNone, kNone});
   std::vector<uint32_t> consumers(graph.size(), kNone);
@@ -36,7 +60,14 @@ std::vector<GradientOrigin> origins_of(const EdgeProbe& probe, const std::vector
     Source incoming{kNone, kNone};
     for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port)
       incoming = std::min(incoming, sources[port]);
-    if (incoming.first == kNone && is_bad(traffic.into[v])) incoming = {graph.arc_count(), v};
+    if (probe.has_checked(v) && graph.arcs(v).empty() && traffic.into[v].holds == 0) {
+      incoming = sources[graph[v].first_port] = {kNone, kNone};  // a spared node has dropped it
+    } else if (incoming.first == kNone && is_bad(traffic.into[v])) {
+      const bool is_leaf = graph.arcs(v).empty();
+      incoming = {probe.is_sparing() && (is_leaf || probe.has_no_hooks(v)) ? spared : hook, v};
+      if (is_leaf && probe.is_sparing()) sources[graph[v].first_port] = incoming;
+    }
+    is_spoilt[v] = incoming.first == spared && probe.has_checked(v);
     for (const Graph::Arc& arc : graph.arcs(v)) {
       const auto index = static_cast<uint32_t>(graph.index(arc));
       const EdgeProbe::Carried& carried = traffic.along[index];
@@ -57,18 +88,19 @@ std::vector<GradientOrigin> origins_of(const EdgeProbe& probe, const std::vector
   for (size_t i = 0; i < ports.size(); ++i) {
     if (ports[i] == kNone || sources[ports[i]].first == kNone) continue;
     const auto [arc, v] = sources[ports[i]];
-    const bool by_hook = arc == graph.arc_count();
-    const EdgeProbe::Carried& carried = by_hook ? traffic.into[v] : traffic.along[arc];
-    if (!by_vertex.count(v)) {
-      by_vertex[v] = {*describe(graph, v),
-                      describe(graph, consumers[v]),
-                      carried.holds,
-                      carried.is_half,
-                      has_saved_non_finite(graph[v]),
-                      by_hook,
-                      by_hook ? 0 : graph.arcs(v)[arc - graph[v].first_arc].slot};
+    const EdgeProbe::Carried& carried = arc >= hook ? traffic.into[v] : traffic.along[arc];
+    const uint32_t key = arc == spared ? kNone : v;
+    if (!by_vertex.count(key)) {
+      by_vertex[key] = {*describe(graph, v),
+                        describe(graph, consumers[v]),
+                        carried.holds,
+                        carried.is_half,
+                        has_saved_non_finite(graph[v]),
+                        arc == hook,
+                        arc >= hook ? 0 : graph.arcs(v)[arc - graph[v].first_arc].slot};
+      if (arc == spared) by_vertex[key].suspects = suspects_for(probe, is_spoilt);
     }
-    by_vertex[v].inputs.push_back(i);
+    by_vertex[key].inputs.push_back(i);
   }
   std::vector<GradientOrigin> found;
   for (auto& [v, origin] : by_vertex) found.push_back(std::move(origin));

@@ -16,6 +16,7 @@ struct GradientOrigin {
   bool by_hook;
   uint32_t argument;
   std::vector<size_t> inputs;
+  std::optional<std::vector<NodeInfo>> suspects;
 };
 
 /// Where the non-finite gradients of these ports came from.

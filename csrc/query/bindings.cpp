@@ -144,6 +144,8 @@ void bind_queries(py::module_& module) {
       .def("forward_op", &TraceQuery::forward_op)
       .def("origin_of_output", &TraceQuery::origin_of_output)
       .def("origin_of_dropped_loss", &TraceQuery::origin_of_dropped_loss)
+      .def("origin_in_backward", &TraceQuery::origin_in_backward)
+      .def("site_of_freeing_pass", &TraceQuery::site_of_freeing_pass)
       .def("origin_at_op", &TraceQuery::origin_at_op)
       .def("search_terms", &TraceQuery::search_terms, py::keep_alive<0, 1>())
       .def("frames", &TraceQuery::frames, py::arg("of_escapes"))

@@ -1,6 +1,8 @@
 #include "non_finite_search.h"
 
-#include "../core/rearranging.h"
+#include <c10/util/flat_hash_map.h>
+
+#include "../arithmetic.h"
 
 namespace gradwalk::trace {
 namespace {
@@ -9,8 +11,9 @@ constexpr NonFinite kNotChecked = ValueChecks::kUnchecked;
 
 }  // namespace
 
-NonFiniteSearch::NonFiniteSearch(const Tape& tape, std::vector<NonFinite> results)
-    : tape_(tape), results_(std::move(results)) {
+NonFiniteSearch::NonFiniteSearch(const Tape& tape, const ValueChecks& by_value)
+    : tape_(tape), results_(by_value.results()), spared_(by_value.spared()) {
+  spared_.resize(tape.values.size());
   results_.resize(tape.values.size(), kNotChecked);
   for (Id value = results_.size(); value-- > 0;) {
     if (results_[value] % kNotChecked == 0 || !only_moves(tape.values[value].op)) continue;
@@ -84,6 +87,16 @@ std::optional<ValueOrigin> NonFiniteSearch::from_op(Id op) const {
   return follow(source, origin);
 }
 
+std::optional<ValueOrigin> NonFiniteSearch::from_ops(Id begin, Id end) const {
+  if (begin >= end) return std::nullopt;
+  for (Id value = tape_.end_value(end - 1); value-- > tape_.ops[begin].first_value;) {
+    if (results_[value] % kNotChecked == 0) continue;
+    const ValueOrigin origin = from_value(value, results_[value]);
+    if (origin.op >= begin && tape_.ops[origin.op].computes()) return origin;
+  }
+  return std::nullopt;
+}
+
 std::optional<ValueOrigin> NonFiniteSearch::from_dropped_value(
     c10::function_ref<bool(Id)> test) const {
   std::vector<bool> goes_on(results_.size());
@@ -107,9 +120,17 @@ ValueOrigin NonFiniteSearch::follow(Id value, ValueOrigin origin) const {
     const auto unchecked = std::find_if(sources.begin(), sources.end(),
                                         [&](Id source) { return results_[source] == kNotChecked; });
     const bool moves = only_moves(origin.op);
+    const auto is_spared = [&](Id source) {
+      return spared_[source] && results_[source] == kNotChecked;
+    };
+    const bool has_spared = std::any_of(sources.begin(), sources.end(), is_spared);
     if (explains) {
       value = worst;
       origin.made = origin.made & kNan ? kNan : got & ~kNan;
+    } else if (has_spared && !got) {
+      return among_spared(value, origin);
+    } else if (has_spared) {
+      value = follow_spared_infinity(worst, origin);
     } else if (unchecked != sources.end()) {
       origin.is_exact = moves;
       if (!moves) return origin;
@@ -123,6 +144,43 @@ ValueOrigin NonFiniteSearch::follow(Id value, ValueOrigin origin) const {
     }
     if (tape_.ops[origin.op].ran_in_torch()) origin.use = origin.op;
   }
+}
+
+bool NonFiniteSearch::is_product(Id op) const {
+  return tape_.ops[op].is_tame && arithmetic_of(tape_.names[tape_.ops[op].name]) != Arithmetic::Sum;
+}
+
+/// An infinity has turned into NaN on the way from a checked value to `origin.op`. Sums carry it
+/// on, so the first product is to blame. Returns that checked value.
+Id NonFiniteSearch::follow_spared_infinity(Id value, ValueOrigin& origin) const {
+  for (; results_[value] == kNotChecked; value = worst_of(sources_of(value))) {
+    if (is_product(tape_.values[value].op)) origin.op = tape_.values[value].op;
+  }
+  origin.nan_maker = origin.op;
+  origin.made = origin.nan_maker_got = results_[value];
+  return value;
+}
+
+/// All that was checked before `value` is finite, so a product has overflowed since, or a weight
+/// that only a lookup reads was bad.
+ValueOrigin NonFiniteSearch::among_spared(Id value, ValueOrigin origin) const {
+  std::vector<Id> products, weights, stack{value};
+  ska::flat_hash_set<Id> seen;
+  while (!stack.empty()) {
+    const Id next = stack.back(), op = tape_.values[next].op;
+    stack.pop_back();
+    if (is_product(op)) products.push_back(op);
+    if (tape_.ops[op].kind == OpKind::Source) weights.push_back(op);
+    for (const Id source : sources_of(next)) {
+      if (results_[source] == kNotChecked && seen.insert(source).second) stack.push_back(source);
+    }
+  }
+  const bool is_in_weight = !weights.empty() && (products.empty() || origin.made & kNan);
+  origin.is_near = !is_in_weight && products.size() != 1;
+  if (origin.is_near) return origin;
+  const Id seen_at = std::exchange(origin.op, is_in_weight ? weights[0] : products[0]);
+  if (origin.op != seen_at) origin.use = seen_at;
+  return origin;
 }
 
 }  // namespace gradwalk::trace

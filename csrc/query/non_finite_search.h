@@ -18,6 +18,7 @@ struct ValueOrigin {
   bool is_exact;
   std::optional<Id> use, nan_maker;
   NonFinite nan_maker_got = 0;
+  bool is_near = false;
 };
 
 /// Note [Which values are checked]
@@ -25,13 +26,14 @@ struct ValueOrigin {
 /// NaN, so what it reads is not checked: if its result is not finite, neither is its source.
 class NonFiniteSearch {
  public:
-  /// `results` is by value.
-  NonFiniteSearch(const Tape& tape, std::vector<NonFinite> results);
+  NonFiniteSearch(const Tape& tape, const ValueChecks& by_value);
 
   /// For a value that is known to hold this.
   ValueOrigin from_value(Id value, NonFinite holds) const;
   /// For an op whose backward gave NaN or Inf; nothing if all that it read and made is finite.
   std::optional<ValueOrigin> from_op(Id op) const;
+  /// For the ops that one node ran in a backward pass; nothing if none made a NaN or an Inf.
+  std::optional<ValueOrigin> from_ops(Id begin, Id end) const;
   /// For the first NaN or +Inf that requires grad, that nothing with a gradient was computed from,
   /// and whose op passes the test: a loss that the program looked at, and dropped.
   std::optional<ValueOrigin> from_dropped_value(c10::function_ref<bool(Id op)> test) const;
@@ -43,9 +45,13 @@ class NonFiniteSearch {
   bool only_moves(Id op) const;
   Id worst_of(const Values& values) const;
   ValueOrigin follow(Id value, ValueOrigin origin) const;
+  bool is_product(Id op) const;
+  Id follow_spared_infinity(Id value, ValueOrigin& origin) const;
+  ValueOrigin among_spared(Id value, ValueOrigin origin) const;
 
   const Tape& tape_;
   std::vector<NonFinite> results_;
+  std::vector<bool> spared_;  ///< see Note [Sparing a device]
   /// As `results_`, but an unchecked value has all that its sources have.
   std::vector<NonFinite> may_hold_;
 };

@@ -78,6 +78,22 @@ std::optional<OpInfo> TraceQuery::last_differentiated() const {
   return op == kNoId ? std::nullopt : std::optional(describe(op));
 }
 
+std::optional<Id> TraceQuery::site_of_freeing_pass(Id value) const {
+  const Recorder::Lock held = recorder_->lock();
+  const Id maker = tape_.values[checked_value(value)].op;
+  for (size_t i = tape_.writes.size(); i-- > 0 && tape_.writes[i].op > maker;) {
+    if (tape_.writes[i].is_weight) return std::nullopt;
+  }
+  for (size_t i = tape_.runs.size(); i-- > 0 && tape_.runs[i].op > maker;) {
+    const NodeRun& run = tape_.runs[i];
+    const Pass& pass = tape_.passes[run.pass];
+    if (!pass.keeps_graph && op_number_of({run.thread, run.sequence}, 0) == maker &&
+        pass.op < (outputs_.empty() ? 0 : tape_.values[outputs_.back()].op))
+      return maybe(pass.site);
+  }
+  return std::nullopt;
+}
+
 std::vector<Id> TraceQuery::cuts() const {
   const Recorder::Lock held = recorder_->lock();
   std::vector<bool> trains(tape_.values.size());

@@ -156,7 +156,9 @@ OpInfo TraceQuery::op(Id number) const {
 
 OpInfo TraceQuery::maker(Id value) const {
   const Recorder::Lock held = recorder_->lock();
-  return describe(tape_.values[checked_value(value)].op);
+  OpInfo op = describe(tape_.values[checked_value(value)].op);
+  op.is_discrete = tape_.values[value].discrete;  // as topk's indices are, and not its first result
+  return op;
 }
 
 std::vector<OpInfo> TraceQuery::path(Id value, size_t count) const {
@@ -230,12 +232,23 @@ std::optional<ValueOrigin> TraceQuery::origin_of_output(size_t output, NonFinite
   const Id value = value_of_output_.at(output);
   if (value == kNoId) return std::nullopt;
   const Recorder::Lock held = recorder_->lock();
-  return NonFiniteSearch(tape_, recorder_->checks()->results()).from_value(value, holds);
+  return NonFiniteSearch(tape_, *recorder_->checks()).from_value(value, holds);
 }
 
 std::optional<ValueOrigin> TraceQuery::origin_at_op(Id op) const {
   const Recorder::Lock held = recorder_->lock();
-  return NonFiniteSearch(tape_, recorder_->checks()->results()).from_op(describe(op).number);
+  return NonFiniteSearch(tape_, *recorder_->checks()).from_op(describe(op).number);
+}
+
+std::optional<ValueOrigin> TraceQuery::origin_in_backward(const NodeInfo& node) const {
+  const Recorder::Lock held = recorder_->lock();
+  Id end = recorded_ops_;
+  for (size_t i = tape_.runs.size(); i-- > 0; end = tape_.runs[i].op) {
+    const NodeRun& run = tape_.runs[i];
+    if (run.sequence == node.sequence_nr && run.thread == node.thread_id)
+      return NonFiniteSearch(tape_, *recorder_->checks()).from_ops(run.op, end);
+  }
+  return std::nullopt;
 }
 
 std::optional<ValueOrigin> TraceQuery::origin_of_dropped_loss(bool has_died) const {
@@ -251,7 +264,7 @@ std::optional<ValueOrigin> TraceQuery::origin_of_dropped_loss(bool has_died) con
     losses.insert(op);
     loss_sites.insert(tape_.ops[op].site);
   }
-  return NonFiniteSearch(tape_, recorder_->checks()->results()).from_dropped_value([&](Id op) {
+  return NonFiniteSearch(tape_, *recorder_->checks()).from_dropped_value([&](Id op) {
     const bool is_last = has_died && (tape_.passes.empty() || op >= tape_.passes.back().op);
     return is_last || (loss_sites.count(tape_.ops[op].site) && !losses.count(op));
   });

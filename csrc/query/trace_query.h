@@ -73,6 +73,7 @@ class TraceQuery {
   /// Where the NaN or Inf in an output came from; nothing if the trace never met that output.
   std::optional<ValueOrigin> origin_of_output(size_t output, NonFinite holds) const;
   std::optional<ValueOrigin> origin_at_op(Id op) const;
+  std::optional<ValueOrigin> origin_in_backward(const NodeInfo& node) const;
   /// For a loss that was NaN or +Inf, and so got no backward pass. A loss is what is made on the
   /// line of another that had one or, if the program `has_died`, anything since the last pass.
   std::optional<ValueOrigin> origin_of_dropped_loss(bool has_died) const;
@@ -90,6 +91,7 @@ class TraceQuery {
   std::optional<Failure> failed_op() const;
   std::optional<OpInfo> last_differentiated() const;
   std::vector<Id> cuts() const;
+  std::optional<Id> site_of_freeing_pass(Id value) const;
   std::vector<Parting> partings() const;
 
   // For other searches, which must hold `lock()`. These return kNoId where there is no op.

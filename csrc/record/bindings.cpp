@@ -2,6 +2,7 @@
 #include "../bindings.h"
 
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 #include <pybind11/stl.h>
 
 #include "../core/arguments.h"
@@ -98,6 +99,21 @@ void bind_recorder(py::module_& module) {
       .def("note_step",
            [](Recorder& self, const py::list& tensors) { self.note_step(impls(tensors)); })
       .def("set_checking", &Recorder::set_checking)
+      .def("set_sparing", &Recorder::set_sparing)
+      .def("set_passing_over_nodes", &Recorder::set_passing_over_nodes)
+      .def("site_of_first_nan",
+           [](const Recorder& self) { return maybe(self.site_of_first_nan()); })
+      .def("has_recomputed", &Recorder::has_recomputed)
+      .def("check_spared", &Recorder::check_spared)
+      .def("set_alarm", &Recorder::set_alarm)
+      .def("lines",
+           [](const Recorder& self, size_t start) {
+             const auto& frames = self.sites().frames;
+             std::vector<size_t> numbers;
+             for (size_t i = start; i < frames.size(); ++i)
+               numbers.push_back(c10::get_hash(frames[i].code.ptr(), frames[i].line));
+             return numbers;
+           })
       .def("take_fingerprints", &Recorder::take_fingerprints)
       .def("checks", &Recorder::checks)
       .def("ops", &Recorder::ops)

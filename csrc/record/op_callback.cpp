@@ -1,6 +1,7 @@
 #include "op_callback.h"
 
 #include "../core/gil.h"
+#include "../core/node_type.h"
 #include "threads.h"
 
 namespace gradwalk::trace {
@@ -19,14 +20,23 @@ thread_local InProgress in_progress;
 
 /// A full trace may be replaced by a new one, but not in the middle of a Function or of backward,
 /// whose beginning the new one would lack.
-void report_full_traces(InProgress& here, at::CallbackHandle handle) {
+void call_back(InProgress& here, at::CallbackHandle handle) {
   if (!here.functions.empty() || internals::running_backward() != -1) return;
   for (const auto& recorder : here.recorders) {
-    if (!recorder->wants_to_report_full()) continue;
+    if (!recorder->wants_to_call_back()) continue;
     WithGil gil;
-    recorder->guarded([&] { recorder->report_full(); });
+    recorder->guarded([&] { recorder->call_back(); });
   }
   here.recorders = traces_for(handle).value_or(Recorders());
+}
+
+/// Whether this announces a node inside which there is nothing to hear.
+bool is_passed_over(const at::RecordFunction& record, const Recorders& recorders) {
+  const auto passes_over = [](const auto& recorder) { return recorder->passes_over_nodes(); };
+  if (!std::all_of(recorders.begin(), recorders.end(), passes_over)) return false;
+  auto* node = const_cast<Node*>(internals::announced_node(record));
+  return node && type_of(*node).kind != Kind::Python && node->tensor_pre_hooks().empty() &&
+         node->pre_hooks().empty() && !c10::GradMode::is_enabled();
 }
 
 std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) {
@@ -35,19 +45,19 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) 
   const at::CallbackHandle handle = callback_handle();
   std::optional<Recorders> traces = traces_for(handle);
   if (!traces) return nullptr;
-  bool any_recording = false, any_full = false;
+  bool any_recording = false, any_calling = false;
   for (const auto& recorder : *traces) {
     any_recording |= recorder->is_recording();
-    any_full |= recorder->wants_to_report_full();
+    any_calling |= recorder->wants_to_call_back();
   }
-  if (!any_recording && !any_full) {
+  if (!any_recording && !any_calling) {
     if (handle != at::INVALID_CALLBACK_HANDLE) at::removeCallback(handle);
     return nullptr;
   }
 
   here.op = &record;  // already, since finding the line may collect garbage, which may run ops
   here.recorders = std::move(*traces);
-  if (any_full) report_full_traces(here, handle);
+  if (any_calling) call_back(here, handle);
   if (here.pending.size() < here.recorders.size()) here.pending.resize(here.recorders.size());
   bool is_operator = false;
   for (size_t i = 0; i < here.recorders.size(); ++i) {
@@ -56,7 +66,7 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) 
     if (recorder.is_recording()) recorder.guarded([&] { recorder.start(record, here.pending[i]); });
     is_operator |= here.pending[i].is_started();
   }
-  if (!is_operator) {
+  if (!is_operator && !is_passed_over(record, here.recorders)) {
     if (record.seqNr() >= 0) here.functions.emplace_back(&record, here.recorders);
     here.recorders.clear();
     here.op = nullptr;

@@ -2,7 +2,7 @@
 
 #include <ATen/core/function_schema.h>
 
-#include "../core/rearranging.h"
+#include "../arithmetic.h"
 
 namespace gradwalk::trace {
 namespace {
@@ -82,6 +82,8 @@ Operator* Operators::find(const at::RecordFunction& record, Tape& tape) {
   op.checks_updates = op.kind == OpKind::Compute && !moves_by_index(name);
   op.checks_reads = (op.kind == OpKind::Compute && name != "embedding") || is_cast(name) ||
                     op.kind == OpKind::Escape || rearrangement_of(name) == Rearrangement::Join;
+  op.is_tame = space == "aten" && arithmetic_of(name) != Arithmetic::Wild;
+  op.divides = one_of(name, {"div", "div_"});
   // What these are given is still being written by a collective.
   if (one_of(name, {"wait_tensor", "_wrap_tensor_autograd"}))
     op.checks_reads = op.checks_updates = false;

@@ -10,6 +10,23 @@ bool has_memory(const TensorImpl* tensor) {
          tensor->unsafe_storage().sym_nbytes().maybe_as_int() > 0;
 }
 
+/// Or is a weight that trains, which outlives the pass. Data may not, and is checked at once.
+bool comes_from_tame_op(const Tape& tape, Id value) {
+  for (;;) {
+    const Id number = tape.values[value].op;
+    const Op& op = tape.ops[number];
+    if (op.kind == OpKind::Source) return tape.values[value].grad;
+    if (op.is_tame || op.kind != OpKind::Rearrange || tape.reads_of(number).empty())
+      return op.is_tame;
+    value = tape.reads_of(number)[0].value();
+  }
+}
+
+bool is_number(const c10::IValue& value) {
+  return value.isScalar() ||
+         (value.isTensor() && value.toTensor().unsafeGetTensorImpl()->is_wrapped_number());
+}
+
 }  // namespace
 
 void gather_tensors(const c10::IValue& value, Tensors& tensors) {
@@ -65,6 +82,7 @@ void PendingOp::start(const Target& target, const Operator& what, const at::Reco
   }
   op_ = target.thread.begin_op(what.kind, what.name, site);
   op_.takes_number = takes_number_;
+  op_.is_tame = what.is_tame || (what.divides && values.size() > 1 && is_number(values[1]));
   operator_ = &what;
 }
 
@@ -99,12 +117,30 @@ void PendingOp::collect(const Target& target, const c10::IValue& value, Access a
   }
 }
 
+bool PendingOp::wants_check(const Argument& argument) const {
+  if (!argument.given) return false;
+  if (argument.access == Access::Updates) return operator_->checks_updates;
+  return argument.access == Access::Reads && operator_->checks_reads;
+}
+
+void PendingOp::spare_arguments(const Tape& tape, ValueChecks& checks, SparedValues& spared) {
+  if (!op_.is_tame) return;
+  for (Argument& argument : arguments_) {
+    if (!wants_check(argument)) continue;
+    const at::Tensor& tensor = *argument.given;
+    const Id value = argument.read.value();
+    if (!internals::has_plain_floats(tensor) || tensor.is_cpu() || tensor.dtype() == at::kHalf ||
+        !comes_from_tame_op(tape, value)) {
+      continue;
+    }
+    if (checks.spare(value)) spared.add(value, tensor);
+    argument.given = nullptr;
+  }
+}
+
 void PendingOp::check_arguments(ValueChecks& checks) const {
   for (const Argument& argument : arguments_) {
-    const bool is_wanted = argument.access == Access::Updates
-                               ? operator_->checks_updates
-                               : argument.access == Access::Reads && operator_->checks_reads;
-    if (is_wanted && argument.given && !checks.was_checked(argument.read.value()))
+    if (wants_check(argument) && !checks.was_checked(argument.read.value()))
       checks.check(argument.read.value(), *argument.given);
   }
 }

@@ -1,7 +1,7 @@
 /// An operator between its start, when its arguments can be read, and its end.
 #pragma once
 
-#include "../values/value_checks.h"
+#include "spared_values.h"
 #include "tensor_tracker.h"
 
 namespace gradwalk::trace {
@@ -36,6 +36,8 @@ class PendingOp {
   bool is_in_transform() const { return is_in_transform_; }
 
   void start(const Target& target, const Operator& what, const at::RecordFunction& record, Id site);
+  /// Call after `start`, under the same lock, to put off the checks that can wait.
+  void spare_arguments(const Tape& tape, ValueChecks& checks, SparedValues& spared);
   /// Call after `start`, with no lock held, while the record's inputs are still there.
   void check_arguments(ValueChecks& checks) const;
   void finish(const Target& target, const at::RecordFunction& record);
@@ -52,6 +54,7 @@ class PendingOp {
     const at::Tensor* given = nullptr;  ///< valid only until the operator runs
   };
 
+  bool wants_check(const Argument& argument) const;
   void collect(const Target& target, const c10::IValue& value, Access access, int element);
   void append(const Target& target, c10::ArrayRef<const Argument*> arguments,
               c10::ArrayRef<const TensorImpl*> results);

@@ -4,6 +4,7 @@
 
 #include "../core/gil.h"
 #include "../core/names.h"
+#include "../core/node_type.h"
 #include "threads.h"
 
 namespace gradwalk::trace {
@@ -89,9 +90,11 @@ void Recorder::end_thread() {
 void Recorder::close() {
   if (closed_.exchange(true)) return;
   const py::object on_full = std::exchange(on_full_, py::none());
+  const py::object ring = std::exchange(ring_, py::none());
   // Declared before the lock, since letting go of a tensor may run Python.
   std::vector<c10::intrusive_ptr<TensorImpl>> unread;
   const Lock held = lock();
+  spared_.clear();
   if (truncated_) return;
   for (auto& [id, thread] : threads_) thread->functions.leave_all();
 
@@ -128,10 +131,31 @@ void Recorder::count_ops(size_t count) {
     ops_of_first_thread_.store(ops_of_first_thread_ + count, std::memory_order_relaxed);
 }
 
-void Recorder::report_full() {
-  if (!has_on_full_.exchange(false)) return;
-  const py::object on_full = on_full_;
-  if (!on_full.is_none()) on_full();
+void Recorder::set_alarm(size_t nodes, py::object ring) {
+  if (closed_) return;
+  ring_ = std::move(ring);
+  alarm_thread_ = this_thread_id();
+  alarm_ = at::sequence_number::peek() + nodes;
+}
+
+void Recorder::call_back() {
+  const bool is_full = truncated_ && has_on_full_.exchange(false);
+  if (!is_full && !is_alarm_due()) return;
+  alarm_ = UINT64_MAX;
+  const py::object callback = is_full ? on_full_ : ring_;
+  try {
+    if (!callback.is_none()) callback();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_KeyboardInterrupt)) throw;
+    PyErr_SetInterrupt();  // no error can get out of torch's callback
+  }
+}
+
+void Recorder::check_spared() {
+  Lock held = lock();
+  const std::vector<KeyedTensor> survivors = spared_.take_survivors();
+  held.unlock();
+  checks_->check_together(survivors);
 }
 
 Id Recorder::locate(bool with_callers) {
@@ -147,15 +171,17 @@ Id Recorder::locate(bool with_callers) {
       const Pass& pass = tables_.tape.passes[found->second];
       if (pass.creates_graph || !c10::GradMode::is_enabled()) {
         const Id of_pass = pass.site;
-        if (!with_callers) return of_pass;
-        // A hook of the program's may cut a gradient on purpose.
+        if (!with_callers && (pass.creates_graph || !is_in_custom_backward())) return of_pass;
+        // A hook of the program's may cut a gradient on purpose, and its backward may make a NaN.
         held.unlock();
         WithGil gil;
         const Id own = locator_.locate(StackFrame::current());
-        const bool is_in_hook = own != SiteLocator::kCompiling && sites()[own].near != kNoId &&
-                                sites()[own].inner == kNoId;
-        return is_in_hook ? own : of_pass;
+        if (own == SiteLocator::kCompiling || sites()[own].near == kNoId) return of_pass;
+        const bool is_in_backward =
+            is_in_custom_backward() && sites()[own].near != sites()[of_pass].near;
+        return is_in_backward || sites()[own].inner == kNoId ? own : of_pass;
       }
+      has_recomputed_ = true;
     }
   }
   WithGil gil;
@@ -193,12 +219,18 @@ void Recorder::note_node_run(const Node& node) {
   if (tape.runs.size() > 2 * max_ops_) count_ops(max_ops_ + 1);
 }
 
+bool Recorder::is_in_custom_backward() {
+  const Node* node = internals::running_node();
+  return node && type_of(*node).kind == Kind::Python &&
+         name_of(*node) != "CompiledFunctionBackward";
+}
+
 /// An EdgeProbe sees more of an ordinary backward pass, for less. An optimizer's update only
 /// spreads what the gradients hold.
 bool Recorder::wants_checks(const Op& op) const {
   const Checking checking = checking_;
   if (!op.grad_off) return checking != Checking::Nothing;
-  return checking == Checking::Everything && !op.engine;
+  return checking == Checking::Everything && (!op.engine || is_in_custom_backward());
 }
 
 void Recorder::start(const at::RecordFunction& record, PendingOp& pending) {
@@ -212,8 +244,11 @@ void Recorder::start(const at::RecordFunction& record, PendingOp& pending) {
     if (const Operator* what = operators_.find(record, tables_.tape)) {
       pending.start({tables_, tracker_, thread}, *what, record, site);
       if (pending.is_in_transform()) missed_transform_ = true;
+      const bool is_checked = wants_checks(pending.op());
+      if (is_checked && is_sparing_) pending.spare_arguments(tables_.tape, *checks_, spared_);
       held.unlock();
-      if (wants_checks(pending.op())) pending.check_arguments(*checks_);
+      if (is_checked) pending.check_arguments(*checks_);
+      if (site_of_first_nan_ == kNoId && checks_->found() & kNan) site_of_first_nan_ = locate();
       return;
     }
     if (const Node* node = internals::announced_node(record)) return note_node_run(*node);
@@ -402,6 +437,7 @@ void Recorder::note_step(c10::ArrayRef<const TensorImpl*> tensors) {
 
 std::optional<TensorState> Recorder::release(const TensorImpl* tensor) {
   const Lock held = lock();
+  spared_.unpin(tensor);
   return tracker_.release(tensor);
 }
 

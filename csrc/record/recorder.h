@@ -36,6 +36,8 @@ class Recorder {
   const Sites& sites() const { return locator_.sites(); }
   /// Where its .grad was last assigned to, or kNoId. Needs the GIL.
   Id site_of_grad_set(const TensorImpl* tensor) const;
+  /// With its callers, the site of the first op that was seen to read NaN; or kNoId.
+  Id site_of_first_nan() const { return site_of_first_nan_; }
   bool is_open() const { return !closed_; }
   bool is_truncated() const { return truncated_; }
   bool is_recording() const { return !closed_ && !truncated_; }
@@ -50,6 +52,15 @@ class Recorder {
   enum class Checking : uint8_t { Nothing, ExceptUpdates, Everything };
   void set_checking(Checking checking) { checking_ = checking; }
   const std::shared_ptr<ValueChecks>& checks() const { return checks_; }
+  /// See Note [Sparing a device].
+  void set_sparing(bool is_sparing) { is_sparing_ = is_sparing; }
+  /// Call before a backward pass, with the GIL.
+  void check_spared();
+  /// For a routine pass: note that each of torch's own nodes runs, and not the ops inside it.
+  void set_passing_over_nodes(bool passes_over) { passes_over_nodes_ = passes_over; }
+  bool passes_over_nodes() const { return passes_over_nodes_; }
+  /// Whether the program has turned grad mode on inside a backward pass, as a checkpoint does.
+  bool has_recomputed() const { return has_recomputed_; }
 
   /// From now on, take a fingerprint of each op's result. That waits for the device each time.
   void take_fingerprints() { takes_fingerprints_ = true; }
@@ -57,15 +68,20 @@ class Recorder {
   bool results_differ(Id op, Id other) const;
   const std::optional<FailedOp>& failed_op() const { return failed_op_; }
 
-  // The life of a trace. `close` and `report_full` need the GIL.
+  // The life of a trace. `close`, `set_alarm` and `call_back` need the GIL.
   void begin_thread();
   void end_thread();
   void close();
   /// Closes without taking the mutex, which after a fork may belong to a thread that is gone.
   void abandon() { closed_ = true; }
   void truncate();
-  bool wants_to_report_full() const { return truncated_ && !closed_ && has_on_full_; }
-  void report_full();
+  /// Calls `ring` once, between two ops, when the calling thread has made so many more nodes.
+  void set_alarm(size_t nodes, py::object ring);
+  /// Whether the trace is full or its alarm is due, and Python has yet to hear of it.
+  bool wants_to_call_back() const {
+    return !closed_ && ((truncated_ && has_on_full_) || is_alarm_due());
+  }
+  void call_back();
   /// Once set, threads that are handed this trace follow that one. Guarded by the GIL.
   std::shared_ptr<Recorder> successor;
 
@@ -110,8 +126,13 @@ class Recorder {
   explicit Recorder(Options options);
   static void dispose(Recorder* recorder);
 
+  bool is_alarm_due() const {
+    return at::sequence_number::peek() >= alarm_ &&
+           at::RecordFunction::currentThreadId() == alarm_thread_;
+  }
   Id locate(bool with_callers = true);
   Id locate_backward(int task);
+  static bool is_in_custom_backward();
   bool wants_checks(const Op& op) const;
   FunctionRole role_of_function(const char* name);
   void start_function(const at::RecordFunction& record, Id site);
@@ -136,12 +157,15 @@ class Recorder {
   std::atomic<bool> closed_ = false, truncated_ = false, has_on_full_;
   std::atomic<bool> missed_compiled_code_ = false, missed_transform_ = false, has_regions_ = false;
   std::atomic<Checking> checking_ = Checking::Nothing;
-  std::atomic<bool> takes_fingerprints_ = false;
+  std::atomic<bool> takes_fingerprints_ = false, is_sparing_ = false;
+  std::atomic<Id> site_of_first_nan_ = kNoId;
+  std::atomic<bool> passes_over_nodes_ = false, has_recomputed_ = false;
+  std::atomic<uint64_t> alarm_ = UINT64_MAX, alarm_thread_ = 0;  // the first is a sequence number
   const std::shared_ptr<ValueChecks> checks_ = std::make_shared<ValueChecks>();
 
   // Guarded by the GIL.
   SiteLocator locator_;
-  py::object on_full_;
+  py::object on_full_, ring_ = py::none();
   ska::flat_hash_map<std::string, FunctionRole> roles_by_name_;
   ska::flat_hash_map<const TensorImpl*, Id> grad_sets_;
 
@@ -150,6 +174,7 @@ class Recorder {
   TensorTables tables_;
   TensorTracker tracker_{tables_};
   Operators operators_;
+  SparedValues spared_;
   ska::flat_hash_map<uint64_t, std::unique_ptr<RecordedThread>> threads_;
   ska::flat_hash_map<int, Id> passes_;                // by the engine's number
   ska::flat_hash_map<Id, Fingerprint> fingerprints_;  // by op

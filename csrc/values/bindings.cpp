@@ -37,6 +37,7 @@ void bind_values(py::module_& module) {
       .def("unread", &unread_of<ValueChecks>)
       .def("resolve", &ValueChecks::resolve)
       .def("found", &ValueChecks::found)
+      .def("has_large", &ValueChecks::has_large)
       .def("is_nonzero", &ValueChecks::is_nonzero)
       .def("non_finite", [](const ValueChecks& self) {
         py::dict found;

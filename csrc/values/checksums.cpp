@@ -49,9 +49,8 @@ uint64_t sum_on_cpu(const char* data, c10::ArrayRef<std::pair<int64_t, int64_t>>
 class DeviceSums {
  public:
   at::Tensor of(const Readable& values) {
-    const size_t size = values.tensor.element_size();
-    const at::ScalarType type = size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong;
-    const at::Tensor bits = values.in_memory_order().reshape({-1}).view(type);
+    const at::Tensor bits = as_integers(values.in_memory_order().reshape({-1}));
+    const at::ScalarType type = bits.scalar_type();
     const at::Tensor multipliers = multipliers_on(bits.device());
     const int64_t rest = bits.numel() % kColumns, whole = bits.numel() - rest;
     at::Tensor sum;

@@ -47,6 +47,12 @@ inline Dimensions dimensions_of(const c10::TensorImpl& tensor) {
   return merged;
 }
 
+/// The bits of some floats. It takes no kernel.
+inline at::Tensor as_integers(const at::Tensor& floats) {
+  const size_t size = floats.element_size();
+  return floats.view(size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong);
+}
+
 /// Real floats in strided memory.
 struct Readable {
   at::Tensor tensor;

@@ -1,9 +1,12 @@
 #include "value_checks.h"
 
+#include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/stack.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/util/bit_cast.h>
 
+#include <cmath>
 #include <cstring>
 #include <map>
 
@@ -14,6 +17,8 @@ namespace {
 constexpr uint8_t kWaiting = 16;  ///< to be read from its device
 constexpr uint8_t kAllZeros = 32;
 constexpr uint8_t kEmpty = 64;  ///< as a rank's share of a tensor may be
+constexpr uint8_t kSpared = 128 | ValueChecks::kUnchecked;
+constexpr double kLarge = 1e9;
 /// Each takes two blocks of device memory, so this many are packed into one tensor.
 constexpr size_t kMaxWaiting = 2048;
 
@@ -119,8 +124,17 @@ uint8_t read_on_cpu(const Readable& values) {
   }
 }
 
-c10::Stream current_stream(at::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+double from_bits(int64_t bits, at::ScalarType type) {
+  if (type == at::kHalf) return c10::Half(bits, c10::Half::from_bits());
+  if (type == at::kBFloat16) return c10::BFloat16(bits, c10::BFloat16::from_bits());
+  return type == at::kFloat ? c10::bit_cast<float>(static_cast<int32_t>(bits))
+                            : c10::bit_cast<double>(bits);
+}
+
+uint8_t result_of(double least, double greatest) {
+  if (least == 0 && greatest == 0) return kAllZeros;
+  return (least == -INFINITY) * kMinusInf | (greatest == INFINITY) * kPlusInf |
+         std::isnan(greatest) * kNan;
 }
 
 /// Makes the current stream wait for another. The host does not.
@@ -146,16 +160,67 @@ void ValueChecks::check(uint32_t key, const at::Tensor& tensor) {
     if (!may_run_ops()) return;
     const OwnOps guard;
     auto [least, greatest] = values->in_memory_order().aminmax();
-    const at::Device tensor_device = least.device();
-    std::unique_lock<std::mutex> lock(mutex_);
-    set(key, kWaiting);
-    waiting_.push_back({key, std::move(least), std::move(greatest), current_stream(tensor_device)});
-    if (waiting_.size() < kMaxWaiting) return;
-    lock.unlock();
-    pack();
+    const c10::Stream stream = current_stream(least.device());
+    await({key, std::move(least), std::move(greatest), stream});
   } catch (const c10::Error&) {
     // This device lacks the kernel, or the memory for it. The tensor stays unchecked.
   }
+}
+
+void ValueChecks::check_together(c10::ArrayRef<KeyedTensor> tensors) {
+  struct Group {
+    std::vector<uint32_t> keys;
+    std::vector<at::Tensor> tensors;
+  };
+  std::map<std::tuple<at::DeviceType, at::DeviceIndex, at::ScalarType>, Group> alike;
+  for (const auto& [key, tensor] : tensors) {
+    if (key == KeyedTensor::kNoKey || was_checked(key)) continue;
+    const std::optional<Readable> values = readable(tensor);
+    if (!values) continue;
+    const at::Tensor& own = values->tensor;
+    if (own.is_cpu() || own.numel() == 0 || !own.is_non_overlapping_and_dense()) {
+      check(key, own);
+      continue;
+    }
+    Group& group = alike[{own.device().type(), own.device().index(), own.scalar_type()}];
+    group.keys.push_back(key);
+    group.tensors.push_back(own);
+  }
+  if (!may_run_ops()) return;
+  const OwnOps guard;
+  for (const auto& [kind, group] : alike) {
+    try {
+      const c10::Stream stream = current_stream(group.tensors[0].device());
+      const std::vector<at::Tensor> largest = at::_foreach_norm(group.tensors, INFINITY);
+      for (size_t i = 0; i < largest.size(); ++i)
+        await({group.keys[i], largest[i], largest[i], stream});
+    } catch (const c10::Error&) {
+      for (size_t i = 0; i < group.keys.size(); ++i) check(group.keys[i], group.tensors[i]);
+    }
+  }
+}
+
+void ValueChecks::await(Extremes extremes) {
+  std::unique_lock<std::mutex> lock(mutex_);
+  set(extremes.key, kWaiting);
+  waiting_.push_back(std::move(extremes));
+  if (waiting_.size() < kMaxWaiting) return;
+  lock.unlock();
+  pack();
+}
+
+bool ValueChecks::spare(uint32_t key) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (key < results_.size() && results_[key] != kUnchecked) return false;
+  set(key, kSpared);
+  return true;
+}
+
+std::vector<bool> ValueChecks::spared() const {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  std::vector<bool> spared;
+  for (const NonFinite each : results_) spared.push_back(each == kSpared);
+  return spared;
 }
 
 std::optional<bool> ValueChecks::is_nonzero(uint32_t key) const {
@@ -167,10 +232,10 @@ std::optional<bool> ValueChecks::is_nonzero(uint32_t key) const {
 
 void ValueChecks::read_now() {
   const OwnOps guard;
-  std::vector<int> elements;
+  std::vector<int64_t> elements;
   for (const at::Tensor& each : unread()) {
-    const at::Tensor here = each.cpu();
-    const uint8_t* data = here.const_data_ptr<uint8_t>();
+    const at::Tensor here = each.cpu().to(at::kLong);
+    const int64_t* data = here.const_data_ptr<int64_t>();
     elements.insert(elements.end(), data, data + here.numel());
   }
   resolve(elements);
@@ -184,7 +249,7 @@ void ValueChecks::set(uint32_t key, NonFinite result) {
 
 bool ValueChecks::was_checked(uint32_t key) const {
   const std::lock_guard<std::mutex> lock(mutex_);
-  return key < results_.size() && results_[key] != kUnchecked;
+  return key < results_.size() && !(results_[key] & kUnchecked);
 }
 
 void ValueChecks::pack() {
@@ -199,22 +264,16 @@ void ValueChecks::pack() {
   }
   const OwnOps guard;
   for (const auto& [kind, members] : alike) {
-    Packed packed{{}, {}, members[0]->stream};
+    Packed packed{{}, kind.second, {}, members[0]->stream};
     c10::OptionalStreamGuard on_their_stream;
     if (packed.stream != current_stream(packed.stream.device()))
       on_their_stream.reset_stream(packed.stream);
-    std::vector<at::Tensor> leasts, greatests;
+    std::vector<at::Tensor> extremes;
     for (const Extremes* each : members) {
       packed.keys.push_back(each->key);
-      leasts.push_back(each->least);
-      greatests.push_back(each->greatest);
+      extremes.insert(extremes.end(), {each->least, each->greatest});
     }
-    const at::Tensor least = at::stack(leasts), greatest = at::stack(greatests);
-    packed.results = least.isneginf()
-                         .to(at::kByte)
-                         .add(greatest.isposinf().to(at::kByte), kPlusInf)
-                         .add(greatest.isnan().to(at::kByte), kNan)
-                         .add(least.logical_or(greatest).logical_not().to(at::kByte), kAllZeros);
+    packed.bits = as_integers(at::stack(extremes));
     const std::lock_guard<std::mutex> lock(mutex_);
     packed_.push_back(std::move(packed));
   }
@@ -226,18 +285,24 @@ std::vector<at::Tensor> ValueChecks::unread() {
   std::vector<at::Tensor> tensors;
   being_read_.clear();
   for (Packed& packed : packed_) {
-    being_read_.insert(being_read_.end(), packed.keys.begin(), packed.keys.end());
+    for (const uint32_t key : packed.keys) being_read_.emplace_back(key, packed.type);
     wait_for(packed.stream);
-    tensors.push_back(std::move(packed.results));
+    tensors.push_back(std::move(packed.bits));
   }
   packed_.clear();
   return tensors;
 }
 
-void ValueChecks::resolve(const std::vector<int>& elements) {
+void ValueChecks::resolve(const std::vector<int64_t>& elements) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  TORCH_CHECK(elements.size() == being_read_.size(), "these are not the results that were unread");
-  for (size_t i = 0; i < elements.size(); ++i) set(being_read_[i], elements[i]);
+  TORCH_CHECK(elements.size() == 2 * being_read_.size(), "these are not the unread results");
+  for (size_t i = 0; i < being_read_.size(); ++i) {
+    const auto [key, type] = being_read_[i];
+    const double least = from_bits(elements[2 * i], type);
+    const double greatest = from_bits(elements[2 * i + 1], type);
+    set(key, result_of(least, greatest));
+    if (std::max(-least, greatest) > kLarge) has_large_ = true;
+  }
   being_read_.clear();
 }
 

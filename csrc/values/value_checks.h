@@ -1,6 +1,8 @@
 /// Whether tensors hold NaN or Inf, or only zeros, found without ever waiting for a device.
 #pragma once
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <atomic>
 #include <mutex>
 #include <vector>
@@ -13,6 +15,17 @@ namespace gradwalk {
 using NonFinite = uint8_t;
 constexpr NonFinite kMinusInf = 1, kPlusInf = 2, kNan = 4;
 
+struct KeyedTensor {
+  static constexpr uint32_t kNoKey = UINT32_MAX;  ///< it is not to be checked
+
+  uint32_t key;
+  at::Tensor tensor;
+};
+
+inline c10::Stream current_stream(at::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
 /// The results of many checks, each under a small number. Any thread may use it.
 ///
 /// A CPU tensor is read on the spot. On any other device, one kernel finds the least and the
@@ -22,13 +35,20 @@ class ValueChecks {
   /// Does nothing for a tensor that is not floating point, or that cannot be read harmlessly. It
   /// may run Python, so hold no lock.
   void check(uint32_t key, const at::Tensor& tensor);
+  /// As `check`, with one kernel for each type. That cannot tell -Inf from +Inf.
+  void check_together(c10::ArrayRef<KeyedTensor> tensors);
   bool was_checked(uint32_t key) const;
+  /// Notes that it is left unchecked on purpose. Returns false if that was known.
+  bool spare(uint32_t key);
+  /// By key, and never longer than `results`.
+  std::vector<bool> spared() const;
   /// Nothing where there is no result.
   std::optional<bool> is_nonzero(uint32_t key) const;
 
-  /// The results that are still on devices, as 1-D tensors. Pass their elements to `resolve`.
+  /// The results that are still on devices, as tensors of integers. Pass their elements to
+  /// `resolve`.
   std::vector<at::Tensor> unread();
-  void resolve(const std::vector<int>& elements);
+  void resolve(const std::vector<int64_t>& elements);
   /// Does both, and so waits.
   void read_now();
 
@@ -36,6 +56,8 @@ class ValueChecks {
   std::vector<NonFinite> results() const;
   /// All that any of the checks has found.
   NonFinite found() const { return found_; }
+  /// Whether a device held a value so large that an overflow may be near.
+  bool has_large() const { return has_large_; }
   static constexpr NonFinite kUnchecked = 8;
 
  private:
@@ -46,19 +68,22 @@ class ValueChecks {
   };
   struct Packed {
     std::vector<uint32_t> keys;
-    at::Tensor results;
+    at::ScalarType type;
+    at::Tensor bits;  ///< the two extremes of each, in turn
     c10::Stream stream;
   };
 
   void set(uint32_t key, NonFinite result);
+  void await(Extremes extremes);
   void pack();
 
   mutable std::mutex mutex_;
   std::vector<NonFinite> results_;
   std::vector<Extremes> waiting_;
   std::vector<Packed> packed_;
-  std::vector<uint32_t> being_read_;
+  std::vector<std::pair<uint32_t, at::ScalarType>> being_read_;
   std::atomic<NonFinite> found_ = 0;
+  std::atomic<bool> has_large_ = false;
 };
 
 }  // namespace gradwalk

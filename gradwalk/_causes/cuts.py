@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from gradwalk._causes.cut import Cut
-from gradwalk._causes.verdict import Verdict, at, label
+from gradwalk._causes.rules import detached
+from gradwalk._causes.verdict import Verdict, at, label, with_callers
 from gradwalk._evidence import source
 from gradwalk._evidence.case import Case
 from gradwalk._evidence.trace import Op, Recording, Site
@@ -33,8 +34,7 @@ class Cuts:
     def name(self, cut: Cut) -> Verdict:
         verdict = _for_the_caller(next(verdict for rule in self._rules if (verdict := rule(cut))))
         # A helper may be right to cut, and the call be the fault.
-        calls = ", and that".join(at(Site(place)) for place in verdict.site.callers)
-        return verdict.noting(f"Its function was called{calls}.") if calls else verdict
+        return with_callers(verdict)
 
     def first(self, case: Case) -> Verdict | None:
         """The first cut on the input's best path, with notes on one beside it and on later ones."""
@@ -55,13 +55,16 @@ class Cuts:
             same_block = (
                 other.cause is verdict.cause is Cause.NO_GRAD and other.root == verdict.root
             )
-            if not same_block and other.site.nearest not in (None, verdict.site.nearest):
+            is_named = other.cause is not Cause.UNDETERMINED and not same_block
+            if is_named and other.site.nearest not in (None, verdict.site.nearest):
                 note = f"Another way is cut too: {other.cause}, by {other.op}{at(other.site)}."
                 verdict = self.name(Cut(trace, cut.path, is_only=False)).noting(note)
         later = list(itertools.islice(self._after(trace, value, verdict), _MOST_LISTED + 1))
         after = [label(op) for op in cut.path[1:] if op.kind in (C.OpKind.COMPUTE, C.OpKind.CALL)]
         way = (verdict.op or str(verdict.cause), *after[:2])
-        return dataclasses.replace(followed_by(verdict, later), way=way)
+        verdict = dataclasses.replace(followed_by(verdict, later), way=way)
+        freed_by = trace.site(trace.query.site_of_freeing_pass(value))
+        return detached.with_provisos(verdict, freed_by)
 
     def _cut(self, trace: Recording, value: int) -> Cut:
         if value not in self._cuts:

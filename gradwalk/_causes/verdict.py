@@ -122,3 +122,8 @@ def at(site: Site, quote: bool = True) -> str:
         return ""
     source = f" (`{place.source}`)" if quote and place.source else ""
     return f" at {os.path.basename(place.file)}:{place.line}{source}"
+
+
+def with_callers(verdict: Verdict) -> Verdict:
+    calls = ", and that".join(at(Site(place)) for place in verdict.site.callers)
+    return verdict.noting(f"Its function was called{calls}.") if calls else verdict

@@ -15,6 +15,7 @@ from gradwalk._checks.squashed import SquashedTwice
 from gradwalk._checks.stage_edges import StageEdges
 from gradwalk._checks.stale_gradients import StaleGradients
 from gradwalk._checks.starved_experts import StarvedExperts
+from gradwalk._checks.unused_graphs import UnusedGraphs
 from gradwalk._checks.update import Update
 from gradwalk._checks.verified import Verified
 
@@ -30,6 +31,7 @@ CHECKS: tuple[type[Check], ...] = (
     StaleGradients,
     StarvedExperts,
     KeptGraphs,
+    UnusedGraphs,
     FrozenGroups,
     PartialCuts,
     SquashedTwice,

@@ -18,12 +18,11 @@ from gradwalk._causes.decide import Diagnosis
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import reached
 from gradwalk._causes.verdict import REACHED, Verdict
-from gradwalk._checks.check import Check, Loop, Pass, is_later_look
+from gradwalk._checks.check import Check, Loop, is_later_look
 from gradwalk._core.arguments import Endpoint, find_endpoints
 from gradwalk._evidence.case import Case, Evidence
 from gradwalk._evidence.finite import FiniteCheck
 from gradwalk._evidence.subjects import Identity, Subject
-from gradwalk._evidence.trace import Recording
 from gradwalk._evidence.variables import Variables
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log
@@ -51,7 +50,6 @@ class Asked(Check):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._times = collections.Counter[tuple[str, int]]()
-        self._last_pass: Recording | None = None
 
     def _is_due(self) -> bool:
         line = frames.calling_line()
@@ -84,7 +82,7 @@ class Asked(Check):
                 answers.append(Answer(subject.name, verdict.stripped(), is_hidden))
         if trains or is_hidden:  # a NaN then matters only if it reaches a weight
             return lambda: answers
-        probe = C.EdgeProbe(graph)
+        probe = C.EdgeProbe(graph, False)
         return lambda: (*answers, *self._spoilt(evidence, probe, call.fills_grad))
 
     def _spoilt(self, asked: Evidence, probe: C.EdgeProbe, fills_grad: bool) -> Iterator[Sighting]:
@@ -99,19 +97,10 @@ class Asked(Check):
         for failure in failures.of_origins(origins, asked.subjects):
             yield SpoiltAnswer(failure.verdict.stripped())
 
-    def after_pass(self, running: Pass) -> Iterable[Sighting]:
-        if not running.is_tentative:
-            self._last_pass = running.recording
-        return ()
-
-    def at_rest(self) -> Iterable[Sighting]:
-        self._last_pass = None
-        return ()
-
     def on_empty_grad(self, tensor: Tensor) -> Iterator[Sighting]:
-        if not (self._last_pass and frames.is_called_by_user(()) and self._is_due()):
+        if not (self.loop.last_pass and frames.is_called_by_user(()) and self._is_due()):
             return
-        recording = self._last_pass.about([tensor])
+        recording = self.loop.last_pass.about([tensor])
         evidence = Evidence([], _named([tensor]), recording.recorder, True, recording=recording)
         case = Case(evidence, 0)
         history, name = case.history, case.subject.name

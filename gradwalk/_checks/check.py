@@ -38,6 +38,7 @@ class Loop:
     batch: Batch = dataclasses.field(default_factory=Batch)
     with_values: set[Weight] = dataclasses.field(default_factory=set)  # in .grad, at some step
     frozen: dict[Weight, Verdict] = dataclasses.field(default_factory=dict)
+    last_pass: Recording | None = None  # until the watch rests
     each_step: set[Check] = dataclasses.field(default_factory=set)
 
     @property
@@ -105,7 +106,7 @@ class Check:
     def begin(self, hooks: contextlib.ExitStack) -> None:
         """For a watch. What is entered into `hooks` is undone when that is over."""
 
-    # While the watch is awake.
+    # While the watch is awake. The hooks of a pass and of a step miss those that are routine.
 
     def around_call(self, call: BackwardCall) -> Callable[[], Iterable[Sighting]] | None:
         """For any call of the engine, be it no pass. What it returns is called if that succeeds."""
@@ -132,6 +133,10 @@ class Check:
         """Not for one that was skipped."""
         return ()
 
+    def is_busy(self) -> bool:
+        """Whether it must hear of the next pass and step, even if they are as earlier ones."""
+        return False
+
     def at_rest(self) -> Iterable[Sighting]:
         """The trace is about to close."""
         return ()
@@ -150,6 +155,12 @@ class Check:
 
     def at_each_step(self, holder: Holder, optimizer: Optimizer) -> None:
         """Before it, and only while the check has put itself into `loop.each_step`."""
+
+    def at_each_call(self, call: BackwardCall) -> None:
+        """The same, for the engine."""
+
+    def in_long_stretch(self, recorder: C.Recorder) -> None:
+        """Between two ops, when many nodes have been made since the last pass or step."""
 
     def after_error(
         self, error: BaseException, call: BackwardCall, foreseen: list[Fault]

@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import reached, stand_ins, unapplied, unknown, updates, zeros
 from gradwalk._causes.verdict import IDLE, REACHED, Verdict, at
-from gradwalk._checks.check import Check, Loop, Pass
+from gradwalk._checks.check import Check, Loop, Pass, Step
 from gradwalk._checks.errors import Raised
 from gradwalk._checks.update import Movement
 from gradwalk._core.arguments import Endpoint
+from gradwalk._evidence import optimizers
 from gradwalk._evidence.case import Case
 from gradwalk._evidence.trace import Site
 from gradwalk._extension.load import C
@@ -44,6 +45,13 @@ class LeftBehind(Sighting):
 
 
 @dataclasses.dataclass(frozen=True)
+class NeedsNoPass(Sighting):
+    """It is none of torch's, and has stepped with no backward pass, as Gauss-Newton does."""
+
+    optimizer: int
+
+
+@dataclasses.dataclass(frozen=True)
 class MadePlain(Sighting):
     """All that the model keeps of this parameter is a cast that was made outside its forward."""
 
@@ -68,6 +76,12 @@ class Gradient(Check):
                 use = case.op(case.history.first_use) if case.history else None
                 if use and use.kind == C.OpKind.REARRANGE and use.site.module is None:
                     yield MadePlain(weight.number, use.site.stripped())
+
+    def before_step(self, step: Step) -> Iterator[Sighting]:
+        log = self.loop.log
+        is_fed = any(log.weights[weight.number].was_reached for weight in step.bound)
+        if not (is_fed or optimizers.is_torchs(step.optimizer)):
+            yield NeedsNoPass(step.holder.number)
 
     def at_rest(self) -> Iterable[Sighting]:
         log = self.loop.log
@@ -109,6 +123,10 @@ class Gradient(Check):
         for number, weight in log.weights.items():
             is_unregistered = weight.record.role is Role.UNREGISTERED
             if is_cut_short and not (weight.outcomes or is_unregistered):
+                continue
+            if not weight.outcomes and NeedsNoPass(weight.record.optimizer or 0) in log.seen(
+                NeedsNoPass
+            ):
                 continue
             if log.steps and weight.record.optimizer and not weight.outcomes:
                 waiting += [weight.record.identity] * weight.record.is_trainable

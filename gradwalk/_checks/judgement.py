@@ -28,6 +28,7 @@ _GAPS = {
 
 
 def judged(log: Log, draft: Draft) -> Draft:
+    log.catch_up()
     log = _as_shown(log, draft)
     for check in CHECKS:
         check.judge(log, draft)

@@ -129,7 +129,7 @@ class NonFinite(Check):
             return
         if recorders and not log.crash:
             self.loop.batch.add(recorders[0].checks())
-            self.loop.read(0)
+            self.loop.read(log.steps + 1)
             if dropped := list(self._dropped_loss(recorders[0], has_died)):
                 yield from dropped
                 return

@@ -14,6 +14,7 @@ from gradwalk._checks.check import Check, Loop, Pass
 from gradwalk._extension.load import C
 from gradwalk._log.log import Log
 from gradwalk._log.records import Alarm, Sighting
+from gradwalk._report.finding import Cause
 
 #: Those that write into a tensor which has a graph, and leave that graph as it was.
 _IN_PLACE = ("allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_")
@@ -51,4 +52,6 @@ class PartialCuts(Check):
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
-        draft.warnings += (each.verdict for each in log.seen(PartialCut))
+        """Masks and indices are mostly meant, so they come last."""
+        verdicts = (each.verdict for each in log.seen(PartialCut))
+        draft.warnings += sorted(verdicts, key=lambda each: each.cause is Cause.NON_DIFFERENTIABLE)

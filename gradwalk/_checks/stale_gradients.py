@@ -35,6 +35,9 @@ class StaleGradients(Check):
         self._sums: dict[Weight, int | None] = {}  # of those that only passes have changed since
         self._added_to: dict[Weight, int] = {}  # the id of .grad after the last of those passes
 
+    def is_busy(self) -> bool:
+        return bool(self._suspects or self._sums or self._added_to)
+
     def after_step(self, step: Step) -> Iterable[Sighting]:
         if is_later_look(step.number):
             grads = ((weight, grad_of(subject.held)) for weight, subject in step.bound.items())

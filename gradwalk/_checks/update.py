@@ -216,7 +216,11 @@ class Update(Check):
         moving = {_owner(w) for number, w in log.weights.items() if movement.has_moved(number)}
         draft.have_moved = bool(sound) and all(map(movement.has_moved, sound))
         for number, weight in sound.items():
-            if movement.has_moved(number) or number not in offers or not _has_had_values(weight):
+            if (
+                movement.has_moved(number)
+                or number not in offers
+                or not _has_had_values(weight, movement.last_still(number))
+            ):
                 continue
             verdict = _why_still(weight, offers[number], _owner(weight) in moving)
             identity = weight.record.identity
@@ -253,6 +257,11 @@ class Movement:
         """Having stood still at first."""
         return self.has_moved(number) and self._key(number, False) in self._seen
 
+    def last_still(self, number: int) -> int:
+        """The last step before which it was seen to be as it had been."""
+        span = self._seen.get(self._key(number, False))
+        return span.last if span else 0
+
     def is_unread(self, number: int) -> bool:
         keys = (self._key(number, each) in self._seen for each in (None, False, True))
         return tuple(keys) == (True, False, False)
@@ -278,10 +287,10 @@ def _is_large(rate: float, held: Tensor | None) -> bool:
     return False
 
 
-def _has_had_values(weight: WeightLog) -> bool:
-    """A gradient of zeros rightly moves nothing."""
+def _has_had_values(weight: WeightLog, step: int) -> bool:
+    """Before that step. A gradient of zeros rightly moves nothing."""
     if weight.record.optimizer or weight.record.role is not Role.PARAMETER:
-        return any(outcome.grad >= Grad.UNREAD for outcome in weight.outcomes)
+        return any(o.grad >= Grad.UNREAD and s.first < step for o, s in weight.outcomes.items())
     return True
 
 

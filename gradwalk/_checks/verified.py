@@ -64,4 +64,7 @@ class Verified(Check):
         draft.warnings += (each.verdict for each in log.seen(WrongGradient))
         draft.failures += (each.verdict for each in log.seen(Recomputed))
         if names := ", ".join(each.function for each in log.seen(Unverified)):
-            draft.notes.append(f"Not verified, since they cannot be run apart in float64: {names}.")
+            draft.scope += (
+                f" The backward of {names} was not verified, since it cannot be run on copies of "
+                "its arguments alone, in float64."
+            )

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from gradwalk._evidence import keepers
 from gradwalk._evidence.subjects import Subject
 from gradwalk._evidence.trace import Op, Recording, Site
 from gradwalk._evidence.variables import Variables
@@ -24,6 +26,7 @@ class Reuse:
     made: Op | None
     used: Op | None
     earlier_pass: Site
+    kept_in: Sequence[str]  # the variables that hold a result of the op that made the tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,18 @@ class TensorNames:
 
     def get(self, obstacle: C.Obstacle) -> str | None:
         return self._by_counter.get(obstacle.counter) if obstacle.counter else None
+
+    def keeping(self, made: Op | None, recording: Recording) -> list[str]:
+        """Or a later result of the same call, which has taken its place."""
+        makers = ((path, recording.maker_of(tensor)) for path, tensor in self._with_graphs)
+        wanted = made and made.site.instruction
+        own = (path for path, op in makers if op and made and op.site.instruction == wanted)
+        return list(itertools.islice(own, 3)) if wanted is not None else []
+
+    @functools.cached_property
+    def _with_graphs(self) -> list[tuple[str, Tensor]]:
+        found = keepers.in_frames(frames.stack()).values()
+        return [(keeper.paths[-1], keeper.tensors[-1]) for keeper in found]
 
     @functools.cached_property
     def _by_counter(self) -> dict[int, str]:
@@ -81,10 +96,11 @@ def find(
         return []
     recording = Recording(recorder) if recorder else None
     faults = obstacles.faults(recording.query if recording else None, spares_own_pass)
-    return [_looked_up(fault, recording, names.get(fault.obstacle)) for fault in faults]
+    return [_looked_up(fault, recording, names) for fault in faults]
 
 
-def _looked_up(fault: C.Fault, recording: Recording | None, name: str | None) -> Fault:
+def _looked_up(fault: C.Fault, recording: Recording | None, names: TensorNames) -> Fault:
+    name = names.get(fault.obstacle)
     if recording is None:
         return Fault(fault.obstacle, fault.inputs, tensor_name=name)
     op, write, reuse = recording.op_or_none, fault.write, fault.reuse
@@ -96,9 +112,13 @@ def _looked_up(fault: C.Fault, recording: Recording | None, name: str | None) ->
         op(write.op if write else None),
         bool(write and write.is_view),
         bool(write and write.is_weight),
-        Reuse(reuse, op(reuse.made), op(reuse.used), recording.site(reuse.pass_site))
-        if reuse
-        else None,
+        _reuse(reuse, recording, names) if reuse else None,
         name,
         list(map(recording.op, fault.carried)),
     )
+
+
+def _reuse(facts: C.Reuse, recording: Recording, names: TensorNames) -> Reuse:
+    made, used = recording.op_or_none(facts.made), recording.op_or_none(facts.used)
+    earlier_pass = recording.site(facts.pass_site)
+    return Reuse(facts, made, used, earlier_pass, names.keeping(made, recording))

@@ -12,6 +12,7 @@ from torch import Tensor
 from gradwalk._core.arguments import Endpoint, requires_grad
 from gradwalk._evidence.trace import Op, Recording
 from gradwalk._extension.load import C
+from gradwalk._torch import distributed
 from gradwalk._torch.batch import Batch, checked
 
 
@@ -33,12 +34,14 @@ class Origin:
     inputs: Sequence[int] = ()  # those whose gradient it reaches
     # If it was made in the forward pass; see ValueOrigin in _C.pyi.
     is_exact: bool = True
+    is_near: bool = False
     use: Op | None = None
     nan_maker: Op | None = None
     nan_maker_got: Holds = Holds(0)  # noqa: RUF009
     # If a gradient was seen to turn non-finite.
     gradient: C.GradientOrigin | None = None
-    is_in_derivative: bool = False  # all that the op read and made was finite
+    #: All that the op read and made was finite. `use` may then be an op of a custom backward.
+    is_in_derivative: bool = False
 
 
 def non_finite(tensors: Sequence[object]) -> dict[int, Holds]:
@@ -83,6 +86,12 @@ class FiniteCheck:
         ]
 
     @property
+    def is_finite(self) -> bool:
+        """Apart from -Inf in the forward pass, which masks hold on purpose."""
+        in_values = self._recorder.checks().found() if self._recorder else 0
+        return not (self._of_outputs.found() or in_values & (Holds.NAN | Holds.PLUS_INF))
+
+    @property
     def is_scaled(self) -> bool:
         """Whether torch's GradScaler made an output."""
         makers = (facts.maker for facts in self._graph.facts(self._outputs, None))
@@ -100,14 +109,30 @@ class FiniteCheck:
 
     def _of_gradient(self, gradient: C.GradientOrigin) -> Origin:
         recording, made = self._recording, Holds(gradient.made)
+        if gradient.suspects is not None:
+            return self._among(gradient.suspects, made)
         op = recording.op_of(gradient.node) if recording else None
         if gradient.by_hook:
             return Origin(made, op, is_in_derivative=True)
         if recording and op and self._checked_values:
             if found := recording.query.origin_at_op(op.number):
                 return _in_values(recording, found)
-            return Origin(made, recording.forward_op(op) or op, is_in_derivative=True)
+            inside = recording.query.origin_in_backward(gradient.node)
+            maker = recording.op(inside.op) if inside else None
+            return Origin(made, recording.forward_op(op) or op, is_in_derivative=True, use=maker)
         return Origin(made, op, is_in_derivative=not gradient.saved_non_finite, is_exact=False)
+
+    def _among(self, suspects: list[C.NodeInfo], made: Holds) -> Origin:
+        """A tame node's backward makes NaN only of what it has saved, unless it overflows."""
+        recording = self._recording
+        assert recording is not None
+        ops = list(filter(None, map(recording.op_of, suspects)))
+        for op in ops:
+            if found := recording.query.origin_at_op(op.number):
+                return _in_values(recording, found)
+        # With several ranks, .grad may also hold what another has made.
+        is_own = ops and not distributed.world()
+        return Origin(made, ops[0] if is_own else None, is_in_derivative=True, is_near=True)
 
 
 def dropped_loss(recorder: C.Recorder, has_died: bool) -> Origin | None:
@@ -128,8 +153,15 @@ def _in_values(recording: Recording, found: C.ValueOrigin) -> Origin:
         Holds(found.made),
         forward or op,
         is_exact=found.is_exact or forward is not None,
-        use=recording.op_or_none(found.use),
+        is_near=found.is_near,
+        use=_with_callers(recording, recording.op_or_none(found.use)),
         nan_maker=recording.op_or_none(found.nan_maker),
         nan_maker_got=Holds(found.nan_maker_got),
         is_in_derivative=forward is not None,
     )
+
+
+def _with_callers(recording: Recording, op: Op | None) -> Op | None:
+    site = recording.site(recording.recorder.site_of_first_nan())
+    is_same = op and op.site.instruction == site.instruction
+    return dataclasses.replace(op, site=site) if op and is_same else op

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -55,7 +56,7 @@ def group_numbers(optimizer: Optimizer) -> dict[int, int]:
 
 
 def held_by(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (tensor for group in optimizer.param_groups for tensor in group["params"])
+    return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
 
 
 def held_ids(*optimizers: Optimizer) -> set[int]:

@@ -148,6 +148,11 @@ class Recording:
         op = self.query.op_of_node(node)
         return None if op is None else self._op(op)
 
+    def maker_of(self, tensor: Endpoint) -> Op | None:
+        """The op that made its grad_fn."""
+        [facts] = C.GraphQuery([]).facts([tensor], None)
+        return self.op_of(facts.maker) if facts.maker else None
+
     def ops_named(self, *names: str) -> list[Op]:
         """The last at each site, of those through which a gradient goes from the outputs."""
         return list(map(self._op, self.query.ops_named(names)))

@@ -36,12 +36,24 @@ class Span(NamedTuple):
     longest_pause: int = 0  # the most steps in a row without it, between those two
 
 
-def _count(spans: dict[Any, Span], key: object, step: int, passes: int) -> None:
+def _count(spans: dict[Any, Span], key: object, step: int, passes: int, times: int = 1) -> None:
+    """`times` in a row, up to `step`."""
+    first = step - times + 1
     if before := spans.get(key):
-        pause = max(before.longest_pause, step - before.last - 1)
-        spans[key] = Span(before.first, step, passes, before.times + 1, pause)
+        pause = max(before.longest_pause, first - before.last - 1)
+        spans[key] = Span(before.first, max(before.last, step), passes, before.times + times, pause)
     else:
-        spans[key] = Span(step, step, passes)
+        spans[key] = Span(first, step, passes, times)
+
+
+class _Entry(NamedTuple):
+    """A record, with what the log's own counts were when it last came."""
+
+    record: PassRecord | StepRecord
+    step: int
+    passes: int
+    stepped_after: int
+    times: int
 
 
 @dataclasses.dataclass
@@ -104,27 +116,53 @@ class Log:
     idle_steps: int = 0  # before the first pass
     stepped_after: int = 0  # the pass that the last step followed
     has_ended: bool = False
+    _repeats: dict[int, _Entry] = dataclasses.field(default_factory=dict)  # by the record's id
 
     def add_pass(self, record: PassRecord) -> None:
-        self.passes += 1
-        for number, arrival in record.arrivals.items():
-            weight = self.weights[number]
-            if earlier := weight.since_step:
-                # What a pass for another optimizer left in .grad may be cleared with good reason.
-                is_stale = weight.last_pass <= self.stepped_after
-                arrival = (earlier._replace(grad=Grad.NONE) if is_stale else earlier).then(arrival)
-            weight.since_step, weight.last_pass = arrival, self.passes
+        self.repeat(record)
+        self.catch_up()
         self.see(record.step, *record.sightings)
 
     def add_step(self, record: StepRecord) -> None:
-        for number, outcome in record.outcomes.items():
-            weight = self.weights[number]
-            _count(weight.outcomes, outcome, record.step, self.passes)
-            weight.since_step, weight.stepped_after = None, self.passes
-        if record.outcomes:
-            self.steps = max(self.steps, self.weights[next(iter(record.outcomes))].steps)
-        self.stepped_after = self.passes
+        self.repeat(record, record.step)
+        self.catch_up()
         self.see(record.step, *record.sightings)
+
+    def repeat(self, record: PassRecord | StepRecord, step: int = 0) -> None:
+        """Counts it in constant time. Call `catch_up` before you read `weights`."""
+        if isinstance(record, PassRecord):
+            self.passes += 1
+        else:
+            self.stepped_after = self.passes
+        times = earlier.times + 1 if (earlier := self._repeats.pop(id(record), None)) else 1
+        self._repeats[id(record)] = _Entry(record, step, self.passes, self.stepped_after, times)
+
+    def catch_up(self) -> None:
+        entries, self._repeats = self._repeats.values(), {}
+        for entry in entries:
+            if isinstance(entry.record, PassRecord):
+                self._add_arrivals(entry.record, entry)
+            else:
+                self._add_outcomes(entry.record, entry)
+
+    def _add_arrivals(self, record: PassRecord, entry: _Entry) -> None:
+        for number in record.arrivals.keys() & self.weights.keys():
+            weight, arrival = self.weights[number], record.arrivals[number]
+            if earlier := weight.since_step:
+                # What a pass for another optimizer left in .grad may be cleared with good reason.
+                is_stale = weight.last_pass <= entry.stepped_after
+                arrival = (earlier._replace(grad=Grad.NONE) if is_stale else earlier).then(arrival)
+            weight.since_step, weight.last_pass = arrival, entry.passes
+
+    def _add_outcomes(self, record: StepRecord, entry: _Entry) -> None:
+        weights = [
+            (self.weights[n], each) for n, each in record.outcomes.items() if n in self.weights
+        ]
+        for weight, outcome in weights:
+            _count(weight.outcomes, outcome, entry.step, entry.passes, entry.times)
+            weight.since_step, weight.stepped_after = None, entry.passes
+        if weights:
+            self.steps = max(self.steps, weights[0][0].steps)
 
     def see(self, step: int, *sightings: Sighting) -> None:
         for sighting in sightings:
@@ -154,6 +192,7 @@ class Log:
 
     def dump(self) -> tuple[bytes, bytes]:
         """What many ranks have in common, and the rest."""
+        self.catch_up()
         common = dataclasses.replace(self, sightings=dict(self.sightings), of_rank={})
         return pickle.dumps(common), pickle.dumps(self.of_rank)
 

@@ -45,13 +45,15 @@ class Folder:
 
         whole = map(outermost, names)
         paths = list(dict.fromkeys(whole))
-        if all(len(path) == 1 and path[0].isdigit() for path in paths):  # of an nn.Sequential
-            return [f"layer{'s' * (len(paths) > 1)} {ranges(int(path[0]) for path in paths)}"]
-        for position in reversed(range(max(map(len, paths)))):
+        layers = {path: int(path[0]) for path in paths if len(path) == 1 and path[0].isdigit()}
+        first = [f"layer{'s' * (len(layers) > 1)} {ranges(layers.values())}"] if layers else []
+        paths = [path for path in paths if path not in layers]  # those are an nn.Sequential's
+        depth = max(map(len, paths), default=0)
+        for position in reversed(range(depth)):
             paths = _merge(paths, position, numbers=True)
-        for position in reversed(range(1, max(map(len, paths)))):
+        for position in reversed(range(1, depth)):
             paths = _merge(paths, position, numbers=False)
-        return [".".join(path) for path in paths]
+        return first + [".".join(path) for path in paths]
 
     def summary(self, names: Sequence[str], width: int = 160) -> str:
         folded = self.fold(names)

@@ -80,7 +80,7 @@ def of_engine_error(
 def _dropped_loss(recorder: C.Recorder, loop: Loop) -> Content | None:
     """A guard may have put a constant in the place of a loss that was not finite."""
     loop.batch.add(recorder.checks())
-    loop.read(0)
+    loop.read(loop.log.steps + 1)
     if origin := finite.dropped_loss(recorder, has_died=True):
         [failure] = failures.of_origins([origin], [])
         return Draft(failures=[non_finite.in_dropped_loss(failure.verdict)]).finish()
@@ -96,8 +96,8 @@ def outside_engine(error: BaseException, loop: Loop) -> Content | None:
     recorder, innermost = loop.recorder, stack[0][0]
     outputs = frames.variables(innermost).get("out")
     if recorder and innermost.f_globals.get("__name__") == "torch.autograd" and outputs is not None:
-        recording, [facts] = Recording(recorder), C.GraphQuery([]).facts([outputs], None)
-        op = recording.op_of(facts.maker) if facts.maker else None
+        recording = Recording(recorder)
+        op = recording.maker_of(outputs)
         verdict = errors.raised(raised, label(op) if op else None, site_of(op), [])
     elif recorder and (failed := Recording(recorder).failed_op()):
         verdict = errors.raised(raised, *failed)

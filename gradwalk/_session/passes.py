@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from gradwalk._causes.decide import Diagnosis
 from gradwalk._causes.rules import unapplied, zeros
 from gradwalk._causes.verdict import REACHED, Verdict
 from gradwalk._checks.check import Loop, Pass
+from gradwalk._core.arguments import find_endpoints, leaf_behind
 from gradwalk._core.compiler import compiles_autograd
 from gradwalk._evidence import observed
 from gradwalk._evidence.case import Case, Evidence
@@ -16,6 +17,8 @@ from gradwalk._evidence.finite import FiniteCheck
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
 from gradwalk._log.records import Arrival, Grad, Holding
+from gradwalk._torch.batch import Batch
+from gradwalk._torch.patches import BackwardCall
 from gradwalk._weights.weight import Bound, Weight, grad_of
 
 
@@ -43,40 +46,67 @@ class PastPass:
         return {weight: self.verdicts[weight] for weight in bound}
 
 
-class PassObserver:
-    """Make it before the engine runs, and call `finish` afterwards.
+class Probed:
+    """The part of watching a pass that takes no Python for each weight. Make it before the pass."""
 
-    `chosen` has the ids of the `inputs` that the pass was given, if it was given any.
-    """
-
-    def __init__(self, loop: Loop, running: Pass, chosen: Collection[int]) -> None:
-        self._loop, self.running = loop, running
-        evidence = running.evidence
-        assert running.recording is not None
-        self._weights, self._is_alone = list(running.bound), not C.is_another_pass_running()
-        self._chosen = [not chosen or id(x) in chosen for x in evidence.inputs]
-        self.past = PastPass(
-            loop.log.passes + 1, running.recording, evidence.whole, evidence.graph.size(), {}
-        )
+    def __init__(
+        self,
+        call: BackwardCall,
+        graph: C.GraphQuery,
+        recorder: C.Recorder,
+        is_whole: bool,
+        may_spare: bool,
+    ) -> None:
+        self.call, self.graph, self.is_whole = call, graph, is_whole
+        self.outputs = find_endpoints(call.outputs)
+        self.recording = Recording(recorder, self.outputs)
+        self.signature: int | None = None  # of the graph, if the pass may become routine
+        recorder.check_spared()
         # Compiled autograd cannot trace a hook of ours.
-        running.probe = None if compiles_autograd() else C.EdgeProbe(evidence.graph)
+        self.probe = None if compiles_autograd() else C.EdgeProbe(graph, may_spare)
 
     def cancel(self) -> None:
-        if self.running.probe:
-            self.running.probe.finish()
+        if self.probe:
+            self.probe.finish()
 
-    def finish(self, known: PastPass | None, fills_grad: bool) -> dict[Weight, Arrival]:
-        """`known` is an earlier pass whose verdicts may be used again, if its graph is alike."""
-        loop, running = self._loop, self.running
-        evidence, probe = running.evidence, running.probe
-        self.cancel()
-        if probe:
-            loop.batch.add(probe.checks())
-        running.finite = FiniteCheck(
-            evidence.graph, evidence.outputs, evidence.recorder, True, loop.batch
-        )
+    def finish(self, batch: Batch) -> None:
+        """Read the batch before anything below."""
         # Another thread's pass may be writing .grad.
-        running.may_read_grads = fills_grad and not C.is_another_pass_running()
+        self.may_read_grads = self.call.fills_grad and not C.is_another_pass_running()
+        if self.probe:
+            self.probe.finish(self.may_read_grads)
+            batch.add(self.probe.checks())
+        self.finite = FiniteCheck(self.graph, self.outputs, self.recording.recorder, True, batch)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether it was seen to have no NaN, no Inf and no gradient that is about to overflow."""
+        if self.probe is None or not self.may_read_grads:
+            return False
+        checks = self.probe.checks()
+        return not (checks.found() or checks.has_large()) and self.finite.is_finite
+
+    def ending(self) -> int:
+        return self.probe.signature(self.graph) if self.probe else 0
+
+
+class PassObserver:
+    """The rest of it. Make it before the engine runs or, for a pass that seemed routine, after."""
+
+    def __init__(self, loop: Loop, running: Pass, probed: Probed) -> None:
+        self._loop, self.running, self.probed = loop, running, probed
+        chosen = {id(leaf_behind(each)) for each in find_endpoints(probed.call.inputs)}
+        self._weights = list(running.bound)
+        self._chosen = [not chosen or id(x) in chosen for x in running.evidence.inputs]
+        size = probed.graph.size()
+        self.past = PastPass(loop.log.passes + 1, probed.recording, probed.is_whole, size, {})
+
+    def finish(self, known: PastPass | None) -> dict[Weight, Arrival]:
+        """`known` is an earlier pass whose verdicts may be used again, if its graph is alike."""
+        loop, running, probed = self._loop, self.running, self.probed
+        evidence, probe, fills_grad = running.evidence, probed.probe, probed.call.fills_grad
+        running.probe, running.finite = probe, probed.finite
+        running.may_read_grads = probed.may_read_grads
         grads = [grad_of(s.held) if running.may_read_grads else None for s in evidence.subjects]
         sees_all = probe and probe.has_seen_pass() and not evidence.graph.has_checkpoint()
         running.grads = loop.batch.check(
@@ -103,7 +133,11 @@ class PassObserver:
                 suspect = zeros.suspect(case) if case else None
                 arrivals[weight] = Arrival(REACHED, grad, suspect and suspect.stripped())
         if probe and self._was_read() and {a.grad for a in arrivals.values()} == {Grad.ZEROS}:
-            return self._with_endings(arrivals, probe) if not earlier else arrivals
+            return (
+                self._with_endings(arrivals, probe)
+                if not (earlier or probe.is_sparing())
+                else arrivals
+            )
         return arrivals
 
     def _with_endings(

@@ -61,8 +61,11 @@ class Misses:
 class StepObserver:
     """Make it before the step. Call `finish` afterwards, once the passes before it are logged."""
 
-    def __init__(self, loop: Loop, step: Step, has_closure: bool, last: PastPass | None) -> None:
+    def __init__(
+        self, loop: Loop, step: Step, has_closure: bool, last: PastPass | None, way: object
+    ) -> None:
         self._loop, self.step, self.has_closure = loop, step, has_closure
+        self.way = way  # see Routine.way_to_step
         self._is_read_by_step = optimizers.is_torchs(step.optimizer)
         # A closure fills .grad after this look, and so may another thread's pass.
         may_read = not has_closure and not C.is_another_pass_running()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwalk._checks.check import Check, Loop, Pass, Step
@@ -16,10 +17,11 @@ from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
 from gradwalk._frameworks import pipelining
-from gradwalk._log.records import Arrival, PassRecord, StepRecord
+from gradwalk._log.records import Arrival, Grad, PassRecord, StepRecord
 from gradwalk._session.discovery import Discovery
 from gradwalk._session.finders import Finder
-from gradwalk._session.passes import PassObserver, PastPass
+from gradwalk._session.passes import PassObserver, PastPass, Probed
+from gradwalk._session.routine import KnownPass, Routine
 from gradwalk._session.schedule import DEFAULT_STEPS, Schedule
 from gradwalk._session.steps import Misses, StepObserver
 from gradwalk._torch import distributed
@@ -33,6 +35,11 @@ _MAX_OPS = 2_000_000
 _OPS_BETWEEN_STEPS = 20_000
 #: How many calls of autograd.grad are remembered between a backward pass and a step.
 _MAX_GRAD_CALLS = 256
+
+
+class _RunningPass(NamedTuple):
+    observer: PassObserver | KnownPass  # the latter while it seems routine
+    inner_steps: list[StepObserver]
 
 
 class Watching:
@@ -50,8 +57,11 @@ class Watching:
         self._trace = RollingTrace(_MAX_OPS, shares_trace)
         self._earlier_recorder: C.Recorder | None = None  # before the trace last started again
         self._recorder_of_last_pass: C.Recorder | None = None
-        self._passes: dict[PassObserver, list[StepObserver]] = {}  # with the steps inside each
-        self._steps: dict[Holder, StepObserver] = {}
+        self._routine = Routine(loop, checks)
+        self._passes: dict[Probed, _RunningPass] = {}
+        self._steps: dict[Holder, StepObserver | StepRecord] = {}  # the latter if it is routine
+        # See Note [Sparing a device] in csrc/arithmetic.h.
+        self._spares_forward = self._spares_backward = False
         self._grad_calls = collections.deque[tuple[PassRecord, PastPass]](maxlen=_MAX_GRAD_CALLS)
         self._round_began = self._log.passes  # the pass after which optimizers last stepped
 
@@ -63,6 +73,7 @@ class Watching:
 
     def close(self) -> None:
         self._trace.__exit__()
+        self._loop.last_pass = None
 
     def recorders(self) -> list[C.Recorder]:
         own = [self._trace.recorder] if self._trace.has_begun else []
@@ -78,6 +89,7 @@ class Watching:
 
     def add_optimizer(self, holder: Holder) -> None:
         self._discovery.needs_search = True
+        self._routine.forget()
         if self._finder.owns_thread() and not in_backward():
             self._follow_this_thread()
 
@@ -85,68 +97,76 @@ class Watching:
         if not self._trace.has_begun:
             self._trace.__enter__()
         self._trace.recorder.join()
+        self._trace.recorder.set_sparing(self._spares_forward)
         if self._log.extras.verify:
             self._trace.recorder.take_fingerprints()
         return self._trace.recorder
 
     # Backward passes.
 
-    def before_pass(self, call: BackwardCall) -> PassObserver | None:
+    def before_pass(self, call: BackwardCall) -> Probed | None:
         """None for a pass that trains nothing of the loop's."""
-        chosen = list(map(leaf_behind, find_endpoints(call.inputs)))
+        chosen = map(leaf_behind, find_endpoints(call.inputs))
         has_weight = any(isinstance(each, nn.Parameter) for each in chosen)
         if not (call.fills_grad or has_weight or pipelining.is_running_backward()):
             return None
-        loop, outputs = self._loop, find_endpoints(call.outputs)
         try:
-            graph = C.GraphQuery(outputs)
+            graph = C.GraphQuery(find_endpoints(call.outputs))
         except ValueError:  # inside a transform, which hides the graph
             return None
-        leaves, was_followed = (
-            graph.leaves(),
-            any(r in C.traces_of_thread() for r in self.recorders()),
-        )
-        if not (
-            was_followed or self._finder.owns_thread() or any(map(loop.roster.weight_of, leaves))
-        ):
+        was_followed = any(each in C.traces_of_thread() for each in self.recorders())
+        is_ours = was_followed or self._finder.owns_thread()
+        if not (is_ours or any(map(self._loop.roster.weight_of, graph.leaves()))):
             return None
         recorder = self._follow_this_thread()
         is_whole = was_followed and recorder is self._recorder_of_last_pass
         self._recorder_of_last_pass = recorder
+        may_spare = self._spares_backward and call.fills_grad and not call.inputs
+        probed = Probed(call, graph, recorder, is_whole, may_spare)
+        observer = None if self._grad_calls else self._routine.expect(probed)
+        self._passes[probed] = _RunningPass(observer or self._observe_pass(probed, True), [])
+        return probed
+
+    def _observe_pass(self, probed: Probed, is_before: bool) -> PassObserver:
+        loop, graph, recorder = self._loop, probed.graph, probed.recording.recorder
+        self._log.catch_up()
         if world := distributed.world():
             self._log.ranks = world.size
-
-        bound = self._discovery.weights_of(graph, leaves, recorder)
-        subjects, models = list(bound.values()), loop.models_of(bound)
-        recording = Recording(recorder, outputs)
-        evidence = Evidence(
-            outputs,
-            subjects,
-            recorder,
-            is_whole,
-            models,
-            graph=graph,
-            recording=Recording(recorder, outputs, [s.value for s in subjects]),
+        bound = self._discovery.weights_of(graph, graph.leaves(), recorder)
+        subjects, outputs = list(bound.values()), probed.outputs
+        inputs = [subject.value for subject in subjects]
+        about = (
+            Recording(recorder, outputs, inputs) if is_before else probed.recording.about(inputs)
         )
-        step = loop.roster.next_step(bound)
-        running = Pass(step, bound, evidence, recording, is_tentative=not call.fills_grad)
+        models, step = loop.models_of(bound), loop.roster.next_step(bound)
+        evidence = Evidence(
+            outputs, subjects, recorder, probed.is_whole, models, graph=graph, recording=about
+        )
+        running = Pass(step, bound, evidence, probed.recording, not probed.call.fills_grad)
         running.nth = self._log.passes - self._log.stepped_after + 1
-        for check in self._checks:
+        for check in self._checks if is_before else ():
             check.before_pass(running)
-        observer = PassObserver(loop, running, set(map(id, chosen)))
-        self._passes[observer] = []
-        return observer
+        return PassObserver(loop, running, probed)
 
-    def after_pass(self, observer: PassObserver, error: BaseException | None) -> Holder | None:
+    def after_pass(self, probed: Probed, error: BaseException | None) -> Holder | None:
         """Returns the last optimizer that stepped inside it."""
-        inner_steps, running, log = self._passes.pop(observer), observer.running, self._log
+        (observer, inner_steps), log = self._passes.pop(probed), self._log
+        probed.recording.recorder.set_passing_over_nodes(False)
         if error is not None:
-            observer.cancel()
+            probed.cancel()
             return None
+        probed.finish(self._loop.batch)
+        if isinstance(observer, KnownPass):
+            self._loop.read(log.steps + 1)
+            self._begin_round()
+            if not inner_steps and (past := self._routine.repeat_pass(probed, observer)):
+                self._add_past(past)
+                return None
+            observer = self._observe_pass(probed, is_before=False)
         # Between two steps, the trace is read anew only at passes 1, 2, 4, 8 and so on.
         count = log.passes + 1 - max(log.stepped_after, self._schedule.passes_at_wake)
-        known = self.last_pass if count & (count - 1) else None
-        arrivals = observer.finish(known, fills_grad=not running.is_tentative)
+        running = observer.running
+        arrivals = observer.finish(self.last_pass if count & (count - 1) else None)
         arrivals |= self._misses_with_no_step(observer.past, running.bound, arrivals)
         sightings = [each for check in self._checks for each in check.after_pass(running)]
         record = PassRecord(running.step, {w.number: a for w, a in arrivals.items()}, sightings)
@@ -154,17 +174,34 @@ class Watching:
             self._grad_calls.append((record, observer.past))
             return None
         self._grad_calls.clear()
-        self._add_pass(record, observer.past)
+        self._add_pass(record, observer.past, None if inner_steps else observer)
+        self._spare_if_steady(probed, record)
         for step in (*inner_steps, *self._steps_not_taken(running.bound, arrivals, inner_steps)):
             self._add_step(step)
         return inner_steps[-1].step.holder if inner_steps else None
 
-    def _add_pass(self, record: PassRecord, past: PastPass) -> None:
+    def _begin_round(self) -> None:
         if self._log.stepped_after == self._log.passes:
             self._round_began = self._log.passes
+
+    def _add_pass(self, record: PassRecord, past: PastPass, by: PassObserver | None = None) -> None:
+        self._begin_round()
         self._log.add_pass(record)
-        past.number = self._log.passes
+        self._routine.add_pass(record, by)
+        self._add_past(past)
+
+    def _add_past(self, past: PastPass) -> None:
+        past.number, self._loop.last_pass = self._log.passes, past.recording
         self._misses.passes.append(past)
+
+    def _spare_if_steady(self, probed: Probed, record: PassRecord) -> None:
+        log = self._log
+        has_begun = log.passes >= DEFAULT_STEPS and (log.steps or not self._loop.roster.holders())
+        self._spares_forward = bool(log.watches_all and has_begun and probed.is_calm)
+        has_zeros = any(arrival.grad is Grad.ZEROS for arrival in record.arrivals.values())
+        is_plain = not has_zeros and C.has_all_grads(probed.graph)
+        self._spares_backward = self._spares_forward and is_plain
+        self._trace.recorder.set_sparing(self._spares_forward)
 
     def _misses_with_no_step(
         self, past: PastPass, bound: Bound, reached: dict[Weight, Arrival]
@@ -205,7 +242,9 @@ class Watching:
             self._add_pass(*self._grad_calls.popleft())
         if not holder.steps and not in_backward():
             self._loop.roster.match_masters(holder, optimizer)
-        self._steps[holder] = self._observe_step(holder, optimizer, has_closure)
+        way = None if has_closure or in_backward() else self._routine.way_to_step(holder, optimizer)
+        known = self._routine.expect_step(holder, way)
+        self._steps[holder] = known or self._observe_step(holder, optimizer, has_closure, way)
         if not has_closure and self._trace.has_begun:
             self._trace.set_checking(C.Checking.EXCEPT_UPDATES)
             # torch's own optimizers only write their parameters, and the trace is told of that.
@@ -213,8 +252,9 @@ class Watching:
                 self._trace.leave_thread()
 
     def _observe_step(
-        self, holder: Holder, optimizer: Optimizer, has_closure: bool
+        self, holder: Holder, optimizer: Optimizer, has_closure: bool, way: object = None
     ) -> StepObserver:
+        self._log.catch_up()
         bound, tensors = self._loop.roster.stepped_by(holder, optimizer)
         for earlier in {w.last_holder for w in bound if w.last_holder} - {holder}:
             self._log.see(holder.steps + 1, LeftBehind(earlier.number))
@@ -222,7 +262,7 @@ class Watching:
             holder.steps = holder.steps or earlier.steps
         step = Step(holder.steps + 1, holder, optimizer, bound, tensors)
         self._log.see(step.number, *(s for check in self._checks for s in check.before_step(step)))
-        return StepObserver(self._loop, step, has_closure, self.last_pass)
+        return StepObserver(self._loop, step, has_closure, self.last_pass, way)
 
     def after_step(self, holder: Holder) -> bool:
         """Returns whether it has been logged."""
@@ -230,11 +270,16 @@ class Watching:
         if self._trace.has_begun:
             self._trace.set_checking(C.Checking.EVERYTHING)
             self._trace.return_to_thread()
-        if observer is None or observer.step.is_skipped:
+        if isinstance(observer, StepRecord) and (optimizer := holder.get()):
+            holder.steps, holder.stepped_after = holder.steps + 1, log.passes
+            log.repeat(observer, holder.steps)
+            self._end_step(holder, optimizer, observer, [])
+            return True
+        if not isinstance(observer, StepObserver) or observer.step.is_skipped:
             return False
         if in_backward() and self._passes:
             holder.steps_in_backward = True
-            next(reversed(self._passes.values())).append(observer)
+            next(reversed(self._passes.values())).inner_steps.append(observer)
             return False
         if log.passes == self._schedule.passes_at_wake:  # as when a scheduler is wound forward
             log.idle_steps += 1
@@ -249,6 +294,7 @@ class Watching:
 
     def _add_step(self, observer: StepObserver) -> None:
         step, log = observer.step, self._log
+        log.catch_up()
         holder, steps = step.holder, self._schedule.steps or 1
         logs = [log.weights[weight.number] for weight in step.bound]
         if holder.has_new_group and not all(each.outcomes for each in logs):
@@ -264,14 +310,19 @@ class Watching:
         log.add_step(record)
         for weight in step.bound:
             weight.last_holder = holder
-        self._schedule.add_step(log, holder, step.optimizer, record)
+        self._routine.add_step(holder, observer.way, record, step.bound)
+        behind = [memory_of(s) for w, s in step.bound.items() if s.held is not step.tensors.get(w)]
+        self._end_step(holder, step.optimizer, record, behind)
+
+    def _end_step(
+        self, holder: Holder, optimizer: Optimizer, record: StepRecord, behind: list[Tensor]
+    ) -> None:
+        """`behind` are the weights of which the optimizer holds only a copy."""
+        log = self._log
+        self._schedule.add_step(log, holder, optimizer, record)
         for recorder in self.recorders()[:1]:
             # Else all that had a gradient would seem to feed the next loss through its update.
-            tensors = [*optimizers.held_by(step.optimizer)]
-            tensors += (
-                memory_of(s) for w, s in step.bound.items() if s.held is not step.tensors.get(w)
-            )
-            recorder.note_step(tensors)
+            recorder.note_step([*optimizers.held_by(optimizer), *behind])
             is_long = log.watches_all and recorder.ops() > _OPS_BETWEEN_STEPS
             if is_long and self.is_between_steps and log.steps > DEFAULT_STEPS:
                 self._earlier_recorder = recorder

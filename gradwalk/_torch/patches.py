@@ -307,6 +307,14 @@ def _hook_functions() -> Iterator[None]:
         function.apply = original  # type: ignore[method-assign]
 
 
+def _train(original: Any, module: nn.Module, mode: bool = True) -> Any:
+    was_training = vars(module).get("training")
+    result = original(module, mode)
+    if was_training and not mode and not torch.compiler.is_dynamo_compiling():
+        after_eval.tell(module)
+    return result
+
+
 #: For each backward pass that is not part of another, on any thread; see BackwardListener.
 around_backward = Listeners(_hook_engine)
 #: With the tensor; see csrc/record/tensor_hooks.h.
@@ -315,6 +323,8 @@ after_empty_grad = Listeners(_hook_grads)
 before_functions = Listeners(_hook_functions)
 #: When an optimizer is given parameters: as it is made, or later.
 after_new_group = AfterCalls(Optimizer, "add_param_group")
+#: When a module is put into eval mode.
+after_eval = Listeners(lambda: wrapped(nn.Module, "train", _train))
 #: When DDP is asked for a block in which it averages no gradients.
 after_no_sync = AfterCalls(DistributedDataParallel, "no_sync")
 

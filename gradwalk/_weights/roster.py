@@ -30,9 +30,9 @@ _MOST_LOGGED = 100_000
 class Roster:
     def __init__(self, log: Log) -> None:
         self._log, self._numbers = log, itertools.count(1)
-        self._models: dict[int, Model] = {}  # by id, as are the next three
+        self._models: dict[int, Model] = {}  # by id, as are the next two
         self._holders: dict[int, Holder] = {}
-        self._weights: dict[int, Weight] = {}  # by each of its tensors, and by its master
+        self.weights_by_id: dict[int, Weight] = {}  # of each of its tensors, and of its master
         self._held: dict[int, tuple[Holder, Holding]] = {}  # by the tensor
         self._labels = collections.Counter[str]()
 
@@ -78,7 +78,7 @@ class Roster:
     def hold(self, holder: Holder, tensor_ids: Iterable[int], holding: Holding) -> None:
         for key in tensor_ids:
             self._held[key] = holder, holding
-            if (weight := self._weights.get(key)) and weight.role is Role.LOOSE:
+            if (weight := self.weights_by_id.get(key)) and weight.role is Role.LOOSE:
                 weight.holder = holder if self._is_alive(weight) else weight.holder
 
     def is_held(self, tensor: object) -> bool:
@@ -87,7 +87,9 @@ class Roster:
 
     def _forget(self, dead: set[Model]) -> None:
         self._models = {key: model for key, model in self._models.items() if model not in dead}
-        self._weights = {key: w for key, w in self._weights.items() if w.model not in dead}
+        self.weights_by_id = {
+            key: w for key, w in self.weights_by_id.items() if w.model not in dead
+        }
         for weight in (weight for model in dead for weight in model.weights.values()):
             if (
                 len(self._log.weights) > _MOST_LOGGED
@@ -98,7 +100,7 @@ class Roster:
     # Weights.
 
     def weight_of(self, tensor: object) -> Weight | None:
-        weight = self._weights.get(id(tensor))
+        weight = self.weights_by_id.get(id(tensor))
         return weight if weight and self._is_alive(weight) else None
 
     def _is_alive(self, weight: Weight) -> bool:
@@ -145,12 +147,12 @@ class Roster:
                 weight.holding = Holding.SHARE
         elif weight.tensor_id != id(held):  # else an optimizer that is gone has stepped it
             weight.holder, weight.holding = None, Holding.NOT
-        if weight.tensor_id != id(held) and self._weights.get(weight.tensor_id) is weight:
-            del self._weights[weight.tensor_id]
+        if weight.tensor_id != id(held) and self.weights_by_id.get(weight.tensor_id) is weight:
+            del self.weights_by_id[weight.tensor_id]
         weight.tensor_id = id(held)
-        self._weights[id(held)] = weight
+        self.weights_by_id[id(held)] = weight
         if getattr(subject.value, "is_leaf", False):
-            self._weights[id(subject.value)] = weight
+            self.weights_by_id[id(subject.value)] = weight
         record = WeightRecord(
             subject.identity,
             weight.role,
@@ -250,9 +252,9 @@ class Roster:
         self.hold(holder, (weight.tensor_id for weight in flat), Holding.FLAT_MASTER)
         holder.behind_masters.update(weight.model for weight in flat if weight.model)
         for key in map(id, copies) if flat else pairs:
-            if loose := self._weights.pop(key, None):
+            if loose := self.weights_by_id.pop(key, None):
                 self._log.weights.pop(loose.number, None)
-        self._weights |= pairs
+        self.weights_by_id |= pairs
         self.everything()
 
     def _may_be_master(self, tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 import gradwalk
 from gradwalk._session import watching
-from tests.checks.helpers import is_clean, mlp, sgd, the_group, watched
+from tests.checks.helpers import is_clean, line_of, mlp, sgd, the_group, train, watched
 from tests.support import leaf
 
 ERROR = "a second time"
@@ -149,3 +149,28 @@ def test_a_state_that_is_first_carried_late(steps, monkeypatch):
 
     group = the_group(watched(program, steps, ERROR), "freed-graph")
     assert (group.line is not None) == (steps is None) and "etach" in group.fix
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_cache_that_keeps_a_graph(is_fixed):
+    class Waves(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rate, self.cache = torch.nn.Parameter(torch.ones(3)), {}
+
+        def forward(self, x):
+            if (table := self.cache.get(len(x))) is None:
+                table = self.rate.sin()  # <- cause
+                if not (is_fixed and table.requires_grad):
+                    self.cache[len(x)] = table
+            return x * table
+
+    model = Waves()
+    raises = None if is_fixed else "a second time"
+    report = watched(lambda: train(model, lambda x: model(x).sum()), raises=raises)
+    if is_fixed:
+        assert is_clean(report) and (model.rate != 1).all()
+    else:
+        [group] = report.groups
+        assert "<- cause" in line_of(group) and "`model.cache[5]`" in group.message
+        assert "cache it only if it does not require grad" in group.fix

@@ -77,23 +77,23 @@ def missing_label(h):
     return torch.where(keep(h), (h - labels).square(), 0.0)
 
 
+PARTS = [
+    (root_of_zero, "derivative at 0"),
+    (log_of_negative, "negative number"),
+    (inf_comes_first, "turns into NaN in div()"),
+    (masked_branch, "Mask before"),
+    (singular_in_masked_branch, "Dropping those places afterwards"),
+    (zero_times_mask, "0 * -Inf"),
+    (every_key_masked, "every key is masked"),
+    (empty_selection, "no elements"),
+    (overflowing_cast, "too large for the new type"),
+    (constant_made_without_grad, "fewer than two"),
+    (missing_label, "already holds NaN"),
+]
+
+
 @pytest.mark.filterwarnings("ignore:std")
-@pytest.mark.parametrize(
-    "part, words",
-    [
-        (root_of_zero, "derivative at 0"),
-        (log_of_negative, "negative number"),
-        (inf_comes_first, "turns into NaN in div()"),
-        (masked_branch, "Mask before"),
-        (singular_in_masked_branch, "Dropping those places afterwards"),
-        (zero_times_mask, "0 * -Inf"),
-        (every_key_masked, "every key is masked"),
-        (empty_selection, "no elements"),
-        (overflowing_cast, "too large for the new type"),
-        (constant_made_without_grad, "fewer than two"),
-        (missing_label, "already holds NaN"),
-    ],
-)
+@pytest.mark.parametrize("part, words", PARTS)
 def test_the_op_that_made_the_first_one(part, words, device):
     model, x = mlp(device=device), torch.rand(5, 3).to(device)
     loss = part(model(x)).sum()
@@ -208,6 +208,37 @@ def test_a_hook_that_makes_one():
         return y.sum()
 
     assert "A hook" in the_group(watched(lambda: train(model, loss)), "non-finite").message
+
+
+def test_the_line_in_a_custom_backward(device):
+    class Spike(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x > 0).float()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            [x] = ctx.saved_tensors
+            slope = 1 / x.relu()  # <- cause
+            return gradient * slope * (x > 0)
+
+    model = mlp(device=device)
+    report = watched(lambda: train(model, lambda x: Spike.apply(-model(x).abs()).sum()))  # <- seen
+    assert model[0].weight.isnan().all() and the_group(report, "non-finite").line
+
+
+def test_the_callers_of_a_helper_that_is_given_nan_on_purpose():
+    def squared_error(y, target):
+        return (y - target).square()  # <- cause
+
+    def loss(x):
+        target = torch.ones(5, 1).masked_fill(~keep(x), float("nan"))  # <- masked
+        return (squared_error(model(x), target) * keep(x)).sum()
+
+    model = mlp()
+    group = the_group(watched(lambda: train(model, loss)), "non-finite")
+    assert "(squared_error(model(x), target)" in group.message
 
 
 def test_gradients_that_are_cleaned_before_the_step_and_metrics_are_no_finding():

@@ -93,3 +93,29 @@ def test_a_recomputation_that_draws_again(is_reentrant, keeps_random_state):
 
     report = watched(lambda: train(model, loss), verify=True)
     assert is_clean(report) if keeps_random_state else the_group(report, "recomputed-differently")
+
+
+def test_a_function_that_cannot_be_verified_shows_in_the_one_line():
+    class Calls(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, other):
+            return other(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -gradient, None
+
+    model = mlp()
+    report = watched(lambda: train(model, lambda x: Calls.apply(model(x), abs).sum()), verify=True)
+    assert "Calls was not verified" in report._content.scope
+
+
+def test_indices_and_masks_are_named_and_come_last():
+    def loss(x):
+        h = model(x)
+        chosen = h.gather(1, h.topk(2).indices)
+        return chosen.sum() + (h * h.detach()).sum()
+
+    model = mlp(3)
+    report = watched(lambda: train(model, loss), all_cuts=True)
+    assert [warning.cause for warning in report.warnings] == ["detached", "non-differentiable"]

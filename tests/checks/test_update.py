@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gradwalk
-from tests.checks.helpers import watched
+from tests.checks.helpers import is_clean, mlp, train, watched
 from tests.support import failures
 
 
@@ -264,3 +264,27 @@ def test_a_target_network_that_follows_inside_the_model_needs_no_gradient():
                 target.data.lerp_(online.data, 0.1)
 
     assert str(watched(program)).startswith("All 4 trained parameters get a gradient and move")
+
+
+def test_a_first_gradient_at_the_last_watched_step_is_not_judged_before_its_update():
+    model, steps = mlp(), iter(range(1, 9))
+    model.late = torch.nn.Parameter(torch.ones(1))
+    with gradwalk.watch(model) as watch:
+        train(model, lambda x: (model(x) + model.late * (next(steps) > 2)).sum(), 3)
+        assert is_clean(watch.report) and model.late != 1
+
+
+def test_an_inner_solver_that_takes_no_gradient_is_not_waited_for():
+    class Halve(torch.optim.Optimizer):
+        def step(self):
+            with torch.no_grad():
+                self.param_groups[0]["params"][0].mul_(0.5)
+
+    def loss(x):
+        inner = torch.nn.Linear(1, 1, bias=False)
+        solvers.append((inner, Halve(inner.parameters(), {})))
+        solvers[-1][1].step()
+        return inner(model(x)).sum()
+
+    model, solvers = mlp(), []
+    assert is_clean(watched(lambda: train(model, loss)))

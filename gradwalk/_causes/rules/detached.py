@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from gradwalk._causes.cut import Cut
-from gradwalk._causes.verdict import Verdict, label
-from gradwalk._evidence.trace import Op
+from gradwalk._causes.verdict import Verdict, at, label
+from gradwalk._evidence.trace import Op, Site
 from gradwalk._extension.load import C
 from gradwalk._report.finding import Cause
 
@@ -67,3 +67,17 @@ def detached(cut: Cut) -> Verdict:
         fix = "Use the tensor itself, in the place of the copy that this line makes."
         return through(f"{label(op)}, inside a call on this line", fix, "hidden", True)
     return through(label(op), f"Remove .{label(op)}.", op.name, True)
+
+
+def with_provisos(verdict: Verdict, freed_by: Site) -> Verdict:
+    """What else it takes for the removal of a detach() to work, and to do no harm."""
+    if not verdict.fix or verdict.variant not in ("detach", "detach_", "data"):
+        return verdict
+    fix = verdict.fix
+    if freed_by.place:
+        fix += f" Pass retain_graph=True{at(freed_by)}, which frees the graph behind it."
+    if verdict.site.callers:
+        fix += (
+            " If its other callers need the cut, keep it, and call a form without it for the loss."
+        )
+    return dataclasses.replace(verdict, fix=fix)

@@ -18,6 +18,10 @@ _IN_CONSTRUCTOR = (
     "If it should learn, keep the Parameter itself as an attribute, and compute this from it in "
     "forward(). If it is meant as a constant, put .detach() on it."
 )
+_IN_CACHE = (
+    "If it should learn, compute it at every call, and cache it only if it does not require grad. "
+    "If it is meant as a constant, put .detach() on what is cached."
+)
 
 
 def freed(fault: Fault) -> Verdict:
@@ -28,6 +32,8 @@ def freed(fault: Fault) -> Verdict:
     variant, reason, fix = _told_apart(reuse)
     if variant == "carried" and len({op.site.nearest for op in fault.carried}) > 1:
         fix += f" Do so for all that is carried over: what is made{carried_from(fault)}."
+    if reuse.kept_in and variant in ("carried", "outside-loop", "later-step"):
+        reason += f" It is kept in {' and '.join(f'`{name}`' for name in reuse.kept_in)}."
     involved = places(saved=site_of(fault.op), freed=reuse.earlier_pass, reused=site_of(reuse.used))
     cause, site = Cause.FREED_GRAPH, site_of(reuse.made)
     return Verdict(cause, reason, fix, site, name, "unknown", variant, places=involved, raises=True)
@@ -39,6 +45,8 @@ def _told_apart(reuse: Reuse) -> tuple[str, str, str]:
     made = site_of(reuse.made).nearest
     is_in_constructor = made is not None and made.function.endswith("__init__")
     once = _IN_CONSTRUCTOR if is_in_constructor else _COMPUTED_ONCE.format(line)
+    if reuse.kept_in and all("." in name for name in reuse.kept_in) and not is_in_constructor:
+        once = _IN_CACHE
     gone = "An earlier backward pass has freed the graph behind it."
     if not reuse.earlier_pass.called("backward") and not facts.weights_changed:
         return (

@@ -22,3 +22,14 @@ def kept(name: str, site: Site, is_container: bool, nodes: int, size: int, steps
         + ("at each step." if steps == 1 else f"in {steps:,} steps.")
     )
     return Verdict(Cause.KEPT_GRAPH, reason, fix, site, variant=name)
+
+
+def unused(name: str, site: Site, nodes: int, size: int) -> Verdict:
+    """`nodes` and `size`, in bytes, are what it held when it was found."""
+    held = counted(nodes, "node") + (f" and {in_bytes(size)} of saved tensors" if size else "")
+    reason = (
+        f"`{name}` keeps the graph of one forward pass after another, and no backward pass uses "
+        f"them. It had grown to {held}."
+    )
+    fix = "Run this loop under `torch.no_grad()`, or put .detach() on what is kept."
+    return Verdict(Cause.KEPT_GRAPH, reason, fix, site, variant=name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from gradwalk._causes.verdict import Places, Verdict, at, label, node_label, places
+from gradwalk._causes.verdict import Places, Verdict, at, label, node_label, places, with_callers
 from gradwalk._evidence.finite import Holds, Origin
 from gradwalk._evidence.trace import Op, Site
 from gradwalk._extension.load import C
@@ -119,6 +119,8 @@ def _plain(name: str) -> str:
 
 def from_origin(origin: Origin) -> Verdict:
     op, maker = origin.op, origin.nan_maker
+    if origin.is_near:
+        return _near(origin, op) if op else in_grad_alone()
     if origin.is_in_derivative:
         return _in_derivative(origin)
     if op is None or not origin.is_exact:
@@ -149,7 +151,8 @@ def _in_forward(origin: Origin, op: Op) -> Verdict:
             "too late, since 0 times NaN is NaN."
         )
         fix = "Take the NaN out before this line, with nan_to_num(), or select with the mask first."
-        return _verdict(reason, fix, origin.use.site, label(origin.use), places(masked=op.site))
+        use = origin.use
+        return with_callers(_verdict(reason, fix, use.site, label(use), places(masked=op.site)))
     if re.fullmatch(_FILLS, _plain(op.name)):
         reason = f"{name} writes {made} here, and no later op leaves those places out."
         fix = "Fill with a finite number, such as -1e4, or keep those places out of the loss."
@@ -224,6 +227,10 @@ def _in_derivative(origin: Origin) -> Verdict:
         remedy = "with TORCHDYNAMO_DISABLE=1" if is_compiled else "with use_reentrant=False"
         reason = f"A gradient turns to {made} inside {inside}."
         return _verdict(reason, f"To get the op, run it once {remedy}.", site, name)
+    if (inner := origin.use) and role is not None and inner.site.place != site.place:
+        reason = f"In the backward of {name}, {label(inner)} makes NaN or Inf of finite values."
+        fix = next((f for ops, (*_, f) in _FORWARD.items() if re.fullmatch(ops, inner.name)), None)
+        return _verdict(reason, fix or _OVERFLOW, inner.site, label(inner), places(seen=site))
     if gradient and (gradient.node.name, gradient.argument) in _BY_EXPONENT:
         reason = (
             f"The result of {name} is finite, but its derivative by the exponent is not: that "
@@ -250,6 +257,15 @@ def _in_derivative(origin: Origin) -> Verdict:
     else:
         fix = "Keep its arguments away from where its derivative is infinite, or lower the rate."
     return _verdict(reason, fix, site, name)
+
+
+def _near(origin: Origin, op: Op) -> Verdict:
+    what = "A gradient overflows in backward" if origin.is_in_derivative else "A value overflows"
+    reason = (
+        f"{what}, in one of the sums and products that lead up to {label(op)}. In a steady loop on "
+        "a GPU, those are not checked one by one."
+    )
+    return _verdict(reason, _OVERFLOW, Site(), label(op), places(seen=op.site))
 
 
 def _unlocated(origin: Origin) -> Verdict:

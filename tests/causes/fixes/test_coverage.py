@@ -25,6 +25,10 @@ FOLLOWED_ELSEWHERE = {
     "without .item() or float()": "test_a_constant_term_is_computed_from_the_model_instead",
     "Compute it from the model's output": "test_a_constant_term_is_computed_from_the_model_instead",
     "Give the loss the values from before": "test_the_fix_gives_a_confident_mistake_a_gradient",
+    "Run this loop under": "test_the_fixes_for_graphs_that_no_pass_uses",
+    "compute it at every call": "test_a_cache_that_keeps_a_graph",
+    "Pass retain_graph=True{}, which frees": "test_a_fix_that_is_followed_to_the_letter",
+    "If its other callers need the cut": "test_a_fix_that_is_followed_to_the_letter",
     "Give the loss the result of": "test_the_fix_gives_a_confident_mistake_a_gradient",
 }
 #: Words of a fix, and the whole program whose --fixed form follows it.

@@ -1,6 +1,7 @@
 """Go on training from a saved adapter, which the loader freezes unless told otherwise."""
 
 # expect: frozen
+# raises: does not require grad
 import sys
 from dataclasses import dataclass
 

@@ -1,0 +1,146 @@
+"""Recognise the passes and steps that are as ones already judged, by native signatures alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from torch.optim import Optimizer
+
+from gradwalk._checks.check import Check, Loop, is_later_look
+from gradwalk._evidence import optimizers
+from gradwalk._extension.load import C
+from gradwalk._log.records import Grad, Holding, PassRecord, StepRecord
+from gradwalk._session.passes import PassObserver, PastPass, Probed
+from gradwalk._weights.weight import Bound, Holder, Model
+
+_MOST_PASSES, _MOST_OPTIMIZERS, _MOST_LINES = 8, 64, 100_000
+
+
+@dataclasses.dataclass(eq=False)
+class KnownPass:
+    record: PassRecord
+    past: PastPass
+    ending: int  # the probe's signature
+    owners: set[Model | Holder]
+    last_seen: int = 0
+    is_confirmed: bool = False  # a second pass has had the same record
+
+
+class Routine:
+    """A pass is routine if its graph, its weights and what it delivers are as in two before it, no
+    new line has run, and it is calm. A step is, if only such passes have led up to it.
+
+    They are counted, and no check hears of them. The steps of the later looks are never routine.
+    """
+
+    def __init__(self, loop: Loop, checks: Sequence[Check]) -> None:
+        self._loop, self._log, self._checks = loop, loop.log, checks
+        self._passes: dict[int, KnownPass] = {}  # by signature
+        self._steps: dict[Holder, tuple[StepRecord, set[object]]] = {}  # with what led to it
+        self._lines: set[int] = set()
+        self._read: tuple[C.Recorder | None, int] = None, 0  # how many of a trace's are in that
+        self._last_judged = self._last_unknown = 0  # the numbers of passes
+
+    def forget(self) -> None:
+        self._passes.clear()
+        self._steps.clear()
+
+    def expect(self, probed: Probed) -> KnownPass | None:
+        """Before the pass runs."""
+        if not self._log.watches_all or self._log.extras.verify or not probed.call.fills_grad:
+            return None
+        if self._has_new_lines(probed.recording.recorder):
+            self.forget()
+        probed.signature = C.signature_of_graph(probed.graph, self._loop.roster.weights_by_id)
+        known = self._passes.get(probed.signature)
+        if not (known and known.is_confirmed) or any(each.get() is None for each in known.owners):
+            return None
+        holders = [owner for owner in known.owners if isinstance(owner, Holder)]
+        if self._is_due(holders):
+            return None
+        # Should a recomputation go wrong, its ops are what tells why.
+        probed.recording.recorder.set_passing_over_nodes(
+            not known.past.recording.recorder.has_recomputed()
+        )
+        return known
+
+    def repeat_pass(self, probed: Probed, known: KnownPass) -> PastPass | None:
+        """Logs it, unless it has turned out to differ."""
+        if not probed.is_calm or probed.ending() != known.ending:
+            return None
+        self._log.repeat(known.record)
+        known.last_seen = self._log.passes
+        verdicts = dict(known.past.verdicts)
+        return PastPass(
+            self._log.passes, probed.recording, probed.is_whole, known.past.size, verdicts
+        )
+
+    def add_pass(self, record: PassRecord, observer: PassObserver | None) -> None:
+        """One that has just been judged and logged. Without `observer`, it cannot recur."""
+        self._last_judged = self._log.passes
+        if observer is None or not _can_recur(observer, record):
+            self._last_unknown = self._log.passes
+            return
+        probed, bound = observer.probed, observer.running.bound
+        assert probed.signature is not None
+        known, ending = self._passes.pop(probed.signature, None), probed.ending()
+        arrivals = {n: each for n, each in record.arrivals.items() if each.verdict.is_sound}
+        if known and (known.record.arrivals, known.ending) == (arrivals, ending):
+            known.is_confirmed, known.past = True, observer.past
+        else:
+            owners = {owner for weight in bound for owner in (weight.model, weight.holder) if owner}
+            known = KnownPass(PassRecord(record.step, arrivals), observer.past, ending, owners)
+        if len(self._passes) == _MOST_PASSES:
+            self._last_unknown = self._log.passes
+            del self._passes[next(iter(self._passes))]
+        self._passes[probed.signature], known.last_seen = known, self._log.passes
+
+    def way_to_step(self, holder: Holder, optimizer: Optimizer) -> object:
+        """Before the step: all that its outcomes depend on, or None if that is not known."""
+        passes = [each for each in self._passes.values() if each.last_seen > holder.stepped_after]
+        if not passes or self._last_unknown > holder.stepped_after:
+            return None
+        return frozenset(passes), C.signature_of_tensors([*optimizers.held_by(optimizer)])
+
+    def expect_step(self, holder: Holder, way: object) -> StepRecord | None:
+        record, ways = self._steps.get(holder, (None, ()))
+        is_routine = way in ways and self._last_judged <= holder.stepped_after
+        return record if is_routine and not self._is_due([holder]) else None
+
+    def add_step(self, holder: Holder, way: object, record: StepRecord, bound: Bound) -> None:
+        """One that has just been judged and logged."""
+        known, ways = self._steps.pop(holder, (None, set()))
+        is_plain = all(weight.holding is Holding.ITSELF for weight in bound) and not any(
+            each.grad is Grad.ZEROS for each in record.outcomes.values()
+        )
+        if way and is_plain and len(self._steps) < _MOST_OPTIMIZERS:
+            is_same = known and known.outcomes == record.outcomes and len(ways) < _MOST_PASSES
+            self._steps[holder] = record, {way, *ways} if is_same else {way}
+
+    def _is_due(self, holders: Iterable[Holder]) -> bool:
+        """Checks compare what a later look has seen with what the next step brings."""
+        counts = [count for holder in holders for count in (holder.steps, holder.calls)]
+        counts = counts or [self._log.steps or self._log.passes]
+        is_look = any(is_later_look(count) or is_later_look(count + 1) for count in counts)
+        return is_look or any(check.is_busy() for check in self._checks)
+
+    def _has_new_lines(self, recorder: C.Recorder) -> bool:
+        start = self._read[1] if self._read[0] is recorder else 0
+        found = recorder.lines(start)
+        self._read = recorder, start + len(found)
+        if self._lines.issuperset(found):
+            return False
+        if len(self._lines) > _MOST_LINES:
+            self._lines.clear()
+        self._lines.update(found)
+        return True
+
+
+def _can_recur(observer: PassObserver, record: PassRecord) -> bool:
+    """Not if the graph hides weights, as under FSDP, or if one has yet to get more than zeros."""
+    probed, subjects = observer.probed, observer.running.bound.values()
+    if probed.signature is None or not probed.is_calm or probed.graph.has_checkpoint():
+        return False
+    has_zeros = any(arrival.grad is Grad.ZEROS for arrival in record.arrivals.values())
+    return not has_zeros and all(subject.value is subject.held for subject in subjects)
