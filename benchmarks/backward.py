@@ -1,11 +1,16 @@
 """What watching every step costs beside anomaly mode, and which of the two names the line."""
 
 import contextlib
+import importlib.util
 import io
+import os
 import re
 import runpy
+import shutil
 import statistics
+import subprocess
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +19,7 @@ import torch
 from torch import nn
 
 import gradwalk
-from benchmarks import graphs, measure, walk
+from benchmarks import graphs, measure, steps, walk
 from gradwalk._extension.load import C
 from gradwalk._session.finders import Everywhere
 from gradwalk._watch import Watch
@@ -29,63 +34,46 @@ KINDS = {
 }
 
 
-def _training(
-    rows: int, length: int
-) -> tuple[nn.Module, torch.optim.Optimizer, Callable[[], None]]:
-    model, ids = graphs.small_gpt2(), torch.randint(1000, (rows, length))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-
-    return model, optimizer, step
+def _training(rows: int, length: int, layers: int = 12) -> tuple[nn.Module, Callable[[], None]]:
+    model, ids = graphs.small_gpt2(layers), torch.randint(1000, (rows, length))
+    return model, steps.of(model, lambda: model(ids, labels=ids).loss)
 
 
 def step_cost(rows: int, length: int) -> dict[str, float]:
-    """Rounds of 20 plain steps and 20 watched ones, in turn. All that a watch does is counted."""
-    model, optimizer, step = _training(rows, length)
-
-    def steps(
-        count: int, manager: Callable[[], contextlib.AbstractContextManager[object]]
-    ) -> float:
-        def run() -> None:
-            with manager():
-                for _ in range(count):
-                    step()
-
-        return measure.timed(run) / count
-
-    def watching() -> contextlib.AbstractContextManager[object]:
-        return gradwalk.watch(model, optimizer, steps=None)
-
-    steps(3, watching)
-    rounds = [
-        (
-            steps(20, contextlib.nullcontext),
-            steps(20, watching),
-            steps(2, lambda: torch.autograd.set_detect_anomaly(True)),
-        )
-        for _ in range(7)
-    ]
-    return {
-        "plain": statistics.median(plain for plain, _, _ in rounds),
-        "watched": statistics.median(watched / plain for plain, watched, _ in rounds),
-        "anomaly": statistics.median(anomaly / plain for plain, _, anomaly in rounds),
-    }
+    return steps.costs(*_training(rows, length), rounds=7)
 
 
 def memory_over_steps() -> list[int]:
-    """The highest resident size in each 250 of 1,000 watched steps."""
-    model, optimizer, step = _training(1, 32)
+    """The highest resident size in each quarter of 10,000 watched steps."""
+    model, step = _training(1, 32, layers=2)
     sizes = []
-    with gradwalk.watch(model, optimizer, steps=None) as watch:
-        for _ in range(1000):
+    with gradwalk.watch(model, steps=None) as watch:
+        for _ in range(10_000):
             step()
             sizes.append(measure.resident())
     assert watch.report.ok and not watch.report.warnings
-    return [max(sizes[first : first + 250]) for first in range(0, 1000, 250)]
+    return [max(sizes[first : first + 2500]) for first in range(0, 10_000, 2500)]
+
+
+def beside_traincheck() -> list[str]:
+    """One program under each tool's own command; the best of 3."""
+    program = str(Path(__file__).with_name("programs") / "mlp.py")
+    commands = [[program], ["-m", "gradwalk", "run", "--steps=all", program], [program, "anomaly"]]
+    if importlib.util.find_spec("traincheck"):
+        collect = ["-m", "traincheck.collect_trace", "--pyscript", "mlp.py"]
+        commands.append([*collect, "--models-to-track", "model", "--output-dir", "traces"])
+
+    def seconds(command: list[str]) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy(program, folder)
+            env = os.environ | {"PYTHONPATH": str(CASES.parents[2]), "OMP_NUM_THREADS": "1"}
+            done = subprocess.check_output(
+                [sys.executable, *command], cwd=folder, env=env, text=True, stderr=subprocess.STDOUT
+            )
+        return float(re.findall(r"seconds a step: (\S+)", done)[-1])
+
+    plain, *others = map(min, *([seconds(command) for command in commands] for _ in range(3)))
+    return [f"{plain * 1e3:.2f} ms", *(f"{each / plain:.2f}x" for each in others), "-"][:4]
 
 
 def saved_tensors(name: str) -> dict[str, float]:
@@ -146,15 +134,17 @@ def main() -> None:
     costs = ((label, measure.isolated(step_cost, *size)) for label, size in sizes.items())
     measure.table(
         "A training step of GPT-2, 12 layers of width 128",
-        ["tokens", "plain", "every step watched", "anomaly mode"],
-        (
-            [label, f"{c['plain'] * 1e3:.0f} ms", f"{c['watched']:.2f}x", f"{c['anomaly']:.2f}x"]
-            for label, c in costs
-        ),
+        ["tokens", *steps.COLUMNS],
+        ([label, *steps.cells(each)] for label, each in costs),
+    )
+    measure.table(
+        "A step of a small MLP",
+        ["plain", "gradwalk run --steps all", "anomaly mode", "TrainCheck"],
+        [beside_traincheck()],
     )
     measure.table(
         "Resident memory with every step watched",
-        ["steps 1 to 250", "to 500", "to 750", "to 1,000"],
+        ["steps 1 to 2,500", "to 5,000", "to 7,500", "to 10,000"],
         [[f"{size / 1e6:.0f} MB" for size in measure.isolated(memory_over_steps)]],
     )
     checks = ((label, measure.isolated(saved_tensors, n)) for label, n in walk.GRAPHS.items())

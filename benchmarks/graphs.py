@@ -28,11 +28,11 @@ def llama(layers: int = 126) -> Workload:
     return Workload(lambda: model(ids, labels=ids).loss, list(model.parameters()), model)
 
 
-def small_gpt2() -> nn.Module:
+def small_gpt2(layers: int = 12) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     tokens = {"vocab_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
-    model: nn.Module = GPT2LMHeadModel(GPT2Config(n_layer=12, n_embd=128, n_head=4, **tokens))
+    model: nn.Module = GPT2LMHeadModel(GPT2Config(n_layer=layers, n_embd=128, n_head=4, **tokens))
     return model
 
 

@@ -62,11 +62,13 @@ METHODS: dict[str, Callable[[Tensor, Question], Reply]] = {
 }
 
 
-def floors(out: Tensor) -> dict[str, Callable[[], object]]:
-    """Ways to read every edge of a graph that is known beforehand. The fastest is the floor."""
+def floors(out: Tensor) -> dict[tuple[str, str], Callable[[], object]]:
+    """Ways to read a graph that is known beforehand, by what they show. The fastest counts."""
     floor = native("baselines").Floor(out)
-    return {
-        f"{way} {distance}": functools.partial(getattr(floor, way), distance)
-        for way in ("rolling", "batched")
+    shown_by = {"rolling": "floor", "batched": "floor", "typed": "with types"}
+    ways: dict[tuple[str, str], Callable[[], object]] = {
+        (kind, f"{way} {distance}"): functools.partial(getattr(floor, way), distance)
+        for way, kind in shown_by.items()
         for distance in (16, 64)
     }
+    return ways | {("one path", "chase"): floor.chase}

@@ -53,7 +53,7 @@ def compare(name: str) -> dict[str, Any]:
     nodes = gradwalk.stats(workload.forward()).nodes
     rounds = 21 if nodes < 100_000 else 3
     times: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
-    floors: dict[str, list[float]] = collections.defaultdict(list)
+    floors: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
 
     def ask(method: str, label: str, out: Tensor) -> None:
         run = functools.partial(METHODS[method], out, questions[label])
@@ -73,7 +73,10 @@ def compare(name: str) -> dict[str, Any]:
         ask("Python walk", label, out)
     return {
         "nodes": nodes,
-        "floor": min(map(statistics.median, floors.values())),
+        "floors": {
+            kind: min(statistics.median(own) for way, own in floors.items() if way[0] == kind)
+            for kind, _ in floors
+        },
         "seconds": {q: {m: statistics.median(times[q, m]) for m in METHODS} for q in questions},
     }
 
@@ -129,10 +132,9 @@ def _comparisons(results: dict[str, Any]) -> Iterator[list[str]]:
 
 def _beside_the_floor(results: dict[str, Any]) -> Iterator[list[str]]:
     for graph, result in results.items():
-        nodes, floor = result["nodes"], result["floor"]
-        ours = result["seconds"][ONE_LEAF]["gradwalk"]
-        each = (f"{seconds / nodes * 1e9:.0f}" for seconds in (ours, floor))
-        yield [graph, f"{nodes:,}", *each, f"{ours / floor:.1f}x"]
+        nodes, ours = result["nodes"], result["seconds"][ONE_LEAF]["gradwalk"]
+        bounds = (f"{s / nodes * 1e9:.0f} ({ours / s:.1f}x)" for s in result["floors"].values())
+        yield [graph, f"{nodes:,}", f"{ours / nodes * 1e9:.0f}", *bounds]
 
 
 def main() -> None:
@@ -144,8 +146,8 @@ def main() -> None:
         _comparisons(results),
     )
     measure.table(
-        "The whole graph, in ns a node",
-        ["graph", "nodes", "gradwalk", "floor", "ratio"],
+        "The whole graph, in ns a node (and gradwalk's time over that)",
+        ["graph", "nodes", "gradwalk", "floor", "with types", "one path"],
         _beside_the_floor(results),
     )
     rows = measure.isolated(shortcuts)

@@ -51,13 +51,42 @@ class Floor {
   explicit Floor(py::handle output) {
     std::vector<const Node*> nodes{root_of(output)};
     ska::flat_hash_set<const Node*> seen{nodes[0]};
+    std::vector<std::pair<size_t, size_t>> ways(1);  // by node: its parent, and that one's slot
     for (size_t i = 0; i < nodes.size(); ++i) {
-      order_.push_back(&nodes[i]->next_edges());
-      for (const auto& edge : nodes[i]->next_edges()) {
-        const Node* next = edge.function.get();
-        if (next && seen.insert(next).second) nodes.push_back(next);
+      const auto& edges = nodes[i]->next_edges();
+      order_.push_back(&edges);
+      for (size_t slot = 0; slot < edges.size(); ++slot) {
+        const Node* next = edges[slot].function.get();
+        if (!next || !seen.insert(next).second) continue;
+        nodes.push_back(next);
+        ways.emplace_back(i, slot);
       }
     }
+    for (size_t i = nodes.size() - 1; i; i = ways[i].first) slots_.push_back(ways[i].second);
+    std::reverse(slots_.begin(), slots_.end());
+    nodes_ = std::move(nodes);
+  }
+
+  /// As `rolling`, but it also reads each node's type, as a walk must to tell a checkpoint.
+  size_t typed(size_t ahead) const {
+    size_t sum = 0;
+    const size_t last = nodes_.size() - 1;
+    for (size_t i = 0; i <= last; ++i) {
+      const Node* coming = nodes_[std::min(i + 2 * ahead, last)];
+      __builtin_prefetch(coming);
+      __builtin_prefetch(&coming->next_edges());
+      __builtin_prefetch(nodes_[std::min(i + ahead, last)]->next_edges().data());
+      sum += reinterpret_cast<size_t>(&typeid(*nodes_[i]));
+      for (const auto& edge : nodes_[i]->next_edges()) sum += edge.is_valid();
+    }
+    return sum;
+  }
+
+  /// Follows only the shortest path to the farthest node, and learns each address from the last.
+  size_t chase() const {
+    const Node* node = nodes_[0];
+    for (const size_t slot : slots_) node = node->next_edges()[slot].function.get();
+    return node->num_inputs();
   }
 
   /// Asks for one node and one array of edges at each step, `ahead` steps before they are needed.
@@ -89,6 +118,8 @@ class Floor {
 
  private:
   std::vector<const torch::autograd::edge_list*> order_;
+  std::vector<const Node*> nodes_;
+  std::vector<uint32_t> slots_;
 };
 
 template <class Set>
@@ -106,5 +137,7 @@ PYBIND11_MODULE(baselines, module) {
   py::class_<Floor>(module, "Floor")
       .def(py::init<py::handle>())
       .def("rolling", &Floor::rolling)
-      .def("batched", &Floor::batched);
+      .def("batched", &Floor::batched)
+      .def("typed", &Floor::typed)
+      .def("chase", &Floor::chase);
 }

@@ -102,7 +102,6 @@ class ModuleTree {
     std::array<PyObject*, 2 * kBatch> found;
     for (size_t i = 0; i < 2 * size; ++i)
       found[i] = PyDict_GetItem(attributes[i / 2].ptr(), keys_[i % 2].ptr());
-    for (size_t i = 0; i < 2 * size; ++i) internals::prefetch_line(found[i]);
     std::array<py::object, 2 * kBatch> tables;
     for (size_t i = 0; i < 2 * size; ++i) tables[i] = py::reinterpret_borrow<py::object>(found[i]);
     for (size_t i = 0; i < 2 * size; ++i) {
@@ -167,9 +166,9 @@ class ModuleTree {
     const auto* dict = reinterpret_cast<const PyDictObject*>(table.ptr());
     const auto* entries = dict->ma_values ? reinterpret_cast<const char*>(dict->ma_values)
                                           : reinterpret_cast<const char*>(dict->ma_keys);
-    internals::prefetch_line(entries);
+    internals::load_line(entries);
     internals::prefetch_line(entries + 64);
-    internals::prefetch_line(entries + 128);
+    if (PyDict_GET_SIZE(table.ptr()) > 2) internals::prefetch_line(entries + 128);
   }
 
   static std::string& append_name(std::string& path, py::handle name) {

@@ -44,12 +44,9 @@ THPFunction* context(const Node& node) {
   return reinterpret_cast<THPFunction*>(context_of(static_cast<const autograd::PyNode&>(node), 0));
 }
 
-template <class T>
-void prefetch_object(const T* object) {
-  const auto* bytes = reinterpret_cast<const char*>(object);
-  for (size_t offset = 0; offset < sizeof(T); offset += 64) prefetch_line(bytes + offset);
-  prefetch_line(bytes + sizeof(T) - 1);
-}
+struct TensorFields : c10::TensorImpl {
+  static constexpr auto keys = &TensorFields::key_set_;
+};
 
 }  // namespace
 
@@ -98,22 +95,24 @@ Edge gradient_edge(const at::Tensor& tensor, bool accumulate) {
 
 void prefetch_gradient_edges(c10::ArrayRef<PyObject*> objects) {
   // Each loop follows one pointer further, so that the cache misses of all the objects overlap.
-  for (PyObject* object : objects) prefetch_line(object);
   c10::SmallVector<const c10::TensorImpl*, 64> tensors;
+  for (PyObject* object : objects) load_line(&object->ob_type);
   for (PyObject* object : objects) {
     if (is_tensor(object)) tensors.push_back(THPVariable_Unpack(object).unsafeGetTensorImpl());
   }
-  for (const c10::TensorImpl* tensor : tensors) prefetch_object(tensor);
+  for (const c10::TensorImpl* tensor : tensors) {
+    load_line(tensor);
+    load_line(&(tensor->*TensorFields::keys));
+  }
   c10::SmallVector<const autograd::AutogradMeta*, 64> metas;
   for (const c10::TensorImpl* tensor : tensors) {
     if (const auto* meta = tensor->autograd_meta())
       metas.push_back(static_cast<const autograd::AutogradMeta*>(meta));
   }
   for (const autograd::AutogradMeta* meta : metas) {
-    prefetch_line(meta);
-    prefetch_line(&meta->grad_fn_);
-    prefetch_line(&meta->grad_accumulator_);
-    prefetch_line(&meta->requires_grad_);
+    load_line(meta);
+    load_line(&meta->grad_accumulator_);
+    load_line(&meta->requires_grad_);
   }
   for (const autograd::AutogradMeta* meta : metas) {
     // A weak pointer does not offer its address without first reading the counts behind it. Those

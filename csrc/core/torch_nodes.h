@@ -41,6 +41,12 @@ inline void prefetch_line(const void* address) {
   asm volatile("");
 }
 
+/// As `prefetch_line`, for memory that may be read. A processor drops prefetches that come faster
+/// than it can serve them, but never a load. Loads that nothing waits for still overlap.
+inline void load_line(const void* address) {
+  (void)*static_cast<const volatile char*>(address);
+}
+
 /// Starts loading the parts of a node that a walk reads: its type, and both ends of its edges.
 inline void prefetch(const Node* node) {
   const auto* edges = reinterpret_cast<const char*>(&(node->*NodeFields::edges));

@@ -145,10 +145,12 @@ def _compile(
         "build_directory": private,
         "with_cuda": False,
     }
+    # Under `gradwalk run` the child would be watched too, and wait for this very build.
+    own = {key: value for key, value in os.environ.items() if not key.startswith("GRADWALK_RUN_")}
     try:
         child = subprocess.run(
             [sys.executable, "-c", _CHILD, json.dumps([list(map(str, sys.path)), options])],
-            env={**os.environ, "PATH": path},
+            env={**own, "PATH": path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

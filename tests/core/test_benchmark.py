@@ -90,3 +90,14 @@ def test_the_baseline_walk_is_right():
     assert python_walk([y], inputs) == engine_reaches(y, inputs)
     assert python_walk([x], inputs) == engine_reaches(x, inputs)
     assert python_walk([y], [get_gradient_edge(x), y]) == [True, True]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_row_of_the_gpu_tables(device):
+    from benchmarks import gpu
+
+    with torch.device(device):
+        job = gpu.lstm(2, 2)
+    *_, anomaly, traced, ours, engines = cells = gpu.row(*job, rounds=1)
+    assert len(cells) == 7 and anomaly.endswith("x") and traced.endswith("x")
+    assert ours.endswith(" ms") and engines.endswith(" ms")

@@ -72,6 +72,18 @@ def test_a_terminal_shows_a_clock(source):
     assert b"compiling tiny" in shown and b"0:00:00" in shown and b"0:00:01" in shown
 
 
+@pytest.mark.install
+def test_a_first_query_builds_only_the_walker_and_a_first_run_the_rest(tmp_path):
+    env = {"GRADWALK_CACHE_DIR": str(tmp_path), "GRADWALK_CXXFLAGS": "-O0"}
+    query = "import torch, gradwalk; x = torch.ones(1); gradwalk.reachable(x, x)"
+    run_code(query, env=env, fresh=True)
+    assert [binary.name for binary in tmp_path.glob("*/*.so")] == ["_walker.so"]
+    said = python(
+        "-m", "gradwalk", "run", ROOT / "tests/hosts/programs/plain.py", env=env, fresh=True
+    )
+    assert "compiling the tracer" in said.stderr and "Watched 3 optimizer steps" in said.stderr
+
+
 def test_a_build_killed_halfway_blocks_no_later_one(source, tmp_path):
     compiler = tmp_path / "stuck-g++"
     compiler.write_text(

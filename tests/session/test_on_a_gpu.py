@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 
 import gradwalk
@@ -72,6 +74,69 @@ def test_old_nans_in_memory_that_no_op_reads():
         return torch.baddbmm(torch.empty(1, 5, 5, device="cuda"), q, q.mT, beta=0).sum()
 
     assert is_clean(watched(lambda: train(model, loss)))
+
+
+@pytest.mark.parametrize("steps", [3, None])
+def test_a_weight_gradient_that_is_left_unfilled(steps):
+    """As Transformer Engine's is, when it accumulates into `main_grad`."""
+
+    class Linear(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.x = x
+            return x @ weight.T
+
+        @staticmethod
+        def backward(ctx, gradient):
+            model.weight.main_grad = gradient.T @ ctx.x
+            torch.full_like(model.weight, torch.nan)  # its block is handed out next
+            return None, torch.empty_like(model.weight)
+
+    model = nn.Linear(3, 4, bias=False, device="cuda")
+    model.weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.main_grad))
+    assert is_clean(
+        watched(lambda: train(model, lambda x: Linear.apply(x, model.weight).sum(), 12), steps)
+    )
+    assert model.weight.isfinite().all()
+
+
+def test_the_result_of_a_collective_is_not_read_before_it_is_written():
+    from torch.distributed import _functional_collectives as collectives
+
+    model = mlp(device="cuda")
+
+    def loss(x):
+        torch.full_like(x, torch.nan)
+        torch.cuda._sleep(50_000_000)
+        gathered = collectives.all_gather_tensor(x, 0, dist.group.WORLD)
+        return model(collectives.wait_tensor(gathered)).sum()
+
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert is_clean(watched(lambda: train(model, loss)))
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("length", [512, 509])
+def test_the_stand_ins_keep_what_the_kernels_keep(length):
+    """With a mask, which is padded unless its length is a multiple of 8, and an RMS norm."""
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("the stand-ins follow the kernels of newer cards")
+
+    def job(device):
+        norm = nn.RMSNorm(64, device=device, dtype=torch.bfloat16)
+        x = torch.ones(4, 8, length, 64, device=device, dtype=torch.bfloat16)
+
+        def loss():
+            h, mask = norm(x * 2), x.new_zeros(4, 1, length, length)
+            return F.scaled_dot_product_attention(h, h, h, mask).sum()
+
+        return norm, loss
+
+    norm, loss = job("cuda")
+    foretold = gradwalk.audit(*job("meta"), memory=True).memory.total
+    assert foretold == pytest.approx(gradwalk.memory(loss(), model=norm).total, rel=0.03)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

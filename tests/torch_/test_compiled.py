@@ -348,4 +348,5 @@ def test_an_audit_of_flex_attention_takes_no_more_memory_than_the_kernel():
         run(lambda: attend(model(x), x, x).sum())
         return torch.cuda.max_memory_allocated()
 
+    peak(lambda loss: loss())  # compiling takes memory too
     assert peak(lambda loss: audit(model, loss)) < 2 * peak(lambda loss: loss())
