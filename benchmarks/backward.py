@@ -56,7 +56,7 @@ def memory_over_steps() -> list[int]:
 
 
 def beside_traincheck() -> list[str]:
-    """One program under each tool's own command; the best of 3."""
+    """One program under each tool's own command; the best of 2."""
     program = str(Path(__file__).with_name("programs") / "mlp.py")
     commands = [[program], ["-m", "gradwalk", "run", "--steps=all", program], [program, "anomaly"]]
     if importlib.util.find_spec("traincheck"):
@@ -72,7 +72,7 @@ def beside_traincheck() -> list[str]:
             )
         return float(re.findall(r"seconds a step: (\S+)", done)[-1])
 
-    plain, *others = map(min, *([seconds(command) for command in commands] for _ in range(3)))
+    plain, *others = (min(seconds(command) for _ in range(2)) for command in commands)
     return [f"{plain * 1e3:.2f} ms", *(f"{each / plain:.2f}x" for each in others), "-"][:4]
 
 

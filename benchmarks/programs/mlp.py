@@ -1,5 +1,6 @@
-"""A small MLP under Adam. It prints the mean time of its steps 101 to 400."""
+"""A small MLP under Adam. It prints the mean time of the last three quarters of its steps."""
 
+import statistics
 import sys
 import time
 
@@ -20,4 +21,6 @@ for _ in range(400):
     nn.functional.cross_entropy(model(x), labels).backward()
     optimizer.step()
     times.append(time.perf_counter() - start)
-print("seconds a step:", sum(times[100:]) / 300)
+    if sum(times) > 15:
+        break
+print("seconds a step:", statistics.mean(times[len(times) // 4 :]))
