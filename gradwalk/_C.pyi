@@ -149,7 +149,7 @@ class EdgeProbe:
     def cancellers(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[NodeInfo | None]: ...
 
 def signature_of_graph(graph: GraphQuery, weights_by_id: dict[int, Any], /) -> int: ...
-def signature_of_tensors(tensors: list[Tensor], /) -> int: ...
+def signature_of_tensors(tensors: list[Tensor], with_grads: bool, /) -> int: ...
 def has_all_grads(graph: GraphQuery, /) -> bool:
     """Whether each of its leaves has a .grad."""
 
@@ -215,8 +215,8 @@ class Recorder:
         """Whether the program has turned grad mode on inside a backward pass."""
     def check_spared(self) -> None:
         """Before a backward pass: those of the spared values that are still there."""
-    def set_alarm(self, nodes: int, ring: Callable[[], None], /) -> None:
-        """Calls `ring` once, between two ops, when this thread has made so many more nodes."""
+    def call_after(self, nodes: int, callback: Callable[[], None], /) -> None:
+        """Calls `callback` once, between two ops, when this thread has made so many more nodes."""
     def lines(self, start: int, /) -> list[int]:
         """For each frame of the trace, a number that stands for its line in every trace."""
     def take_fingerprints(self) -> None:
@@ -536,7 +536,7 @@ class ValueOrigin:
     op: int  # made the first value that is not finite
     made: int
     is_exact: bool  # False if what it read could not be checked
-    is_near: bool  # any of several spared ops may have made it, and `op` is where it was seen
+    is_ambiguous: bool  # any of several spared ops may have made it, and `op` is where it was seen
     use: int | None  # the next op on the way
     nan_maker: int | None  # if `op` made an Inf, the op that made a NaN of it
     nan_maker_got: int

@@ -114,13 +114,15 @@ bool is_tame(const Graph& graph, uint32_t vertex) {
   return entry->second;
 }
 
-bool is_worth_sparing(const Graph& graph) {
+bool can_spare(const Graph& graph) {
+  bool is_on_device = false;
   for (uint32_t v = 0; v < graph.size(); ++v) {
-    if (graph[v].type->kind == Kind::Accumulator &&
-        !internals::accumulated_leaf(*graph[v].node).is_cpu())
-      return !graph.has_checkpoint() && !has_float16(graph);
+    if (graph[v].type->kind != Kind::Accumulator) continue;
+    // A spoilt .grad may be a hook's doing, and one that is clean may hide what a hook has mended.
+    if (has_hooks(*graph[v].node)) return false;
+    is_on_device |= !internals::accumulated_leaf(*graph[v].node).is_cpu();
   }
-  return false;
+  return is_on_device && !graph.has_checkpoint() && !has_float16(graph);
 }
 
 void merge(EdgeProbe::Carried& into, const EdgeProbe::Carried& other) {
@@ -133,7 +135,7 @@ void merge(EdgeProbe::Carried& into, const EdgeProbe::Carried& other) {
 }  // namespace
 
 EdgeProbe::EdgeProbe(std::shared_ptr<const Graph> graph, bool may_spare)
-    : graph_(std::move(graph)), is_sparing_(may_spare && is_worth_sparing(*graph_)) {
+    : graph_(std::move(graph)), is_sparing_(may_spare && can_spare(*graph_)) {
   attach(false);
 }
 
@@ -189,7 +191,7 @@ void EdgeProbe::attach(bool every_node) {
 
 void EdgeProbe::finish(bool may_read_grads) {
   log_->is_open = false;
-  if (is_attached_ && is_sparing_ && may_read_grads) check_grads();
+  if (is_attached_ && may_read_grads) check_grads();
   if (!std::exchange(is_attached_, false) || is_another_pass_running()) return;
   for (uint32_t v = 0; v < graph_->size(); ++v) {
     if (hooked_[v] >= Hooked::After) remove_idle<AfterNode>((*graph_)[v].node->post_hooks());
@@ -202,7 +204,7 @@ void EdgeProbe::check_grads() {
   const Graph& graph = *graph_;
   std::vector<KeyedTensor> grads;
   for (uint32_t v = 0; v < graph.size(); ++v) {
-    if (graph[v].type->kind != Kind::Accumulator) continue;
+    if (graph[v].type->kind != Kind::Accumulator || (!is_sparing_ && has_no_hooks(v))) continue;
     const at::Tensor& grad = internals::accumulated_leaf(*graph[v].node).grad();
     // What a compiled region has handed to a leaf is known already.
     const uint32_t key = graph.arc_count() + graph[v].first_port;

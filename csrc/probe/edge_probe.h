@@ -24,8 +24,9 @@ enum class Seen : uint8_t { Nothing, Zeros, Values };
 class EdgeProbe {
  public:
   /// For a pass of the program's. It passes over the nodes that only hand on what they are given.
+  /// In `finish` it reads the .grad of each leaf that has hooks.
   /// If it `may_spare`, and the leaves are on a device, it passes over tame nodes too, and reads
-  /// the leaves' .grad in `finish`. See Note [Sparing a device].
+  /// that of every leaf. See Note [Sparing a device].
   EdgeProbe(std::shared_ptr<const Graph> graph, bool may_spare);
   /// For a pass of gradwalk's own.
   EdgeProbe(std::shared_ptr<const Graph> graph, std::unique_ptr<Cancellation> cancellation);
@@ -64,6 +65,7 @@ class EdgeProbe {
   struct Log;
 
  private:
+  /// From InGrad on a vertex is checked, and from After on by a hook.
   enum class Hooked : uint8_t { No, Spared, InGrad, After, AfterWithInputs, AtReceivers };
 
   void attach(bool every_node);

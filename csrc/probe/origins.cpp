@@ -63,9 +63,9 @@ std::vector<GradientOrigin> origins_of(const EdgeProbe& probe, const std::vector
     if (probe.has_checked(v) && graph.arcs(v).empty() && traffic.into[v].holds == 0) {
       incoming = sources[graph[v].first_port] = {kNone, kNone};  // a spared node has dropped it
     } else if (incoming.first == kNone && is_bad(traffic.into[v])) {
-      const bool is_leaf = graph.arcs(v).empty();
-      incoming = {probe.is_sparing() && (is_leaf || probe.has_no_hooks(v)) ? spared : hook, v};
-      if (is_leaf && probe.is_sparing()) sources[graph[v].first_port] = incoming;
+      const bool is_in_grad = graph.arcs(v).empty() && probe.has_checked(v);
+      incoming = {is_in_grad || (probe.is_sparing() && probe.has_no_hooks(v)) ? spared : hook, v};
+      if (is_in_grad) sources[graph[v].first_port] = incoming;
     }
     is_spoilt[v] = incoming.first == spared && probe.has_checked(v);
     for (const Graph::Arc& arc : graph.arcs(v)) {

@@ -40,12 +40,12 @@ inline size_t signature_of_pass(const EdgeProbe& probe, const GraphQuery& query)
   return signature;
 }
 
-/// Of which tensors these are, whether they require grad, and whether they have one.
-inline size_t signature_of_tensors(const py::list& tensors) {
+/// Of which tensors these are, whether they require grad and, `with_grads`, whether they have one.
+inline size_t signature_of_tensors(const py::list& tensors, bool with_grads) {
   size_t signature = 0;
   for (const py::handle object : tensors) {
     const at::Tensor& tensor = internals::unpack(object);
-    const bool has_grad = tensor.is_leaf() && tensor.grad().defined();
+    const bool has_grad = with_grads && tensor.is_leaf() && tensor.grad().defined();
     signature = c10::get_hash(signature, object.ptr(), tensor.requires_grad(), has_grad);
   }
   return signature;

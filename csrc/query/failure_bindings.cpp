@@ -68,7 +68,7 @@ void bind_finiteness(py::module_& module) {
       .def_readonly("op", &ValueOrigin::op)
       .def_readonly("made", &ValueOrigin::made)
       .def_readonly("is_exact", &ValueOrigin::is_exact)
-      .def_readonly("is_near", &ValueOrigin::is_near)
+      .def_readonly("is_ambiguous", &ValueOrigin::is_ambiguous)
       .def_readonly("use", &ValueOrigin::use)
       .def_readonly("nan_maker", &ValueOrigin::nan_maker)
       .def_readonly("nan_maker_got", &ValueOrigin::nan_maker_got);

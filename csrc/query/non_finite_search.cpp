@@ -23,9 +23,12 @@ NonFiniteSearch::NonFiniteSearch(const Tape& tape, const ValueChecks& by_value)
   }
   may_hold_ = results_;
   for (Id value = 0; value < results_.size(); ++value) {
-    if (results_[value] != kNotChecked) continue;
-    may_hold_[value] = 0;
-    for (const Id source : sources_of(value)) may_hold_[value] |= may_hold_[source];
+    const bool lacks_sign = spared_[value] && results_[value] == kPlusInf;
+    if (results_[value] != kNotChecked && !lacks_sign) continue;
+    NonFinite got = 0;
+    for (const Id source : sources_of(value)) got |= may_hold_[source];
+    if (lacks_sign && got == kMinusInf) results_[value] = got;
+    may_hold_[value] = lacks_sign ? results_[value] : got;
   }
 }
 
@@ -150,11 +153,17 @@ bool NonFiniteSearch::is_product(Id op) const {
   return tape_.ops[op].is_tame && arithmetic_of(tape_.names[tape_.ops[op].name]) != Arithmetic::Sum;
 }
 
-/// An infinity has turned into NaN on the way from a checked value to `origin.op`. Sums carry it
-/// on, so the first product is to blame. Returns that checked value.
+/// An infinity has turned into NaN on the way from a checked value to `origin.op`: in the first
+/// product, or where it met another. Returns that checked value.
 Id NonFiniteSearch::follow_spared_infinity(Id value, ValueOrigin& origin) const {
-  for (; results_[value] == kNotChecked; value = worst_of(sources_of(value))) {
-    if (is_product(tape_.values[value].op)) origin.op = tape_.values[value].op;
+  while (results_[value] == kNotChecked) {
+    const Id op = tape_.values[value].op;
+    const Values sources = sources_of(value);
+    const auto is_bad = [&](Id source) { return may_hold_[source] != 0; };
+    const bool meets = std::count_if(sources.begin(), sources.end(), is_bad) > 1;
+    const bool multiplies = is_product(op) && !is_cast(tape_.names[tape_.ops[op].name]);
+    if (multiplies || (meets && !only_moves(op) && !is_product(origin.op))) origin.op = op;
+    value = worst_of(sources);
   }
   origin.nan_maker = origin.op;
   origin.made = origin.nan_maker_got = results_[value];
@@ -176,8 +185,8 @@ ValueOrigin NonFiniteSearch::among_spared(Id value, ValueOrigin origin) const {
     }
   }
   const bool is_in_weight = !weights.empty() && (products.empty() || origin.made & kNan);
-  origin.is_near = !is_in_weight && products.size() != 1;
-  if (origin.is_near) return origin;
+  origin.is_ambiguous = !is_in_weight && products.size() != 1;
+  if (origin.is_ambiguous) return origin;
   const Id seen_at = std::exchange(origin.op, is_in_weight ? weights[0] : products[0]);
   if (origin.op != seen_at) origin.use = seen_at;
   return origin;

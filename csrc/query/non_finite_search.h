@@ -18,7 +18,7 @@ struct ValueOrigin {
   bool is_exact;
   std::optional<Id> use, nan_maker;
   NonFinite nan_maker_got = 0;
-  bool is_near = false;
+  bool is_ambiguous = false;
 };
 
 /// Note [Which values are checked]

@@ -105,7 +105,7 @@ void bind_recorder(py::module_& module) {
            [](const Recorder& self) { return maybe(self.site_of_first_nan()); })
       .def("has_recomputed", &Recorder::has_recomputed)
       .def("check_spared", &Recorder::check_spared)
-      .def("set_alarm", &Recorder::set_alarm)
+      .def("call_after", &Recorder::call_after)
       .def("lines",
            [](const Recorder& self, size_t start) {
              const auto& frames = self.sites().frames;

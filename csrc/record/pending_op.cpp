@@ -10,7 +10,7 @@ bool has_memory(const TensorImpl* tensor) {
          tensor->unsafe_storage().sym_nbytes().maybe_as_int() > 0;
 }
 
-/// Or is a weight that trains, which outlives the pass. Data may not, and is checked at once.
+/// A weight that trains counts too, since it outlives the pass. Data may not, so it does not.
 bool comes_from_tame_op(const Tape& tape, Id value) {
   for (;;) {
     const Id number = tape.values[value].op;
@@ -22,9 +22,27 @@ bool comes_from_tame_op(const Tape& tape, Id value) {
   }
 }
 
-bool is_number(const c10::IValue& value) {
-  return value.isScalar() ||
-         (value.isTensor() && value.toTensor().unsafeGetTensorImpl()->is_wrapped_number());
+std::optional<double> python_number(const c10::IValue& value) {
+  if (value.isDouble()) return value.toDouble();
+  if (value.isInt()) return value.toInt();
+  if (!value.isTensor() || !value.toTensor().defined()) return std::nullopt;
+  const TensorImpl* tensor = value.toTensor().unsafeGetTensorImpl();
+  if (!tensor->is_wrapped_number() || !tensor->is_cpu() || !has_memory(tensor)) return std::nullopt;
+  if (tensor->dtype() == at::kLong) return *static_cast<const int64_t*>(tensor->data());
+  return first_number(tensor);
+}
+
+/// Only with moderate numbers, which the host can read for nothing.
+bool is_tame(const Operator& what, c10::ArrayRef<const c10::IValue> arguments) {
+  constexpr double kLargest = 1e12;
+  if (what.divides) {
+    const auto divisor = arguments.size() > 1 ? python_number(arguments[1]) : std::nullopt;
+    return divisor && std::abs(*divisor) > 1 / kLargest;
+  }
+  const auto is_moderate = [](const c10::IValue& argument) {
+    return std::abs(python_number(argument).value_or(0)) < kLargest;
+  };
+  return what.is_tame && std::all_of(arguments.begin(), arguments.end(), is_moderate);
 }
 
 }  // namespace
@@ -82,7 +100,7 @@ void PendingOp::start(const Target& target, const Operator& what, const at::Reco
   }
   op_ = target.thread.begin_op(what.kind, what.name, site);
   op_.takes_number = takes_number_;
-  op_.is_tame = what.is_tame || (what.divides && values.size() > 1 && is_number(values[1]));
+  op_.is_tame = is_tame(what, values);
   operator_ = &what;
 }
 

@@ -90,7 +90,7 @@ void Recorder::end_thread() {
 void Recorder::close() {
   if (closed_.exchange(true)) return;
   const py::object on_full = std::exchange(on_full_, py::none());
-  const py::object ring = std::exchange(ring_, py::none());
+  const py::object callback = std::exchange(callback_, py::none());
   // Declared before the lock, since letting go of a tensor may run Python.
   std::vector<c10::intrusive_ptr<TensorImpl>> unread;
   const Lock held = lock();
@@ -131,18 +131,18 @@ void Recorder::count_ops(size_t count) {
     ops_of_first_thread_.store(ops_of_first_thread_ + count, std::memory_order_relaxed);
 }
 
-void Recorder::set_alarm(size_t nodes, py::object ring) {
+void Recorder::call_after(size_t nodes, py::object callback) {
   if (closed_) return;
-  ring_ = std::move(ring);
-  alarm_thread_ = this_thread_id();
-  alarm_ = at::sequence_number::peek() + nodes;
+  callback_ = std::move(callback);
+  callers_thread_ = this_thread_id();
+  due_at_ = at::sequence_number::peek() + nodes;
 }
 
 void Recorder::call_back() {
   const bool is_full = truncated_ && has_on_full_.exchange(false);
-  if (!is_full && !is_alarm_due()) return;
-  alarm_ = UINT64_MAX;
-  const py::object callback = is_full ? on_full_ : ring_;
+  if (!is_full && !is_call_due()) return;
+  due_at_ = UINT64_MAX;
+  const py::object callback = is_full ? on_full_ : callback_;
   try {
     if (!callback.is_none()) callback();
   } catch (const py::error_already_set& error) {

@@ -68,18 +68,18 @@ class Recorder {
   bool results_differ(Id op, Id other) const;
   const std::optional<FailedOp>& failed_op() const { return failed_op_; }
 
-  // The life of a trace. `close`, `set_alarm` and `call_back` need the GIL.
+  // The life of a trace. `close`, `call_after` and `call_back` need the GIL.
   void begin_thread();
   void end_thread();
   void close();
   /// Closes without taking the mutex, which after a fork may belong to a thread that is gone.
   void abandon() { closed_ = true; }
   void truncate();
-  /// Calls `ring` once, between two ops, when the calling thread has made so many more nodes.
-  void set_alarm(size_t nodes, py::object ring);
-  /// Whether the trace is full or its alarm is due, and Python has yet to hear of it.
+  /// Calls `callback` once, between two ops, when the calling thread has made so many more nodes.
+  void call_after(size_t nodes, py::object callback);
+  /// Whether the trace is full or that call is due, and Python has yet to hear of it.
   bool wants_to_call_back() const {
-    return !closed_ && ((truncated_ && has_on_full_) || is_alarm_due());
+    return !closed_ && ((truncated_ && has_on_full_) || is_call_due());
   }
   void call_back();
   /// Once set, threads that are handed this trace follow that one. Guarded by the GIL.
@@ -126,9 +126,9 @@ class Recorder {
   explicit Recorder(Options options);
   static void dispose(Recorder* recorder);
 
-  bool is_alarm_due() const {
-    return at::sequence_number::peek() >= alarm_ &&
-           at::RecordFunction::currentThreadId() == alarm_thread_;
+  bool is_call_due() const {
+    return at::sequence_number::peek() >= due_at_ &&
+           at::RecordFunction::currentThreadId() == callers_thread_;
   }
   Id locate(bool with_callers = true);
   Id locate_backward(int task);
@@ -160,12 +160,13 @@ class Recorder {
   std::atomic<bool> takes_fingerprints_ = false, is_sparing_ = false;
   std::atomic<Id> site_of_first_nan_ = kNoId;
   std::atomic<bool> passes_over_nodes_ = false, has_recomputed_ = false;
-  std::atomic<uint64_t> alarm_ = UINT64_MAX, alarm_thread_ = 0;  // the first is a sequence number
+  std::atomic<uint64_t> due_at_ = UINT64_MAX,
+                        callers_thread_ = 0;  // the first is a sequence number
   const std::shared_ptr<ValueChecks> checks_ = std::make_shared<ValueChecks>();
 
   // Guarded by the GIL.
   SiteLocator locator_;
-  py::object on_full_, ring_ = py::none();
+  py::object on_full_, callback_ = py::none();
   ska::flat_hash_map<std::string, FunctionRole> roles_by_name_;
   ska::flat_hash_map<const TensorImpl*, Id> grad_sets_;
 

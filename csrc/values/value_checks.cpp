@@ -17,7 +17,8 @@ namespace {
 constexpr uint8_t kWaiting = 16;  ///< to be read from its device
 constexpr uint8_t kAllZeros = 32;
 constexpr uint8_t kEmpty = 64;  ///< as a rank's share of a tensor may be
-constexpr uint8_t kSpared = 128 | ValueChecks::kUnchecked;
+/// A foreach op takes scratch memory for each tensor, in proportion to the largest.
+constexpr int64_t kLargestTogether = 1 << 24;
 constexpr double kLarge = 1e9;
 /// Each takes two blocks of device memory, so this many are packed into one tensor.
 constexpr size_t kMaxWaiting = 2048;
@@ -178,7 +179,8 @@ void ValueChecks::check_together(c10::ArrayRef<KeyedTensor> tensors) {
     const std::optional<Readable> values = readable(tensor);
     if (!values) continue;
     const at::Tensor& own = values->tensor;
-    if (own.is_cpu() || own.numel() == 0 || !own.is_non_overlapping_and_dense()) {
+    const bool fits = own.numel() > 0 && own.numel() <= kLargestTogether;
+    if (own.is_cpu() || !fits || !own.is_non_overlapping_and_dense()) {
       check(key, own);
       continue;
     }
@@ -211,16 +213,14 @@ void ValueChecks::await(Extremes extremes) {
 
 bool ValueChecks::spare(uint32_t key) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  if (key < results_.size() && results_[key] != kUnchecked) return false;
-  set(key, kSpared);
-  return true;
+  if (key >= spared_.size()) spared_.resize(key + 1);
+  if (spared_[key] || (key < results_.size() && results_[key] != kUnchecked)) return false;
+  return spared_[key] = true;
 }
 
 std::vector<bool> ValueChecks::spared() const {
   const std::lock_guard<std::mutex> lock(mutex_);
-  std::vector<bool> spared;
-  for (const NonFinite each : results_) spared.push_back(each == kSpared);
-  return spared;
+  return spared_;
 }
 
 std::optional<bool> ValueChecks::is_nonzero(uint32_t key) const {
@@ -244,12 +244,12 @@ void ValueChecks::read_now() {
 void ValueChecks::set(uint32_t key, NonFinite result) {
   if (key >= results_.size()) results_.resize(key + 1, kUnchecked);
   results_[key] = result;
-  if (result && result < kUnchecked) found_ |= result;
+  if (result < kUnchecked) found_ |= key < spared_.size() && spared_[key] ? result & kNan : result;
 }
 
 bool ValueChecks::was_checked(uint32_t key) const {
   const std::lock_guard<std::mutex> lock(mutex_);
-  return key < results_.size() && !(results_[key] & kUnchecked);
+  return key < results_.size() && results_[key] != kUnchecked;
 }
 
 void ValueChecks::pack() {

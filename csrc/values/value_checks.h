@@ -35,12 +35,12 @@ class ValueChecks {
   /// Does nothing for a tensor that is not floating point, or that cannot be read harmlessly. It
   /// may run Python, so hold no lock.
   void check(uint32_t key, const at::Tensor& tensor);
-  /// As `check`, with one kernel for each type. That cannot tell -Inf from +Inf.
+  /// As `check`, with one foreach op for each type. That takes -Inf for +Inf.
   void check_together(c10::ArrayRef<KeyedTensor> tensors);
   bool was_checked(uint32_t key) const;
   /// Notes that it is left unchecked on purpose. Returns false if that was known.
   bool spare(uint32_t key);
-  /// By key, and never longer than `results`.
+  /// By key, whether `spare` was called. `found` leaves out the infinities of those.
   std::vector<bool> spared() const;
   /// Nothing where there is no result.
   std::optional<bool> is_nonzero(uint32_t key) const;
@@ -58,6 +58,7 @@ class ValueChecks {
   NonFinite found() const { return found_; }
   /// Whether a device held a value so large that an overflow may be near.
   bool has_large() const { return has_large_; }
+  /// It is the next bit, so `result % kUnchecked` is what a tensor is known to hold.
   static constexpr NonFinite kUnchecked = 8;
 
  private:
@@ -79,6 +80,7 @@ class ValueChecks {
 
   mutable std::mutex mutex_;
   std::vector<NonFinite> results_;
+  std::vector<bool> spared_;
   std::vector<Extremes> waiting_;
   std::vector<Packed> packed_;
   std::vector<std::pair<uint32_t, at::ScalarType>> being_read_;

@@ -76,6 +76,12 @@ def of_origins(
     return _merged(Failure(_of_origin(o, subjects, last_step), o.inputs) for o in origins)
 
 
+def of_dropped_loss(
+    origin: finite.Origin, subjects: Sequence[Subject] = (), last_step: Site | None = None
+) -> Verdict:
+    return non_finite.in_dropped_loss(_of_origin(origin, subjects, last_step))
+
+
 def _of_origin(origin: finite.Origin, subjects: Sequence[Subject], step: Site | None) -> Verdict:
     op = origin.op
     if op and op.kind == C.OpKind.SOURCE and not origin.is_in_derivative:

@@ -159,7 +159,7 @@ class Check:
     def at_each_call(self, call: BackwardCall) -> None:
         """The same, for the engine."""
 
-    def in_long_stretch(self, recorder: C.Recorder) -> None:
+    def in_long_forward(self, recorder: C.Recorder) -> None:
         """Between two ops, when many nodes have been made since the last pass or step."""
 
     def after_error(

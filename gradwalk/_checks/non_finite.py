@@ -76,6 +76,8 @@ class NonFinite(Check):
         evidence = running.evidence
         if running.finite:
             origins = running.finite.origins(running.probe, evidence.inputs)
+            if self.loop.log.seen(Spoilt):  # which may be what .grad still holds
+                origins = [o for o in origins if o.op or not o.is_ambiguous]
             return [o for o in origins if o.is_in_loss or not _was_mended(running, o)]
         if evidence.origins is not None or not evidence.checked_values:
             return evidence.origins or []
@@ -147,8 +149,9 @@ class NonFinite(Check):
             return
         if recorder and (origin := finite.dropped_loss(recorder, has_died)):
             subjects = list(self.loop.roster.everything().values())
-            [failure] = failures.of_origins([origin], subjects, self._site_of_last_step())
-            yield Spoilt(non_finite.in_dropped_loss(failure.verdict).stripped())
+            yield Spoilt(
+                failures.of_dropped_loss(origin, subjects, self._site_of_last_step()).stripped()
+            )
 
     def _site_of_last_step(self) -> Site | None:
         return Site(source.place_at(*self._last_step)) if self._last_step else None

@@ -22,13 +22,13 @@ from gradwalk._log.log import Log
 from gradwalk._log.records import Alarm, Sighting
 from gradwalk._torch import frames
 from gradwalk._torch.patches import BackwardCall
-from gradwalk._weights.weight import Holder
+from gradwalk._weights.weight import Holder, grad_of
 
 
 class _Look(NamedTuple):
     graph: C.HeldGraph
     tensors: int
-    leaves: set[int]  # by id
+    leaves: set[int]  # the ids of those that are Parameters
     growths: int  # in a row
 
 
@@ -55,8 +55,9 @@ class UnusedGraphs(Check):
         super().__init__(loop)
         self._looks: dict[str, _Look] = {}
         self._suspects: dict[str, _Suspect] = {}
+        self._used: set[str] = set()  # the program may stop in the middle of a later episode
 
-    def in_long_stretch(self, recorder: C.Recorder) -> None:
+    def in_long_forward(self, recorder: C.Recorder) -> None:
         stack, before, self._looks = frames.stack(), self._looks, {}
         calls = [n for n, frame in enumerate(stack) if frame.f_code is nn.Module.__call__.__code__]
         stack = stack[calls[-1] + 1 :] if calls else stack
@@ -68,7 +69,7 @@ class UnusedGraphs(Check):
         newest = torch._C._autograd._get_sequence_nr()
         for keeper in keepers.distinct(growing):
             look, last = self._looks[keeper.name], before[keeper.name]
-            if last.growths < 2:
+            if last.growths < 2 and keeper.name not in self._used:
                 path, site = keeper.culprit(look.tensors > last.tensors, stack, recorder)
                 verdict = kept.unused(path, site, look.graph.nodes, look.graph.bytes).stripped()
                 self._suspects[keeper.name] = _Suspect(verdict, look.leaves, newest)
@@ -80,10 +81,11 @@ class UnusedGraphs(Check):
             oldest = C.HeldGraph(tensors).oldest if tensors else 0
         except ValueError:
             oldest = 0
-        self._suspects = {name: s for name, s in self._suspects.items() if s.newest < oldest}
+        self._used.update(name for name, each in self._suspects.items() if oldest <= each.newest)
+        self._suspects = {n: each for n, each in self._suspects.items() if n not in self._used}
 
     def at_each_step(self, holder: Holder, optimizer: Optimizer) -> None:
-        held = optimizers.held_ids(optimizer)
+        held = {id(each) for each in optimizers.held_by(optimizer) if grad_of(each) is not None}
         for name in [name for name, each in self._suspects.items() if each.leaves & held]:
             self.loop.log.see(holder.steps + 1, Unused(self._suspects.pop(name).verdict))
         if not self._suspects:
@@ -107,7 +109,8 @@ class UnusedGraphs(Check):
 
 def _look_at(keeper: keepers.Keeper, last: _Look | None) -> _Look:
     graph = C.HeldGraph(keeper.tensors)
-    leaves, growths = set(map(id, C.GraphQuery([*keeper.tensors]).leaves())), 0
+    found = C.GraphQuery([*keeper.tensors]).leaves()
+    leaves, growths = {id(each) for each in found if isinstance(each, nn.Parameter)}, 0
     if last and (last.graph.oldest, last.leaves) == (graph.oldest, leaves) and not graph.is_spent:
         growths = last.growths + (graph.nodes > last.graph.nodes)
     return _Look(graph, len(keeper.tensors), leaves, growths)

@@ -34,7 +34,7 @@ class Origin:
     inputs: Sequence[int] = ()  # those whose gradient it reaches
     # If it was made in the forward pass; see ValueOrigin in _C.pyi.
     is_exact: bool = True
-    is_near: bool = False
+    is_ambiguous: bool = False
     use: Op | None = None
     nan_maker: Op | None = None
     nan_maker_got: Holds = Holds(0)  # noqa: RUF009
@@ -132,7 +132,7 @@ class FiniteCheck:
                 return _in_values(recording, found)
         # With several ranks, .grad may also hold what another has made.
         is_own = ops and not distributed.world()
-        return Origin(made, ops[0] if is_own else None, is_in_derivative=True, is_near=True)
+        return Origin(made, ops[0] if is_own else None, is_in_derivative=True, is_ambiguous=True)
 
 
 def dropped_loss(recorder: C.Recorder, has_died: bool) -> Origin | None:
@@ -153,7 +153,7 @@ def _in_values(recording: Recording, found: C.ValueOrigin) -> Origin:
         Holds(found.made),
         forward or op,
         is_exact=found.is_exact or forward is not None,
-        is_near=found.is_near,
+        is_ambiguous=found.is_ambiguous,
         use=_with_callers(recording, recording.op_or_none(found.use)),
         nan_maker=recording.op_or_none(found.nan_maker),
         nan_maker_got=Holds(found.nan_maker_got),

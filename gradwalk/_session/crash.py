@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwalk._causes import failures
 from gradwalk._causes.decide import Diagnosis
 from gradwalk._causes.findings import Draft
-from gradwalk._causes.rules import errors, non_finite
+from gradwalk._causes.rules import errors
 from gradwalk._causes.verdict import Verdict, label, site_of
 from gradwalk._checks import judgement
 from gradwalk._checks.check import Loop
@@ -82,8 +82,7 @@ def _dropped_loss(recorder: C.Recorder, loop: Loop) -> Content | None:
     loop.batch.add(recorder.checks())
     loop.read(loop.log.steps + 1)
     if origin := finite.dropped_loss(recorder, has_died=True):
-        [failure] = failures.of_origins([origin], [])
-        return Draft(failures=[non_finite.in_dropped_loss(failure.verdict)]).finish()
+        return Draft(failures=[failures.of_dropped_loss(origin)]).finish()
     return None
 
 

@@ -86,7 +86,8 @@ class Probed:
         checks = self.probe.checks()
         return not (checks.found() or checks.has_large()) and self.finite.is_finite
 
-    def ending(self) -> int:
+    def delivery(self) -> int:
+        """The signature of what it has delivered."""
         return self.probe.signature(self.graph) if self.probe else 0
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwalk._checks.check import Check, Loop, is_later_look
+from gradwalk._core.parameters import named_parameters
 from gradwalk._evidence import optimizers
 from gradwalk._extension.load import C
 from gradwalk._log.records import Grad, Holding, PassRecord, StepRecord
@@ -21,7 +23,8 @@ _MOST_PASSES, _MOST_OPTIMIZERS, _MOST_LINES = 8, 64, 100_000
 class KnownPass:
     record: PassRecord
     past: PastPass
-    ending: int  # the probe's signature
+    delivery: int
+    weights: int  # the signature of all that its owners have, in the graph or not
     owners: set[Model | Holder]
     last_seen: int = 0
     is_confirmed: bool = False  # a second pass has had the same record
@@ -54,7 +57,7 @@ class Routine:
             self.forget()
         probed.signature = C.signature_of_graph(probed.graph, self._loop.roster.weights_by_id)
         known = self._passes.get(probed.signature)
-        if not (known and known.is_confirmed) or any(each.get() is None for each in known.owners):
+        if not (known and known.is_confirmed and known.weights == _weights_of(known.owners)):
             return None
         holders = [owner for owner in known.owners if isinstance(owner, Holder)]
         if self._is_due(holders):
@@ -67,7 +70,7 @@ class Routine:
 
     def repeat_pass(self, probed: Probed, known: KnownPass) -> PastPass | None:
         """Logs it, unless it has turned out to differ."""
-        if not probed.is_calm or probed.ending() != known.ending:
+        if not probed.is_calm or probed.delivery() != known.delivery:
             return None
         self._log.repeat(known.record)
         known.last_seen = self._log.passes
@@ -84,39 +87,41 @@ class Routine:
             return
         probed, bound = observer.probed, observer.running.bound
         assert probed.signature is not None
-        known, ending = self._passes.pop(probed.signature, None), probed.ending()
+        known, delivery = self._passes.pop(probed.signature, None), probed.delivery()
         arrivals = {n: each for n, each in record.arrivals.items() if each.verdict.is_sound}
-        if known and (known.record.arrivals, known.ending) == (arrivals, ending):
+        owners = {owner for weight in bound for owner in (weight.model, weight.holder) if owner}
+        seen = arrivals, delivery, (weights := _weights_of(owners))
+        if known and (known.record.arrivals, known.delivery, known.weights) == seen:
             known.is_confirmed, known.past = True, observer.past
         else:
-            owners = {owner for weight in bound for owner in (weight.model, weight.holder) if owner}
-            known = KnownPass(PassRecord(record.step, arrivals), observer.past, ending, owners)
+            reached = PassRecord(record.step, arrivals)
+            known = KnownPass(reached, observer.past, delivery, weights, owners)
         if len(self._passes) == _MOST_PASSES:
             self._last_unknown = self._log.passes
             del self._passes[next(iter(self._passes))]
         self._passes[probed.signature], known.last_seen = known, self._log.passes
 
-    def way_to_step(self, holder: Holder, optimizer: Optimizer) -> object:
+    def key_of_step(self, holder: Holder, optimizer: Optimizer) -> object:
         """Before the step: all that its outcomes depend on, or None if that is not known."""
         passes = [each for each in self._passes.values() if each.last_seen > holder.stepped_after]
         if not passes or self._last_unknown > holder.stepped_after:
             return None
-        return frozenset(passes), C.signature_of_tensors([*optimizers.held_by(optimizer)])
+        return frozenset(passes), C.signature_of_tensors([*optimizers.held_by(optimizer)], True)
 
-    def expect_step(self, holder: Holder, way: object) -> StepRecord | None:
-        record, ways = self._steps.get(holder, (None, ()))
-        is_routine = way in ways and self._last_judged <= holder.stepped_after
+    def expect_step(self, holder: Holder, key: object) -> StepRecord | None:
+        record, keys = self._steps.get(holder, (None, ()))
+        is_routine = key in keys and self._last_judged <= holder.stepped_after
         return record if is_routine and not self._is_due([holder]) else None
 
-    def add_step(self, holder: Holder, way: object, record: StepRecord, bound: Bound) -> None:
+    def add_step(self, holder: Holder, key: object, record: StepRecord, bound: Bound) -> None:
         """One that has just been judged and logged."""
-        known, ways = self._steps.pop(holder, (None, set()))
+        known, keys = self._steps.pop(holder, (None, set()))
         is_plain = all(weight.holding is Holding.ITSELF for weight in bound) and not any(
             each.grad is Grad.ZEROS for each in record.outcomes.values()
         )
-        if way and is_plain and len(self._steps) < _MOST_OPTIMIZERS:
-            is_same = known and known.outcomes == record.outcomes and len(ways) < _MOST_PASSES
-            self._steps[holder] = record, {way, *ways} if is_same else {way}
+        if key and is_plain and len(self._steps) < _MOST_OPTIMIZERS:
+            is_same = known and known.outcomes == record.outcomes and len(keys) < _MOST_PASSES
+            self._steps[holder] = record, {key, *keys} if is_same else {key}
 
     def _is_due(self, holders: Iterable[Holder]) -> bool:
         """Checks compare what a later look has seen with what the next step brings."""
@@ -135,6 +140,15 @@ class Routine:
             self._lines.clear()
         self._lines.update(found)
         return True
+
+
+def _weights_of(owners: Iterable[Model | Holder]) -> int:
+    def tensors_of(owner: nn.Module | Optimizer | None) -> list[Tensor]:
+        if isinstance(owner, nn.Module):
+            return named_parameters(owner)[1]
+        return [*optimizers.held_by(owner)] if owner else []
+
+    return sum(C.signature_of_tensors(tensors_of(each.get()), False) for each in owners)
 
 
 def _can_recur(observer: PassObserver, record: PassRecord) -> bool:

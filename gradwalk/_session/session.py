@@ -24,8 +24,8 @@ from gradwalk._report.errors import first_line
 from gradwalk._session import crash
 from gradwalk._session.finders import Finder
 from gradwalk._session.guard import Guard
+from gradwalk._session.long_forwards import LongForwards
 from gradwalk._session.schedule import MAX_WAKES, Schedule
-from gradwalk._session.stretches import Stretches
 from gradwalk._session.watching import Watching
 from gradwalk._torch import patches
 from gradwalk._torch.patches import BackwardCall, Ending
@@ -77,7 +77,7 @@ class Session:
         self.loop = Loop(self.log, Roster(self.log), self._recorders)
         self._checks = [check(self.loop) for check in CHECKS]
         self._hooks = contextlib.ExitStack()
-        self._stretches = Stretches(self._guarded(self._in_long_stretch))
+        self._long_forwards = LongForwards(self._guarded(self._in_long_forward))
         self._errors = 0
         self._is_looking = False  # a later look is due
         self._step = 1  # the next of the optimizer that stepped last
@@ -147,7 +147,7 @@ class Session:
             self.loop, self._checks, self._finder, self._schedule, self._shares_trace
         )
         self._watching.begin(is_traced)
-        self._stretches.begin(self.loop.recorder)
+        self._long_forwards.begin(self.loop.recorder)
         self.phase = Phase.WATCHING
 
     def _rest(self) -> None:
@@ -163,7 +163,7 @@ class Session:
         watching, self._watching = self._watching, None
         if watching:
             watching.close()
-        self._stretches.begin(None)
+        self._long_forwards.begin(None)
 
     def _conclude(self, error: BaseException | None, has_died: bool) -> None:
         self.log.catch_up()
@@ -209,7 +209,7 @@ class Session:
         if self.guard.is_nested or (self._watching and pipelining.is_inferring_shapes()):
             return None  # it is a check's own pass, or a dry run
         self._listener.on_pass()
-        self._stretches.begin(None)
+        self._long_forwards.begin(None)
         for check in self.loop.each_step:
             check.at_each_call(call)
         watching, foreseen, observer, endings = self._watching, [], None, []
@@ -228,7 +228,7 @@ class Session:
             if watching and observer:
                 holder = watching.after_pass(observer, error)
                 self._rest_if_done(holder)
-            self._stretches.begin(self.loop.recorder)
+            self._long_forwards.begin(self.loop.recorder)
             if error is not None:
                 self._after_error(error, call, foreseen)
 
@@ -257,12 +257,12 @@ class Session:
             self._tell(lambda check: check.on_empty_grad(tensor))
 
     def _on_eval(self, module: object) -> None:
-        if not self._watching and not patches.in_backward() and self._is_ours():
-            self._stretches.begin_with_own_trace()
+        if not patches.in_backward() and self._is_ours():
+            self._long_forwards.on_eval(self.loop.recorder)
 
-    def _in_long_stretch(self, recorder: C.Recorder) -> None:
+    def _in_long_forward(self, recorder: C.Recorder) -> None:
         for check in () if self.guard.is_nested else self._checks:
-            check.in_long_stretch(recorder)
+            check.in_long_forward(recorder)
 
     def _before_function(self, function: Any, arguments: tuple[Any, ...]) -> None:
         if self._watching and not patches.in_backward() and self._is_ours():
@@ -320,5 +320,5 @@ class Session:
             self._wake_if_new(holder, optimizer, has_new_group=False)
         self._step = holder.steps + 1
         if not patches.in_backward() and self.log.passes:
-            self._stretches.begin(self.loop.recorder)
+            self._long_forwards.begin(self.loop.recorder)
         self._listener.on_step()

@@ -62,10 +62,10 @@ class StepObserver:
     """Make it before the step. Call `finish` afterwards, once the passes before it are logged."""
 
     def __init__(
-        self, loop: Loop, step: Step, has_closure: bool, last: PastPass | None, way: object
+        self, loop: Loop, step: Step, has_closure: bool, last: PastPass | None, key: object
     ) -> None:
         self._loop, self.step, self.has_closure = loop, step, has_closure
-        self.way = way  # see Routine.way_to_step
+        self.key = key  # see Routine.key_of_step
         self._is_read_by_step = optimizers.is_torchs(step.optimizer)
         # A closure fills .grad after this look, and so may another thread's pass.
         may_read = not has_closure and not C.is_another_pass_running()

@@ -1,4 +1,4 @@
-"""One stretch of watched steps: its trace, and the passes and steps that are under way."""
+"""One stretch of watched steps: its trace, and the passes and steps that are under key."""
 
 from __future__ import annotations
 
@@ -242,9 +242,9 @@ class Watching:
             self._add_pass(*self._grad_calls.popleft())
         if not holder.steps and not in_backward():
             self._loop.roster.match_masters(holder, optimizer)
-        way = None if has_closure or in_backward() else self._routine.way_to_step(holder, optimizer)
-        known = self._routine.expect_step(holder, way)
-        self._steps[holder] = known or self._observe_step(holder, optimizer, has_closure, way)
+        key = None if has_closure or in_backward() else self._routine.key_of_step(holder, optimizer)
+        known = self._routine.expect_step(holder, key)
+        self._steps[holder] = known or self._observe_step(holder, optimizer, has_closure, key)
         if not has_closure and self._trace.has_begun:
             self._trace.set_checking(C.Checking.EXCEPT_UPDATES)
             # torch's own optimizers only write their parameters, and the trace is told of that.
@@ -252,7 +252,7 @@ class Watching:
                 self._trace.leave_thread()
 
     def _observe_step(
-        self, holder: Holder, optimizer: Optimizer, has_closure: bool, way: object = None
+        self, holder: Holder, optimizer: Optimizer, has_closure: bool, key: object = None
     ) -> StepObserver:
         self._log.catch_up()
         bound, tensors = self._loop.roster.stepped_by(holder, optimizer)
@@ -262,7 +262,7 @@ class Watching:
             holder.steps = holder.steps or earlier.steps
         step = Step(holder.steps + 1, holder, optimizer, bound, tensors)
         self._log.see(step.number, *(s for check in self._checks for s in check.before_step(step)))
-        return StepObserver(self._loop, step, has_closure, self.last_pass, way)
+        return StepObserver(self._loop, step, has_closure, self.last_pass, key)
 
     def after_step(self, holder: Holder) -> bool:
         """Returns whether it has been logged."""
@@ -310,7 +310,7 @@ class Watching:
         log.add_step(record)
         for weight in step.bound:
             weight.last_holder = holder
-        self._routine.add_step(holder, observer.way, record, step.bound)
+        self._routine.add_step(holder, observer.key, record, step.bound)
         behind = [memory_of(s) for w, s in step.bound.items() if s.held is not step.tensors.get(w)]
         self._end_step(holder, step.optimizer, record, behind)
 

@@ -307,11 +307,11 @@ def _hook_functions() -> Iterator[None]:
         function.apply = original  # type: ignore[method-assign]
 
 
-def _train(original: Any, module: nn.Module, mode: bool = True) -> Any:
-    was_training = vars(module).get("training")
-    result = original(module, mode)
+def _train(original: Any, self: nn.Module, mode: bool = True) -> Any:
+    was_training = vars(self).get("training")
+    result = original(self, mode)
     if was_training and not mode and not torch.compiler.is_dynamo_compiling():
-        after_eval.tell(module)
+        after_eval.tell(self)
     return result
 
 

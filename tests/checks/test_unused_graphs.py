@@ -125,3 +125,32 @@ def test_a_program_that_dies_in_its_first_episode_is_not_warned():
         raise RuntimeError("the simulator is gone")
 
     assert not watched(program, raises="simulator").warnings
+
+
+@pytest.mark.parametrize("steps", [3, None])
+def test_episodes_of_which_the_last_is_cut_short_and_a_critic_that_steps_first(steps):
+    def program():
+        actor, critic = mlp(), mlp()
+        optimizer = sgd(actor, critic)
+        for length in (BATCHES, BATCHES, 20 * BATCHES):
+            scores = []
+            for _ in range(length):
+                scores.append(actor(torch.ones(3)))
+            if length == BATCHES:
+                for loss in (critic(torch.ones(3)), sum(scores) / BATCHES):
+                    optimizer.zero_grad()
+                    loss.backward()
+                    optimizer.step()
+
+    assert is_clean(watched(program, steps))
+
+
+def test_a_leak_after_validations_that_were_healthy():
+    def program():
+        model = mlp()
+        for epoch in range(6):
+            train(nn.Module.train(self=model), lambda x: model(x).sum())
+            model.eval()
+            in_a_sum(model, torch.detach if epoch < 5 else lambda t: t)
+
+    assert the_warning(watched(program), "kept-graph")

@@ -122,6 +122,16 @@ def overflow_in_a_product(h, is_late):
     return F.layer_norm(product + 1, (5,))[:, 0]
 
 
+def nan_as_a_number(h, is_late):
+    total = (h @ h.T).sum()
+    return total + (float("nan") if is_late else 1.0)  # <- cause
+
+
+def mean_by_a_count_of_zero(h, is_late):
+    total = (h * (not is_late)).sum()
+    return total / (0 if is_late else 5)  # <- cause
+
+
 def zero_times_mask(h, is_late):
     logs = h.masked_fill(parts.keep(h), -INF if is_late else -9)  # <- masked
     moved = logs + 1
@@ -137,6 +147,8 @@ def zero_times_mask(h, is_late):
         bad_data_that_is_masked_too_late,
         overflow_in_a_product,
         zero_times_mask,
+        nan_as_a_number,
+        mean_by_a_count_of_zero,
     ],
 )
 def test_a_nan_on_lines_that_are_routine(part, device):
@@ -213,18 +225,26 @@ def sometimes_unused(model, x, is_late):
     return model[2](torch.ones(4) if is_late else model[0](x)).sum()
 
 
+def thawed_under_no_grad(model, x, is_late):
+    model[0].requires_grad_(not is_late or next(model.late_passes) > 14)
+    return cut_by_a_flag(model, x, is_late)
+
+
 def plain(model, x, is_late):
     return model(x).sum()
 
 
 @pytest.mark.parametrize("micro_batches", [1, 3])
 @pytest.mark.parametrize("late", [range(LATE, 99), range(LATE, LATE + 1), range(0, 99, 2)])
-@pytest.mark.parametrize("loss", [cut_by_a_flag, withheld, sometimes_unused, plain])
+@pytest.mark.parametrize(
+    "loss", [cut_by_a_flag, thawed_under_no_grad, withheld, sometimes_unused, plain]
+)
 def test_the_report_is_that_of_judging_every_step(loss, late, micro_batches, monkeypatch):
     def program():
         torch.manual_seed(0)
         model, critic = mlp(), mlp()
         optimizer, other = sgd(model), sgd(critic)
+        model.late_passes = iter(range(999))
         for step in range(1, 46):
             optimizer.zero_grad()
             for _ in range(micro_batches):
@@ -239,9 +259,32 @@ def test_the_report_is_that_of_judging_every_step(loss, late, micro_batches, mon
     repeats, repeat = [], routine.Routine.repeat_pass
     monkeypatch.setattr(routine.Routine, "repeat_pass", lambda *a: repeats.append(1) or repeat(*a))
     quick = watched(program, None)
-    assert len(repeats) > 20
+    assert len(repeats) > 10
     monkeypatch.setattr(routine.Routine, "_is_due", lambda *_: True)
     assert quick.to_json() == watched(program, None).to_json()
+
+
+def test_a_hook_on_a_weight_that_makes_a_nan_at_the_last_step(device):
+    def program():
+        model, factors = mlp(device=device), iter([1] * (LATE - 1) + [0])
+        model[0].weight.register_hook(lambda gradient: gradient / next(factors))
+        train(model, lambda x: model(x).sum(), LATE)
+        assert not model[0].weight.isfinite().all()
+
+    assert "hooks" in the_group(watched(program, None), "non-finite").fix
+
+
+def test_a_mask_of_infinities_that_the_graph_saves_is_routine(device, monkeypatch):
+    model, repeats, repeat = mlp(5, device), [], routine.Routine.repeat_pass
+    monkeypatch.setattr(routine.Routine, "repeat_pass", lambda *a: repeats.append(1) or repeat(*a))
+    mask = torch.full((5, 5), -INF).triu(1).to(device)
+
+    def loss(x):
+        h = model(x)
+        scores = h + mask
+        return (scores.sigmoid() * h).sum() + scores.relu().sum()
+
+    assert is_clean(watched(lambda: train(model, loss, LATE), None)) and len(repeats) > 5
 
 
 def test_a_term_that_goes_idle_late():

@@ -29,7 +29,7 @@ def unused(name: str, site: Site, nodes: int, size: int) -> Verdict:
     held = counted(nodes, "node") + (f" and {in_bytes(size)} of saved tensors" if size else "")
     reason = (
         f"`{name}` keeps the graph of one forward pass after another, and no backward pass uses "
-        f"them. It had grown to {held}."
+        f"them. It was found at {held}, and still growing."
     )
     fix = "Run this loop under `torch.no_grad()`, or put .detach() on what is kept."
     return Verdict(Cause.KEPT_GRAPH, reason, fix, site, variant=name)

@@ -119,13 +119,15 @@ def _plain(name: str) -> str:
 
 def from_origin(origin: Origin) -> Verdict:
     op, maker = origin.op, origin.nan_maker
-    if origin.is_near:
-        return _near(origin, op) if op else in_grad_alone()
+    is_normalised = maker and re.search(_NORMALISES, maker.name)
+    is_masked = is_normalised and origin.nan_maker_got == Holds.MINUS_INF
+    if origin.is_ambiguous and not is_masked:
+        return _ambiguous(origin, op) if op else in_grad_alone()
     if origin.is_in_derivative:
         return _in_derivative(origin)
     if op is None or not origin.is_exact:
         return _unlocated(origin)
-    if maker and origin.nan_maker_got == Holds.MINUS_INF and re.search(_NORMALISES, maker.name):
+    if maker and is_masked:
         return _every_key_masked(maker, op)
     if maker and re.fullmatch(_FILLS, _plain(op.name)) and op.name != "lift_fresh":
         return _mask_in_arithmetic(maker, op)
@@ -259,7 +261,7 @@ def _in_derivative(origin: Origin) -> Verdict:
     return _verdict(reason, fix, site, name)
 
 
-def _near(origin: Origin, op: Op) -> Verdict:
+def _ambiguous(origin: Origin, op: Op) -> Verdict:
     what = "A gradient overflows in backward" if origin.is_in_derivative else "A value overflows"
     reason = (
         f"{what}, in one of the sums and products that lead up to {label(op)}. In a steady loop on "
