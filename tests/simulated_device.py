@@ -110,6 +110,11 @@ def _broadcast(tensors, devices):
     return [list(tensors), *(copies() for _ in devices[1:])]
 
 
+class _Stream(contextlib.nullcontext):
+    def is_capturing(self):
+        return False
+
+
 def _support_data_parallel():
     """torch has these collectives for CUDA only. The rest of nn.DataParallel is the real one."""
     comm.broadcast_coalesced = _broadcast
@@ -118,7 +123,7 @@ def _support_data_parallel():
         tensor.split(sizes, dim) if sizes else tensor.chunk(len(devices), dim)
     )
     comm.gather = lambda tensors, dim, device: torch.cat(tensors, dim)
-    torch.accelerator.current_stream = lambda device=None: contextlib.nullcontext()
+    torch.accelerator.current_stream = lambda device=None: _Stream()
     torch.accelerator.device_index = lambda device: contextlib.nullcontext()
 
 

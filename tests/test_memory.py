@@ -14,6 +14,7 @@ from torch.utils import checkpoint as checkpoints
 import gradwalk
 from benchmarks.memory import ON_AN_H200, counting_by_hooks, predicted
 from gradwalk import Report, memory
+from gradwalk._torch import cuda_kernels
 from tests.support import leaf
 
 TEXT = {
@@ -219,7 +220,8 @@ def test_the_kernel_that_is_assumed_is_named_and_then_gone(dtype, backend, kerne
             return F.scaled_dot_product_attention(q, q, q).sum()
 
     before, report = memory(loss()), gradwalk.audit(norm, loss, memory=True)
-    assert report.ok and f"fused RMS norm, {kernel} attention" in report.memory.notes[0]
+    norms = "fused RMS norm, " * cuda_kernels.HAS_FUSED_RMS_NORM
+    assert report.ok and f"{norms}{kernel} attention" in report.memory.notes[0]
     assert (report.memory.total > 2 * 1024 * 1024 * 4) == (kernel == "math")
     assert memory(loss()) == before and "memory=True" in before.notes[0]
 

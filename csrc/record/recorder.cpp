@@ -171,6 +171,7 @@ Id Recorder::locate(bool with_callers) {
       const Pass& pass = tables_.tape.passes[found->second];
       if (pass.creates_graph || !c10::GradMode::is_enabled()) {
         const Id of_pass = pass.site;
+        if (of_pass == SiteLocator::kCompiling) return of_pass;
         if (!with_callers && (pass.creates_graph || !is_in_custom_backward())) return of_pass;
         // A hook of the program's may cut a gradient on purpose, and its backward may make a NaN.
         held.unlock();

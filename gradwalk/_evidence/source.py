@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import gc
 import linecache
 import re
 from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import NamedTuple
 
 from gradwalk._extension.load import C
@@ -95,11 +97,29 @@ def nodes_at(frame: C.Frame) -> list[ast.AST]:
     positions, index = _positions(frame.code), frame.offset // 2
     _, last, start, end = positions[index] if index < len(positions) else [None] * 4
     if end is None:
-        return [*nodes]
+        called = _methods_called(frame.code)
+        names = [getattr(n.func, "attr", None) if isinstance(n, ast.Call) else None for n in nodes]
+        methods = (name if name in called.values() else None for name in names)
+        own = (
+            n for n, name in zip(nodes, methods, strict=True) if name == called.get(frame.offset)
+        )
+        return [*own] or [*nodes]
     ending = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (last, end)]
     # A method call that spans lines is placed at the method's name.
     exact = [node for node in ending if node.col_offset == start]
     return [*(exact or (node for node in ending if isinstance(node, ast.Call)))]
+
+
+@functools.lru_cache(maxsize=16)
+def _methods_called(code: CodeType) -> dict[int, str]:
+    """By offset, for Python 3.10, which has no columns. A LOAD_METHOD begins each such call."""
+    begun, called = [], {}
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_METHOD":
+            begun.append(instruction.argval)
+        elif instruction.opname == "CALL_METHOD" and begun:
+            called[instruction.offset] = begun.pop()
+    return called
 
 
 @functools.lru_cache(maxsize=16)

@@ -61,9 +61,12 @@ class Probed:
         self.outputs = find_endpoints(call.outputs)
         self.recording = Recording(recorder, self.outputs)
         self.signature: int | None = None  # of the graph, if the pass may become routine
+        self.fills_all = call.fills_grad and not call.inputs
         recorder.check_spared()
         # Compiled autograd cannot trace a hook of ours.
-        self.probe = None if compiles_autograd() else C.EdgeProbe(graph, may_spare)
+        self.probe = (
+            None if compiles_autograd() else C.EdgeProbe(graph, may_spare and self.fills_all)
+        )
 
     def cancel(self) -> None:
         if self.probe:

@@ -14,6 +14,7 @@ from gradwalk._evidence import optimizers
 from gradwalk._extension.load import C
 from gradwalk._log.records import Grad, Holding, PassRecord, StepRecord
 from gradwalk._session.passes import PassObserver, PastPass, Probed
+from gradwalk._session.schedule import DEFAULT_STEPS
 from gradwalk._weights.weight import Bound, Holder, Model
 
 _MOST_PASSES, _MOST_OPTIMIZERS, _MOST_LINES = 8, 64, 100_000
@@ -44,6 +45,8 @@ class Routine:
         self._lines: set[int] = set()
         self._read: tuple[C.Recorder | None, int] = None, 0  # how many of a trace's are in that
         self._last_judged = self._last_unknown = 0  # the numbers of passes
+        # See Note [Sparing a device] in csrc/arithmetic.h.
+        self.spares_forward = self.spares_backward = False
 
     def forget(self) -> None:
         self._passes.clear()
@@ -51,7 +54,7 @@ class Routine:
 
     def expect(self, probed: Probed) -> KnownPass | None:
         """Before the pass runs."""
-        if not self._log.watches_all or self._log.extras.verify or not probed.call.fills_grad:
+        if not self._log.watches_all or self._log.extras.verify or not probed.fills_all:
             return None
         if self._has_new_lines(probed.recording.recorder):
             self.forget()
@@ -63,9 +66,8 @@ class Routine:
         if self._is_due(holders):
             return None
         # Should a recomputation go wrong, its ops are what tells why.
-        probed.recording.recorder.set_passing_over_nodes(
-            not known.past.recording.recorder.has_recomputed()
-        )
+        recomputes = known.past.recording.recorder.has_recomputed()
+        probed.recording.recorder.set_passing_over_nodes(not recomputes)
         return known
 
     def repeat_pass(self, probed: Probed, known: KnownPass) -> PastPass | None:
@@ -100,6 +102,14 @@ class Routine:
             self._last_unknown = self._log.passes
             del self._passes[next(iter(self._passes))]
         self._passes[probed.signature], known.last_seen = known, self._log.passes
+
+    def spare_if_steady(self, probed: Probed, record: PassRecord) -> None:
+        """After a pass that was judged. A spared backward pass is known by what is in .grad."""
+        log = self._log
+        has_begun = log.passes >= DEFAULT_STEPS and (log.steps or not self._loop.roster.holders())
+        self.spares_forward = bool(log.watches_all and has_begun and probed.is_calm)
+        is_plain = not _has_zeros(record) and C.has_all_grads(probed.graph)
+        self.spares_backward = self.spares_forward and is_plain
 
     def key_of_step(self, holder: Holder, optimizer: Optimizer) -> object:
         """Before the step: all that its outcomes depend on, or None if that is not known."""
@@ -151,10 +161,13 @@ def _weights_of(owners: Iterable[Model | Holder]) -> int:
     return sum(C.signature_of_tensors(tensors_of(each.get()), False) for each in owners)
 
 
+def _has_zeros(record: PassRecord) -> bool:
+    return any(arrival.grad is Grad.ZEROS for arrival in record.arrivals.values())
+
+
 def _can_recur(observer: PassObserver, record: PassRecord) -> bool:
     """Not if the graph hides weights, as under FSDP, or if one has yet to get more than zeros."""
     probed, subjects = observer.probed, observer.running.bound.values()
     if probed.signature is None or not probed.is_calm or probed.graph.has_checkpoint():
         return False
-    has_zeros = any(arrival.grad is Grad.ZEROS for arrival in record.arrivals.values())
-    return not has_zeros and all(subject.value is subject.held for subject in subjects)
+    return not _has_zeros(record) and all(subject.value is subject.held for subject in subjects)

@@ -1,4 +1,4 @@
-"""One stretch of watched steps: its trace, and the passes and steps that are under key."""
+"""One stretch of watched steps: its trace, and the passes and steps that are under way."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gradwalk._evidence.case import Evidence
 from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
 from gradwalk._frameworks import pipelining
-from gradwalk._log.records import Arrival, Grad, PassRecord, StepRecord
+from gradwalk._log.records import Arrival, PassRecord, StepRecord
 from gradwalk._session.discovery import Discovery
 from gradwalk._session.finders import Finder
 from gradwalk._session.passes import PassObserver, PastPass, Probed
@@ -60,8 +60,6 @@ class Watching:
         self._routine = Routine(loop, checks)
         self._passes: dict[Probed, _RunningPass] = {}
         self._steps: dict[Holder, StepObserver | StepRecord] = {}  # the latter if it is routine
-        # See Note [Sparing a device] in csrc/arithmetic.h.
-        self._spares_forward = self._spares_backward = False
         self._grad_calls = collections.deque[tuple[PassRecord, PastPass]](maxlen=_MAX_GRAD_CALLS)
         self._round_began = self._log.passes  # the pass after which optimizers last stepped
 
@@ -97,7 +95,7 @@ class Watching:
         if not self._trace.has_begun:
             self._trace.__enter__()
         self._trace.recorder.join()
-        self._trace.recorder.set_sparing(self._spares_forward)
+        self._trace.recorder.set_sparing(self._routine.spares_forward)
         if self._log.extras.verify:
             self._trace.recorder.take_fingerprints()
         return self._trace.recorder
@@ -121,8 +119,7 @@ class Watching:
         recorder = self._follow_this_thread()
         is_whole = was_followed and recorder is self._recorder_of_last_pass
         self._recorder_of_last_pass = recorder
-        may_spare = self._spares_backward and call.fills_grad and not call.inputs
-        probed = Probed(call, graph, recorder, is_whole, may_spare)
+        probed = Probed(call, graph, recorder, is_whole, self._routine.spares_backward)
         observer = None if self._grad_calls else self._routine.expect(probed)
         self._passes[probed] = _RunningPass(observer or self._observe_pass(probed, True), [])
         return probed
@@ -175,7 +172,8 @@ class Watching:
             return None
         self._grad_calls.clear()
         self._add_pass(record, observer.past, None if inner_steps else observer)
-        self._spare_if_steady(probed, record)
+        self._routine.spare_if_steady(probed, record)
+        self._trace.recorder.set_sparing(self._routine.spares_forward)
         for step in (*inner_steps, *self._steps_not_taken(running.bound, arrivals, inner_steps)):
             self._add_step(step)
         return inner_steps[-1].step.holder if inner_steps else None
@@ -193,15 +191,6 @@ class Watching:
     def _add_past(self, past: PastPass) -> None:
         past.number, self._loop.last_pass = self._log.passes, past.recording
         self._misses.passes.append(past)
-
-    def _spare_if_steady(self, probed: Probed, record: PassRecord) -> None:
-        log = self._log
-        has_begun = log.passes >= DEFAULT_STEPS and (log.steps or not self._loop.roster.holders())
-        self._spares_forward = bool(log.watches_all and has_begun and probed.is_calm)
-        has_zeros = any(arrival.grad is Grad.ZEROS for arrival in record.arrivals.values())
-        is_plain = not has_zeros and C.has_all_grads(probed.graph)
-        self._spares_backward = self._spares_forward and is_plain
-        self._trace.recorder.set_sparing(self._spares_forward)
 
     def _misses_with_no_step(
         self, past: PastPass, bound: Bound, reached: dict[Weight, Arrival]
