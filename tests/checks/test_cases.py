@@ -4,11 +4,13 @@ Each is broken as it stands and healthy with --fixed, except those in healthy/. 
 the op that saved the tensor, and `# <- freed` the earlier pass.
 """
 
+import contextlib
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from gradwalk._log.log import Extras
 from tests.checks.helpers import is_clean, line_of, watched
@@ -26,7 +28,23 @@ def clamp_passes_a_gradient_at_its_bound():
     return bool(torch.autograd.grad(x.clamp(-1, 1), x)[0])
 
 
+def backward_takes_a_double_target():
+    x = torch.ones(1, requires_grad=True)
+    with contextlib.suppress(RuntimeError):
+        return bool(torch.autograd.grad(F.huber_loss(x, x.detach().double()), x))
+    return False
+
+
+#: Programs that a newer torch has made healthy.
+IS_HEALTHY = {
+    "acos_of_cosine_clamped_to_one": lambda: not clamp_passes_a_gradient_at_its_bound(),
+    "box_targets_arrive_as_float64": backward_takes_a_double_target,
+}
+
+
 def report_on(path, program, is_fixed=False):
+    if path.stem in IS_HEALTHY and IS_HEALTHY[path.stem]():
+        pytest.skip("the program is healthy on this torch")
     steps = None if "--steps all" in label(path, "options") else 3
     raises = None if is_fixed else label(path, "raises") or ERRORS.get(path.parent.name)
     extras = {key: key.replace("_", "-") in label(path, "options") for key in Extras._fields}
@@ -45,9 +63,6 @@ def check(path, report):
 
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
 def test_case(path, monkeypatch, capsys):
-    if path.stem == "acos_of_cosine_clamped_to_one" and not clamp_passes_a_gradient_at_its_bound():
-        pytest.skip("the program is healthy on this torch")
-
     def program(*flags):
         monkeypatch.setattr("sys.argv", [str(path), *flags])
         return lambda: runpy.run_path(str(path), run_name="__main__")
