@@ -26,4 +26,5 @@ def main() -> None:
         importlib.import_module(f"benchmarks.{suite}").main()
 
 
-main()
+if __name__ == "__main__":
+    main()

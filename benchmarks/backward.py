@@ -1,6 +1,7 @@
 """What watching every step costs beside anomaly mode, and which of the two names the line."""
 
 import contextlib
+import functools
 import importlib.util
 import io
 import os
@@ -12,11 +13,9 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import nn
 
 import gradwalk
 from benchmarks import graphs, measure, steps, walk
@@ -34,19 +33,15 @@ KINDS = {
 }
 
 
-def _training(rows: int, length: int, layers: int = 12) -> tuple[nn.Module, Callable[[], None]]:
+def _gpt2(rows: int, length: int, layers: int = 12) -> steps.Job:
     model, ids = graphs.small_gpt2(layers), torch.randint(1000, (rows, length))
-    return model, steps.of(model, lambda: model(ids, labels=ids).loss)
-
-
-def step_cost(rows: int, length: int) -> dict[str, float]:
-    return steps.costs(*_training(rows, length), rounds=7)
+    return model, lambda: model(ids, labels=ids).loss
 
 
 def memory_over_steps() -> list[int]:
     """The highest resident size in each quarter of 10,000 watched steps."""
-    model, step = _training(1, 32, layers=2)
-    sizes = []
+    model, loss = _gpt2(1, 32, layers=2)
+    step, sizes = steps.of(model, loss), []
     with gradwalk.watch(model, steps=None) as watch:
         for _ in range(10_000):
             step()
@@ -56,7 +51,7 @@ def memory_over_steps() -> list[int]:
 
 
 def beside_traincheck() -> list[str]:
-    """One program under each tool's own command; the best of 2."""
+    """One program under each tool's own command; the best of 3, but for the slow TrainCheck."""
     program = str(Path(__file__).with_name("programs") / "mlp.py")
     commands = [[program], ["-m", "gradwalk", "run", "--steps=all", program], [program, "anomaly"]]
     if importlib.util.find_spec("traincheck"):
@@ -70,9 +65,11 @@ def beside_traincheck() -> list[str]:
             done = subprocess.check_output(
                 [sys.executable, *command], cwd=folder, env=env, text=True, stderr=subprocess.STDOUT
             )
-        return float(re.findall(r"seconds a step: (\S+)", done)[-1])
+        return float(re.findall(r"seconds a step: ([\d.]+)", done)[-1])
 
-    plain, *others = (min(seconds(command) for _ in range(2)) for command in commands)
+    plain, *others = (
+        min(seconds(c) for _ in range(3 if n < 3 else 1)) for n, c in enumerate(commands)
+    )
     return [f"{plain * 1e3:.2f} ms", *(f"{each / plain:.2f}x" for each in others), "-"][:4]
 
 
@@ -131,11 +128,10 @@ def lines_named() -> list[list[object]]:
 
 def main() -> None:
     sizes = {"4 x 64": (4, 64), "1 x 32": (1, 32)}
-    costs = ((label, measure.isolated(step_cost, *size)) for label, size in sizes.items())
     measure.table(
         "A training step of GPT-2, 12 layers of width 128",
         ["tokens", *steps.COLUMNS],
-        ([label, *steps.cells(each)] for label, each in costs),
+        ([label, *steps.cells(functools.partial(_gpt2, *size))] for label, size in sizes.items()),
     )
     measure.table(
         "A step of a small MLP",

@@ -1,7 +1,8 @@
 """Run the tests and the timings on a GPU, and print the tables for docs/limits.md and
-docs/performance.md. It needs pytest, transformers and 40 GB on the card, and no network.
+docs/performance.md. It needs pytest, transformers and 80 GB on the card, and no network.
 """
 
+import functools
 import platform
 import statistics
 import subprocess
@@ -10,13 +11,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import gradwalk
 from benchmarks import measure, steps
+from benchmarks.steps import Job
 
 ROOT = Path(__file__).parent.parent
-Job = tuple[nn.Module, Callable[[], Tensor]]
 
 
 def gpt2(rows: int, length: int) -> Job:
@@ -29,9 +30,9 @@ def gpt2(rows: int, length: int) -> Job:
 def llama(layers: int, length: int) -> Job:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"intermediate_size": 14_336, "num_key_value_heads": 8, "vocab_size": 128_256}
+    sizes = {"intermediate_size": 14_336, "num_key_value_heads": 8}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes)).bfloat16()
-    ids = torch.randint(50_000, (1, length))
+    ids = torch.randint(32_000, (1, length))
     return model, lambda: model(ids, labels=ids, use_cache=False).loss
 
 
@@ -41,32 +42,36 @@ def lstm(width: int, length: int) -> Job:
 
 
 JOBS: dict[str, Callable[[], Job]] = {
-    "GPT-2 124M (8, 1,024)": lambda: gpt2(8, 1024),
-    "GPT-2 124M (1, 64)": lambda: gpt2(1, 64),
-    "8 layers of Llama 8B (1, 2,048)": lambda: llama(8, 2048),
-    "cuDNN LSTM, 3 x 512 (64, 200)": lambda: lstm(512, 200),
+    "GPT-2 124M (8, 1,024)": functools.partial(gpt2, 8, 1024),
+    "GPT-2 124M (1, 64)": functools.partial(gpt2, 1, 64),
+    "4 layers of Llama 8B (1, 2,048)": functools.partial(llama, 4, 2048),
+    "cuDNN LSTM, 3 x 512 (64, 200)": functools.partial(lstm, 512, 200),
 }
 
 
-def row(model: nn.Module, loss: Callable[[], Tensor], rounds: int = 3) -> list[str]:
+def _on(device: str, make: Callable[[], Job]) -> Job:
+    with torch.device(device):
+        return make()
+
+
+def row(make: Callable[[], Job], device: str = "cuda", steady_steps: int = 100) -> list[str]:
     def traced() -> None:
         with gradwalk.trace():
             loss()
 
-    costs = steps.costs(model, steps.of(model, loss), rounds)
-    passes = [(steps.mean_seconds(loss, 1), steps.mean_seconds(traced, 1)) for _ in range(9)]
+    costs = steps.cells(functools.partial(_on, device, make), steady_steps)
+    model, loss = _on(device, make)
+    passes = [(steps.seconds(loss), steps.seconds(traced)) for _ in range(9)]
     ratio = statistics.median(with_trace / plain for plain, with_trace in passes)
     queries = gradwalk.benchmark(loss(), model).seconds
     times = (f"{queries[method] * 1e3:.2f} ms" for method in ("gradwalk", "autograd.grad"))
-    return [*steps.cells(costs), f"{ratio:.2f}x", *times]
+    return [*costs, f"{ratio:.2f}x", *times]
 
 
 def _rows() -> Iterator[list[str]]:
     for label, make in JOBS.items():
-        with torch.device("cuda"):
-            job = make()
-        yield [label, *row(*job)]
-        del job
+        yield [label, *row(make)]
+        torch.cuda.empty_cache()
 
 
 def _output(*command: str) -> str:

@@ -1,15 +1,30 @@
-"""Time a training step: plain, with every step watched, and in anomaly mode."""
+"""Time a training step: plain, with every step watched, and in anomaly mode.
 
+A watch and anomaly mode hold for a whole process, so each way has its own. They take one step each
+in turn, which keeps a shared machine's drift out of the ratios.
+"""
+
+import contextlib
+import multiprocessing
 import statistics
+import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import gradwalk
-from benchmarks import measure
 
-COLUMNS = ("plain", "watched, steady", "watched, first 8 steps", "anomaly mode")
+Job = tuple[nn.Module, Callable[[], Tensor]]
+
+COLUMNS = ("plain", "watched, steady", "watched, steps 1 to 33", "anomaly mode")
+_FIRST_STEPS = 33
+#: Lets the threads of the process before stop spinning.
+_PAUSE = 0.02
+
+_process: dict[str, Any] = {}
 
 
 def of(model: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], None]:
@@ -23,37 +38,54 @@ def of(model: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], None]:
     return step
 
 
-def mean_seconds(run: Callable[[], object], count: int) -> float:
-    def runs() -> None:
-        for _ in range(count):
-            run()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-
-    return measure.timed(runs) / count
+def seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
-def costs(model: nn.Module, step: Callable[[], None], rounds: int) -> dict[str, float]:
-    """Medians. In each round, 20 plain steps lie before a new watch and 20 after it.
-
-    The steady steps are its 26th to 55th. Those include two later looks, each of two steps.
-    """
-    with gradwalk.watch(model, steps=None):
-        mean_seconds(step, 3)
-    results, after = [], mean_seconds(step, 20)
-    for _ in range(rounds):
-        with gradwalk.watch(model, steps=None) as watch:
-            first, _, steady = (mean_seconds(step, count) for count in (8, 17, 30))
-        # A NaN would make every step a thorough one. Norms in bfloat16 may stand still.
-        assert watch.report.complete and "non-finite" not in str(watch.report), watch.report
-        before, after = after, mean_seconds(step, 20)
-        with torch.autograd.set_detect_anomaly(True):
-            anomaly = mean_seconds(step, 2)
-        plain = (before + after) / 2
-        results.append((plain, steady / plain, first / plain, anomaly / plain))
-    return dict(zip(COLUMNS, map(statistics.median, zip(*results, strict=True)), strict=True))
+def _prepare(make: Callable[[], Job], way: str) -> None:
+    torch.manual_seed(0)
+    model, loss = make()
+    _process["step"] = step = of(model, loss)
+    for _ in range(3):
+        step()
+    torch.set_anomaly_enabled(way == "anomaly")
+    if way == "watched":
+        _process["watch"] = gradwalk.watch(model, steps=None).__enter__()
 
 
-def cells(measured: dict[str, float]) -> list[str]:
-    plain, *ratios = measured.values()
-    return [f"{plain * 1e3:.0f} ms", *(f"{ratio:.2f}x" for ratio in ratios)]
+def _step() -> float:
+    time.sleep(_PAUSE)
+    return seconds(_process["step"])
+
+
+def _was_watched_throughout() -> bool:
+    report = _process["watch"].report
+    return bool(report.complete) and all(group.cause != "non-finite" for group in report.groups)
+
+
+def cells(make: Callable[[], Job], steady_steps: int = 100) -> list[str]:
+    """The steady figure is the median ratio, from step 34 on. `make` must be picklable."""
+    context = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        plain, watched, anomaly = (
+            stack.enter_context(ProcessPoolExecutor(1, context, _prepare, (make, way)))
+            for way in ("plain", "watched", "anomaly")
+        )
+
+        def in_turn(other: ProcessPoolExecutor, count: int) -> list[list[float]]:
+            return [[each.submit(_step).result() for each in (plain, other)] for _ in range(count)]
+
+        first, steady = in_turn(watched, _FIRST_STEPS), in_turn(watched, steady_steps)
+        assert watched.submit(_was_watched_throughout).result()
+        checked = in_turn(anomaly, 7)
+    ratios = [
+        statistics.median(b / a for a, b in steady),
+        sum(b for _, b in first) / sum(a for a, _ in first),
+        statistics.median(b / a for a, b in checked),
+    ]
+    usual = statistics.median(a for a, _ in steady)
+    return [f"{usual * 1e3:.0f} ms", *(f"{ratio:.2f}x" for ratio in ratios)]

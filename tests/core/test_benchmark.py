@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -92,12 +94,13 @@ def test_the_baseline_walk_is_right():
     assert python_walk([y], [get_gradient_edge(x), y]) == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_row_of_the_gpu_tables(device):
     from benchmarks import gpu
 
-    with torch.device(device):
-        job = gpu.lstm(2, 2)
-    *_, anomaly, traced, ours, engines = cells = gpu.row(*job, rounds=1)
+    *_, anomaly, traced, ours, engines = cells = gpu.row(
+        functools.partial(gpu.lstm, 2, 2), device, 3
+    )
     assert len(cells) == 7 and anomaly.endswith("x") and traced.endswith("x")
     assert ours.endswith(" ms") and engines.endswith(" ms")
