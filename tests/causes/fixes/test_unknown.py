@@ -215,4 +215,4 @@ def test_a_number_that_is_not_followed(is_fixed):
         y = leaf() * Meter(x.sum() if is_fixed else x.sum().item()).scale
         [finding] = gradwalk.explain(y, x).findings
     assert engine_reaches(y, [x]) == [is_fixed] == [finding.ok]
-    assert is_fixed or "compute with the tensor itself" in finding.fix
+    assert is_fixed or "compute with the tensor itself" in finding.fix.lower()
