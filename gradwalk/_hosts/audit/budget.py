@@ -64,18 +64,18 @@ class Budget:
 
         self._resident = self.weights + self.optimizer + self._buckets + profile.inputs
         self.in_optimizer = self._resident + self.gradients + self.temporaries
-        self._long_forwards = list(self._between_gradients())
-        self.activations = profile.inputs + max(max(s.sizes) - s.made for s in self._long_forwards)
+        self._stretches = list(self._between_gradients())
+        self.activations = profile.inputs + max(max(s.sizes) - s.made for s in self._stretches)
 
     def over_the_passes(self) -> list[int]:
-        return [size + stretch.added for stretch in self._long_forwards for size in stretch.sizes]
+        return [size + stretch.added for stretch in self._stretches for size in stretch.sizes]
 
     def peaks(self) -> list[int]:
         """The most in each part of the step. With the batch, each grows nearly in a line."""
-        return [self.in_optimizer, *(max(s.sizes) + s.added for s in self._long_forwards)]
+        return [self.in_optimizer, *(max(s.sizes) + s.added for s in self._stretches)]
 
     def peaks_without_a_batch(self) -> list[int]:
-        peaks = [self.in_optimizer, *(s.made + s.added for s in self._long_forwards)]
+        peaks = [self.in_optimizer, *(s.made + s.added for s in self._stretches)]
         return [peak - self._profile.inputs for peak in peaks]
 
     def total(self) -> int:
@@ -83,7 +83,7 @@ class Budget:
 
     def total_accumulating(self) -> int:
         """With all the gradients of an earlier pass still there."""
-        passes = (max(s.sizes) + s.added - s.kept + self.gradients for s in self._long_forwards)
+        passes = (max(s.sizes) + s.added - s.kept + self.gradients for s in self._stretches)
         return max(self.in_optimizer, *passes)
 
     def total_under_deepspeed(self) -> int | None:
