@@ -63,8 +63,7 @@ class Cuts:
         after = [label(op) for op in cut.path[1:] if op.kind in (C.OpKind.COMPUTE, C.OpKind.CALL)]
         way = (verdict.op or str(verdict.cause), *after[:2])
         verdict = dataclasses.replace(followed_by(verdict, later), way=way)
-        freed_by = trace.site(trace.query.site_of_freeing_pass(value))
-        return detached.with_provisos(verdict, freed_by)
+        return detached.with_provisos(verdict, trace, value)
 
     def _cut(self, trace: Recording, value: int) -> Cut:
         if value not in self._cuts:

@@ -78,9 +78,8 @@ class Gradient(Check):
                     yield MadePlain(weight.number, use.site.stripped())
 
     def before_step(self, step: Step) -> Iterator[Sighting]:
-        log = self.loop.log
-        is_fed = any(log.weights[weight.number].was_reached for weight in step.bound)
-        if not (is_fed or optimizers.is_torchs(step.optimizer)):
+        reached = (self.loop.log.weights[weight.number].was_reached for weight in step.bound)
+        if not (optimizers.is_torchs(step.optimizer) or any(reached)):
             yield NeedsNoPass(step.holder.number)
 
     def at_rest(self) -> Iterable[Sighting]:

@@ -46,12 +46,16 @@ class Keeper:
         self, is_collecting: bool, stack: list[FrameType], recorder: C.Recorder | None
     ) -> tuple[str, Site]:
         """The name to give it, and the line that makes it grow."""
-        if is_collecting and (site := _where_it_is_added(self, stack)):
-            return self.name, site
-        sizes = [0 if is_collecting else C.HeldGraph([each]).nodes for each in self.tensors]
-        index = -1 if is_collecting else sizes.index(max(sizes))
-        maker = Recording(recorder).maker_of(self.tensors[index]) if recorder else None
-        return self.name if is_collecting else self.paths[index], maker.site if maker else Site()
+
+        def made_at(tensor: Tensor) -> Site:
+            maker = Recording(recorder).maker_of(tensor) if recorder else None
+            return maker.site if maker else Site()
+
+        if is_collecting:
+            return self.name, _where_it_is_added(self, stack) or made_at(self.tensors[-1])
+        sizes = [C.HeldGraph([each]).nodes for each in self.tensors]
+        largest = sizes.index(max(sizes))
+        return self.paths[largest], made_at(self.tensors[largest])
 
 
 def distinct(leaks: Sequence[Keeper]) -> list[Keeper]:

@@ -6,7 +6,7 @@ import dataclasses
 
 from gradwalk._causes.cut import Cut
 from gradwalk._causes.verdict import Verdict, at, label
-from gradwalk._evidence.trace import Op, Site
+from gradwalk._evidence.trace import Op, Recording
 from gradwalk._extension.load import C
 from gradwalk._report.finding import Cause
 
@@ -69,11 +69,11 @@ def detached(cut: Cut) -> Verdict:
     return through(label(op), f"Remove .{label(op)}.", op.name, True)
 
 
-def with_provisos(verdict: Verdict, freed_by: Site) -> Verdict:
+def with_provisos(verdict: Verdict, trace: Recording, value: int) -> Verdict:
     """What else it takes for the removal of a detach() to work, and to do no harm."""
     if not verdict.fix or verdict.variant not in ("detach", "detach_", "data"):
         return verdict
-    fix = verdict.fix
+    fix, freed_by = verdict.fix, trace.site(trace.query.site_of_freeing_pass(value))
     if freed_by.place:
         fix += f" Pass retain_graph=True{at(freed_by)}, which frees the graph behind it."
     if verdict.site.callers:
