@@ -232,6 +232,13 @@ void CallbackMute::end() {
   list_->callbacks_.push_back(muted_);
 }
 
+at::CallbackHandle handle_of_callback(at::RecordFunctionCallback::StartCallback start) {
+  for (const auto& entry : at::get_record_function_tls_().sorted_tls_callbacks_) {
+    if (entry.callback_.start() == start) return entry.handle_;
+  }
+  return at::INVALID_CALLBACK_HANDLE;
+}
+
 bool announces_operators() {
   return at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
 }

@@ -118,6 +118,8 @@ class CallbackMute {
 
 /// Whether torch would announce an operator that the calling thread ran now, to any callback.
 bool announces_operators();
+/// That of the calling thread's callback which begins with `start`, or the invalid one, which is 0.
+at::CallbackHandle handle_of_callback(at::RecordFunctionCallback::StartCallback start);
 
 // The compiler.
 

@@ -133,8 +133,11 @@ class GradientOrigin:
 class EdgeProbe:
     """See csrc/probe/edge_probe.h. Read its `checks` before asking what it has seen."""
 
-    def __init__(self, graph: GraphQuery, may_spare_or_suspects: bool | list[int], /) -> None:
-        """Suspects are for a pass of gradwalk's own; see csrc/probe/cancellation.h."""
+    def __init__(self, graph: GraphQuery, may_spare: bool, /) -> None: ...
+    @staticmethod
+    def for_own_pass(graph: GraphQuery, suspects: list[int], /) -> EdgeProbe:
+        """For suspects, see csrc/probe/cancellation.h."""
+    def has_inner_hooks(self) -> bool: ...
     def finish(self, may_read_grads: bool = False) -> None: ...
     def is_sparing(self) -> bool: ...
     def signature(self, graph: GraphQuery, /) -> int:
@@ -208,7 +211,7 @@ class Recorder:
     def set_sparing(self, is_sparing: bool, /) -> None:
         """See Note [Sparing a device] in csrc/arithmetic.h."""
     def set_passing_over_nodes(self, passes_over: bool, /) -> None:
-        """For a routine pass: record that torch's own nodes run, and not the ops inside them."""
+        """See Note [A routine pass announces only its nodes] in csrc/record/routine_pass.h."""
     def site_of_first_nan(self) -> int | None:
         """With its callers, that of the first op that was seen to read one."""
     def has_recomputed(self) -> bool:

@@ -15,4 +15,9 @@ inline bool starts_with(std::string_view text, std::string_view prefix) {
   return text.substr(0, prefix.size()) == prefix;
 }
 
+/// "MulBackward0" is "Mul": the overloads of an op mostly behave alike.
+inline std::string_view op_of(std::string_view node_name) {
+  return node_name.substr(0, node_name.rfind("Backward"));
+}
+
 }  // namespace gradwalk

@@ -9,11 +9,6 @@
 namespace gradwalk {
 namespace {
 
-/// "MulBackward0" is "Mul": the overloads of an op mostly behave alike.
-std::string_view op_of(std::string_view name) {
-  return name.substr(0, name.rfind("Backward"));
-}
-
 Kind kind_of(std::string_view name) {
   const auto op = op_of(name);
   if (name == "AccumulateGrad") return Kind::Accumulator;

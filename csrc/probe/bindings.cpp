@@ -68,11 +68,14 @@ void bind_probes(py::module_& module) {
       .def(py::init([](const GraphQuery& query, bool may_spare) {
         return new EdgeProbe(query.graph, may_spare);
       }))
-      .def(py::init([](const GraphQuery& query, const std::vector<uint32_t>& suspects) {
-        return new EdgeProbe(query.graph, std::make_unique<Cancellation>(*query.graph, suspects));
-      }))
+      .def_static("for_own_pass",
+                  [](const GraphQuery& query, const std::vector<uint32_t>& suspects) {
+                    return new EdgeProbe(query.graph,
+                                         std::make_unique<Cancellation>(*query.graph, suspects));
+                  })
       .def("finish", &EdgeProbe::finish, py::arg("may_read_grads") = false)
       .def("is_sparing", &EdgeProbe::is_sparing)
+      .def("has_inner_hooks", &EdgeProbe::has_inner_hooks)
       .def("signature", &signature_of_pass)
       .def("checks", &EdgeProbe::checks)
       .def("has_seen_pass", &EdgeProbe::has_seen_pass)

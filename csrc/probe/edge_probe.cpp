@@ -107,7 +107,7 @@ bool is_tame(const Graph& graph, uint32_t vertex) {
   if (type.name == "DivBackward0") return graph.arcs(vertex).back().slot == 0;
   const auto [entry, is_new] = known.emplace(&type, false);
   if (is_new) {
-    const auto op = std::string_view(type.name).substr(0, type.name.rfind("Backward"));
+    const auto op = op_of(type.name);
     entry->second = arithmetic_of(op) != Arithmetic::Wild ||
                     one_of(op, {"ToCopy", "Mean", "Softmax", "LogSoftmax", "NllLoss"});
   }
@@ -159,6 +159,7 @@ void EdgeProbe::attach(bool every_node) {
   for (uint32_t v = 0; v < graph.size(); ++v) {
     Node& node = *graph[v].node;
     if (graph.arcs(v).empty()) continue;
+    has_inner_hooks_ |= has_hooks(node);
     if (graph.role(v) == FunctionRole::Compiled) {
       hooked_[v] = Hooked::AtReceivers;
       receivers_.push_back(v);

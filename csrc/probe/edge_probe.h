@@ -42,6 +42,8 @@ class EdgeProbe {
   /// Whether it has seen its own pass, and no other.
   bool has_seen_pass() const;
   bool is_sparing() const { return is_sparing_; }
+  /// Whether the program has hooks that run before a node other than a leaf's.
+  bool has_inner_hooks() const { return has_inner_hooks_; }
   bool has_checked(uint32_t vertex) const { return hooked_[vertex] >= Hooked::InGrad; }
   /// Whether it has spared this vertex, and so takes it to hand on what it is given.
   bool has_spared(uint32_t vertex) const { return hooked_[vertex] == Hooked::Spared; }
@@ -75,7 +77,7 @@ class EdgeProbe {
   std::shared_ptr<Log> log_;
   std::vector<Hooked> hooked_;  // by vertex; empty if it could not attach
   std::vector<uint32_t> receivers_;
-  bool is_attached_ = false, is_sparing_ = false;
+  bool is_attached_ = false, is_sparing_ = false, has_inner_hooks_ = false;
 };
 
 }  // namespace gradwalk

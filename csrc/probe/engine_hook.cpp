@@ -1,6 +1,7 @@
 #include "engine_hook.h"
 
 #include "../method_hook.h"
+#include "../record/routine_pass.h"
 #include "../torch_internals.h"
 
 namespace gradwalk {
@@ -37,8 +38,11 @@ PyObject* run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
   PyObject* ending =
       PyObject_CallFunctionObjArgs(listener, args, kwargs ? kwargs : Py_None, nullptr);
   Py_DECREF(listener);
-  PyObject* result =
-      ending ? after_pass(ending, call_with_keywords(engine_hook, engine, args, kwargs)) : nullptr;
+  const auto run = [&] {
+    const trace::RoutinePass if_routine;
+    return call_with_keywords(engine_hook, engine, args, kwargs);
+  };
+  PyObject* result = ending ? after_pass(ending, run()) : nullptr;
   Py_XDECREF(ending);
   --running_passes, --own_passes;
   return result;

@@ -93,7 +93,7 @@ void bind_recorder(py::module_& module) {
       .def("join", &join)
       .def("close",
            [](const SharedRecorder& self, std::optional<SharedRecorder> successor) {
-             if (successor) self->successor = *successor;
+             if (successor) self->hand_over_to(*successor);
              close_everywhere(self);
            })
       .def("note_step",

@@ -1,7 +1,6 @@
 #include "op_callback.h"
 
 #include "../core/gil.h"
-#include "../core/node_type.h"
 #include "threads.h"
 
 namespace gradwalk::trace {
@@ -28,15 +27,6 @@ void call_back(InProgress& here, at::CallbackHandle handle) {
     recorder->guarded([&] { recorder->call_back(); });
   }
   here.recorders = traces_for(handle).value_or(Recorders());
-}
-
-/// Whether this announces a node inside which there is nothing to hear.
-bool is_passed_over(const at::RecordFunction& record, const Recorders& recorders) {
-  const auto passes_over = [](const auto& recorder) { return recorder->passes_over_nodes(); };
-  if (!std::all_of(recorders.begin(), recorders.end(), passes_over)) return false;
-  auto* node = const_cast<Node*>(internals::announced_node(record));
-  return node && type_of(*node).kind != Kind::Python && node->tensor_pre_hooks().empty() &&
-         node->pre_hooks().empty() && !c10::GradMode::is_enabled();
 }
 
 std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) {
@@ -66,7 +56,7 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) 
     if (recorder.is_recording()) recorder.guarded([&] { recorder.start(record, here.pending[i]); });
     is_operator |= here.pending[i].is_started();
   }
-  if (!is_operator && !is_passed_over(record, here.recorders)) {
+  if (!is_operator) {
     if (record.seqNr() >= 0) here.functions.emplace_back(&record, here.recorders);
     here.recorders.clear();
     here.op = nullptr;
@@ -105,8 +95,8 @@ at::CallbackHandle add_op_callback() {
                                         .scopes({at::RecordScope::FUNCTION}));
 }
 
-bool is_op_callback(const at::RecordFunctionCallback& callback) {
-  return callback.start() == on_start;
+at::CallbackHandle callback_handle() {
+  return internals::handle_of_callback(on_start);
 }
 
 bool is_inside_op() {

@@ -7,7 +7,8 @@ namespace gradwalk::trace {
 
 /// For the calling thread; see Note [Following threads].
 at::CallbackHandle add_op_callback();
-bool is_op_callback(const at::RecordFunctionCallback& callback);
+/// Its handle on the calling thread, be it the thread's own or the engine's copy.
+at::CallbackHandle callback_handle();
 /// Whether the calling thread is inside an operator. What an operator does is its own business.
 bool is_inside_op();
 

@@ -211,6 +211,16 @@ Id Recorder::locate_backward(int task) {
   return site;
 }
 
+void Recorder::note_node(const Node& node) {
+  Lock held = lock();
+  if (const int task = internals::running_backward(); is_recording() && !passes_.count(task)) {
+    held.unlock();
+    locate_backward(task);
+    held.lock();
+  }
+  if (is_recording()) note_node_run(node);
+}
+
 void Recorder::note_node_run(const Node& node) {
   const auto pass = passes_.find(internals::running_backward());
   if (pass == passes_.end() || node.next_edges().empty()) return;

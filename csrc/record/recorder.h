@@ -56,7 +56,7 @@ class Recorder {
   void set_sparing(bool is_sparing) { is_sparing_ = is_sparing; }
   /// Call before a backward pass, with the GIL.
   void check_spared();
-  /// For a routine pass: note that each of torch's own nodes runs, and not the ops inside it.
+  /// See Note [A routine pass announces only its nodes].
   void set_passing_over_nodes(bool passes_over) { passes_over_nodes_ = passes_over; }
   bool passes_over_nodes() const { return passes_over_nodes_; }
   /// Whether the program has turned grad mode on inside a backward pass, as a checkpoint does.
@@ -82,8 +82,16 @@ class Recorder {
     return !closed_ && ((truncated_ && has_on_full_) || is_call_due());
   }
   void call_back();
-  /// Once set, threads that are handed this trace follow that one. Guarded by the GIL.
-  std::shared_ptr<Recorder> successor;
+  /// From now on, threads that are handed this trace follow that one. These two need the GIL.
+  void hand_over_to(const std::shared_ptr<Recorder>& next) {
+    next->newest_ = newest_;
+    *newest_ = next;
+  }
+  /// The last of the traces that have taken over, one from another; or null.
+  std::shared_ptr<Recorder> successor() const {
+    auto newest = newest_->lock();
+    return newest.get() == this ? nullptr : newest;
+  }
 
   /// Runs `action`. If that fails, the trace is cut short, and the program goes on.
   template <class Action>
@@ -99,6 +107,8 @@ class Recorder {
   void start(const at::RecordFunction& record, PendingOp& pending);
   void finish(const at::RecordFunction& record, PendingOp& pending);
   void leave_function(const at::RecordFunction& record);
+  /// In a routine pass, a node is about to run.
+  void note_node(const Node& node);
 
   // What hooks report. All need the GIL.
   /// `to` has the values of `from`, without their history.
@@ -166,6 +176,8 @@ class Recorder {
 
   // Guarded by the GIL.
   SiteLocator locator_;
+  /// Shared by all those traces. An old one may be kept for long, and must keep no later one.
+  std::shared_ptr<std::weak_ptr<Recorder>> newest_ = std::make_shared<std::weak_ptr<Recorder>>();
   py::object on_full_, callback_ = py::none();
   ska::flat_hash_map<std::string, FunctionRole> roles_by_name_;
   ska::flat_hash_map<const TensorImpl*, Id> grad_sets_;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "op_callback.h"
+#include "routine_pass.h"
 #include "tensor_hooks.h"
 
 namespace gradwalk::trace {
@@ -84,13 +84,6 @@ void update_callback() {
 
 }  // namespace
 
-at::CallbackHandle callback_handle() {
-  for (const auto& entry : at::get_record_function_tls_().sorted_tls_callbacks_) {
-    if (is_op_callback(entry.callback_)) return entry.handle_;
-  }
-  return at::INVALID_CALLBACK_HANDLE;
-}
-
 bool has_callback() {
   return callback_handle() != at::INVALID_CALLBACK_HANDLE;
 }
@@ -98,7 +91,7 @@ bool has_callback() {
 Recorders set_traces_of_thread(Recorders given) {
   Recorders wanted;
   for (auto recorder : given) {
-    while (recorder->successor) recorder = recorder->successor;
+    if (auto successor = recorder->successor()) recorder = std::move(successor);
     if (recorder->is_open() && !contains(wanted, recorder)) wanted.push_back(recorder);
   }
   Subscription& own = subscription;
@@ -129,7 +122,7 @@ void join(const std::shared_ptr<Recorder>& recorder) {
 
 void close_everywhere(const std::shared_ptr<Recorder>& recorder) {
   recorder->close();
-  const std::shared_ptr<Recorder>& successor = recorder->successor;
+  const std::shared_ptr<Recorder> successor = recorder->successor();
   {
     const Guard lock(registry().mutex);
     for (Subscription* thread : registry().subscriptions) {
@@ -181,7 +174,8 @@ Recorders traces_of_thread() {
 
 Recorders listeners() {
   const at::CallbackHandle handle = callback_handle();
-  if (handle == at::INVALID_CALLBACK_HANDLE || is_inside_op()) return {};
+  if (handle == at::INVALID_CALLBACK_HANDLE || is_inside_op() || RoutinePass::is_running())
+    return {};
   return traces_for(handle).value_or(Recorders());
 }
 

@@ -14,6 +14,7 @@
 
 #include <memory>
 
+#include "op_callback.h"
 #include "recorder.h"
 
 namespace gradwalk::trace {
@@ -36,7 +37,7 @@ void abandon_all();
 
 /// Its own traces, whether or not it is paused.
 Recorders traces_of_thread();
-/// The traces that it reports to now: none while it is paused, or inside an op.
+/// The traces that it reports to now: none while it is paused, or inside an op or a routine pass.
 Recorders listeners();
 /// The Python id of the thread that started the backward pass which this one is working on.
 unsigned long thread_that_called_backward();
@@ -55,8 +56,6 @@ struct Pause {
 
 // For the callback.
 
-/// The handle of our callback on the calling thread, be it the thread's own or the engine's copy.
-at::CallbackHandle callback_handle();
 /// The open traces for a thread whose callback has this handle, or nothing if they are paused.
 std::optional<Recorders> traces_for(at::CallbackHandle handle);
 

@@ -25,6 +25,7 @@
 #include "../record/operators.cpp"
 #include "../record/pending_op.cpp"
 #include "../record/recorder.cpp"
+#include "../record/routine_pass.cpp"
 #include "../record/site_locator.cpp"
 #include "../record/tensor_hooks.cpp"
 #include "../record/tensor_tracker.cpp"

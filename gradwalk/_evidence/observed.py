@@ -56,7 +56,7 @@ def _run_pass(
     """A leaf's gradient is let go as soon as it has been looked at."""
     seen: dict[int, Observed] = {}
     distinct = list({id(each): each for each in inputs}.values())
-    probe = C.EdgeProbe(graph, [*suspects])
+    probe = C.EdgeProbe.for_own_pass(graph, [*suspects])
     sink = C.GradientSink(distinct, lambda index, grad: seen.update({index: _looked_at(grad)}))
 
     def by_id() -> dict[int, Observed]:

@@ -65,9 +65,10 @@ class Routine:
         holders = [owner for owner in known.owners if isinstance(owner, Holder)]
         if self._is_due(holders):
             return None
-        # Should a recomputation go wrong, its ops are what tells why.
-        recomputes = known.past.recording.recorder.has_recomputed()
-        probed.recording.recorder.set_passing_over_nodes(not recomputes)
+        # Should a recomputation or a hook go wrong, its ops are what tells why.
+        if probed.probe and not probed.probe.has_inner_hooks():
+            recomputes = known.past.recording.recorder.has_recomputed()
+            probed.recording.recorder.set_passing_over_nodes(not recomputes)
         return known
 
     def repeat_pass(self, probed: Probed, known: KnownPass) -> PastPass | None:

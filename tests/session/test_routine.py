@@ -1,6 +1,7 @@
 """With every step watched, a steady step is cheap, and what goes wrong late still gets its line."""
 
 import collections
+import ctypes
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwalk
-from gradwalk._session import routine
+from gradwalk._session import routine, watching
 from tests import simulated_device
 from tests.checks import test_non_finite as parts
 from tests.checks.helpers import is_clean, line_of, mlp, sgd, the_group, the_warning, train, watched
@@ -90,6 +91,27 @@ def test_a_routine_step_runs_no_python_for_each_parameter(monkeypatch):
     monkeypatch.setattr(routine.C, "call_unseen", lambda function, *given: function(*given))
     small = lines_run(1)
     assert routine.__file__ in small and lines_run(3) == small
+
+
+def heap_in_use():
+    class Account(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Account
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # in mapped blocks, and in the others
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+def test_the_heap_is_flat_between_two_later_looks(monkeypatch):
+    monkeypatch.setattr(watching, "_OPS_BETWEEN_STEPS", 100)
+    (model, step), sizes = transformer_step(1), []
+    with gradwalk.watch(model, steps=None):
+        for _ in range(380):
+            step()
+            sizes.append(heap_in_use())
+    assert max(sizes[360:]) - max(sizes[270:290]) < 100_000
 
 
 def from_step(step, part):
@@ -323,3 +345,81 @@ def test_a_recomputation_that_differs_late():
 
     [group] = watched(lambda: train(model, loss, LATE), None, "different metadata").groups
     assert group.cause == "recomputed-differently" and "<- cause" in line_of(group)
+
+
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, offset):
+        ctx.offset = offset
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (gradient * 0 + ctx.offset).sqrt(), None
+
+
+def nan_in_a_custom_backward(y, is_late):
+    return Root.apply(y, -1 if is_late else 1).sum()
+
+
+def node_that_raises(y, is_late):
+    matrix = torch.tensor([[2, -1j], [1j, 1]]) * y.sum()
+    return (torch.linalg.eigh(matrix).eigenvectors.imag * is_late).sum() + y.sum()
+
+
+def hook_that_raises(y, is_late):
+    y = y.sin()
+    y.register_hook(lambda gradient: gradient.view(7) if is_late else gradient)
+    return y.cos().sum()
+
+
+def written_through_a_view(y, is_late):
+    y = y.clone()
+    y[0].mul_(y[1].detach().clone())
+    return (y.square() * (not is_late)).sqrt().sum()
+
+
+def carried_over(y, is_late, last=[None]):  # noqa: B006
+    earlier, last[0] = last[0], y.exp()
+    return (last[0] + (earlier if is_late else y)).sum()
+
+
+@pytest.mark.parametrize(
+    "part, error",
+    [
+        (nan_in_a_custom_backward, None),
+        (written_through_a_view, None),
+        (node_that_raises, "ill-defined"),
+        (hook_that_raises, "invalid for input"),
+        (carried_over, "second time"),
+    ],
+)
+def test_a_routine_pass_loses_no_line(part, error, monkeypatch):
+    def report():
+        torch.manual_seed(0)
+        model, late = mlp(), from_step(LATE, part)
+        return watched(lambda: train(model, lambda x: late(model(x)), LATE), None, error)
+
+    repeats, repeat = [], routine.Routine.repeat_pass
+    monkeypatch.setattr(routine.Routine, "repeat_pass", lambda *a: repeats.append(1) or repeat(*a))
+    quick = report()
+    assert len(repeats) > 5 and quick.groups[0].line and quick.groups[0].step == LATE
+    monkeypatch.setattr(routine.Routine, "_is_due", lambda *_: True)
+    assert quick.to_json() == report().to_json()
+
+
+def test_others_hear_the_ops_of_a_routine_pass():
+    def heard(step):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            step()
+        with gradwalk.trace() as trace:
+            step()
+        return sum(event.name == "aten::mm" for event in profile.events()), trace.ops
+
+    model, step = transformer_step(1)
+    step()
+    plain = heard(step)
+    with gradwalk.watch(model, steps=None):
+        for _ in range(LATE - 2):
+            step()
+        assert heard(step) == plain and all(plain)
