@@ -29,10 +29,12 @@ from gradwalk._torch.patches import BackwardCall, in_backward
 from gradwalk._trace import RollingTrace
 from gradwalk._weights.weight import Bound, Holder, Weight, memory_of
 
-#: About 100 MB. A trace that is full starts again.
+#: About 200 MB. A trace that is full starts again.
 _MAX_OPS = 2_000_000
 #: With every step watched, it starts again at the first step after this many.
 _OPS_BETWEEN_STEPS = 20_000
+#: With no optimizer, at the first pass. That is done less often, since a graph may outlast a pass.
+_OPS_BETWEEN_PASSES = 100_000
 #: How many calls of autograd.grad are remembered between a backward pass and a step.
 _MAX_GRAD_CALLS = 256
 
@@ -191,6 +193,8 @@ class Watching:
     def _add_past(self, past: PastPass) -> None:
         past.number, self._loop.last_pass = self._log.passes, past.recording
         self._misses.passes.append(past)
+        if not self._loop.roster.holders():
+            self._start_again_after(_OPS_BETWEEN_PASSES)
 
     def _misses_with_no_step(
         self, past: PastPass, bound: Bound, reached: dict[Weight, Arrival]
@@ -312,8 +316,12 @@ class Watching:
         for recorder in self.recorders()[:1]:
             # Else all that had a gradient would seem to feed the next loss through its update.
             recorder.note_step([*optimizers.held_by(optimizer), *behind])
-            is_long = log.watches_all and recorder.ops() > _OPS_BETWEEN_STEPS
-            if is_long and self.is_between_steps and log.steps > DEFAULT_STEPS:
+        if log.steps > DEFAULT_STEPS:
+            self._start_again_after(_OPS_BETWEEN_STEPS)
+
+    def _start_again_after(self, ops: int) -> None:
+        for recorder in self.recorders()[:1]:
+            if self._log.watches_all and recorder.ops() > ops and self.is_between_steps:
                 self._earlier_recorder = recorder
                 self._trace.restart()
                 self._follow_this_thread()

@@ -93,6 +93,14 @@ def test_a_routine_step_runs_no_python_for_each_parameter(monkeypatch):
     assert routine.__file__ in small and lines_run(3) == small
 
 
+def step_by_hand(model, loss):
+    model.zero_grad()
+    loss.backward()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 1e-3 * parameter.grad
+
+
 def heap_in_use():
     class Account(ctypes.Structure):
         _fields_ = (("counts", ctypes.c_size_t * 10),)
@@ -104,14 +112,19 @@ def heap_in_use():
 
 
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
-def test_the_heap_is_flat_between_two_later_looks(monkeypatch):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_heap_is_flat_between_two_later_looks(by_hand, monkeypatch):
     monkeypatch.setattr(watching, "_OPS_BETWEEN_STEPS", 100)
+    monkeypatch.setattr(watching, "_OPS_BETWEEN_PASSES", 100)
     (model, step), sizes = transformer_step(1), []
-    with gradwalk.watch(model, steps=None):
+    step = (
+        (lambda: step_by_hand(model, model(torch.arange(8)).square().mean())) if by_hand else step
+    )
+    with gradwalk.watch(model, steps=None) as watch:
         for _ in range(380):
             step()
             sizes.append(heap_in_use())
-    assert max(sizes[360:]) - max(sizes[270:290]) < 100_000
+    assert max(sizes[360:]) - max(sizes[270:290]) < 100_000 and is_clean(watch.report)
 
 
 def from_step(step, part):
@@ -284,6 +297,17 @@ def test_the_report_is_that_of_judging_every_step(loss, late, micro_batches, mon
     assert len(repeats) > 10
     monkeypatch.setattr(routine.Routine, "_is_due", lambda *_: True)
     assert quick.to_json() == watched(program, None).to_json()
+
+
+@pytest.mark.parametrize("part", [log_of_negative, root_of_zero])
+def test_a_late_nan_with_no_optimizer_as_the_trace_starts_again(part, monkeypatch):
+    monkeypatch.setattr(watching, "_OPS_BETWEEN_PASSES", 1)
+    model, late = mlp(), from_step(LATE, part)
+    with gradwalk.watch(model, steps=None) as watch:
+        for _ in range(LATE):
+            step_by_hand(model, loss := late(model(torch.randn(5, 3))).sum())
+    assert not (loss + model[0].weight).isfinite().all()
+    assert the_group(watch.report, "non-finite").line
 
 
 def test_a_hook_on_a_weight_that_makes_a_nan_at_the_last_step(device):
