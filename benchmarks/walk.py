@@ -3,7 +3,7 @@
 import collections
 import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 import gradwalk
 from benchmarks import graphs, measure, methods
 from benchmarks.methods import METHODS, Question
+from gradwalk._core.parameters import named_parameters
 
 GRAPHS = {"Llama, 126 layers": "llama", "unrolled LSTMCell": "lstm_cell", "chain": "chain"}
 ONE_LEAF = "one unused leaf"
@@ -79,6 +80,29 @@ def compare(name: str) -> dict[str, Any]:
         },
         "seconds": {q: {m: statistics.median(times[q, m]) for m in METHODS} for q in questions},
     }
+
+
+def parts() -> dict[str, float]:
+    """Seconds for the two questions and for their parts, each part with cold caches of its own."""
+    workload, (unused, _graph), frozen = graphs.llama(), stranger(), torch.ones(1)
+    model = workload.model
+    assert model is not None
+
+    def runs(out: Tensor, names: list[str]) -> dict[str, Callable[[], object]]:
+        return {
+            ONE_LEAF: lambda: gradwalk.reachable(out, unused),
+            "a frozen leaf, which needs no walk": lambda: gradwalk.reachable(out, frozen),
+            "every parameter, by name": lambda: gradwalk.reachable(out, model),
+            "its parts: listing the parameters": lambda: named_parameters(model),
+            "finding their nodes, and the walk": lambda: gradwalk.reachable(out, workload.leaves),
+            "making the dict": lambda: dict.fromkeys(names, True),
+        }
+
+    times = collections.defaultdict[str, list[float]](list)
+    for _ in range(21):
+        for label, run in runs(workload.forward(), named_parameters(model)[0]).items():
+            times[label].append(measure.cold(run))
+    return {label: statistics.median(own) for label, own in times.items()}
 
 
 def shortcuts() -> list[tuple[str, str]]:
@@ -149,6 +173,12 @@ def main() -> None:
         "The whole graph, in ns a node (and gradwalk's time over that)",
         ["graph", "nodes", "gradwalk", "floor", "with types", "one path"],
         _beside_the_floor(results),
+    )
+    shares = measure.isolated(parts)
+    measure.table(
+        "Where the time goes on the Llama",
+        ["what", "times one unused leaf"],
+        ([label, f"{each / shares[ONE_LEAF]:.2f}"] for label, each in shares.items()),
     )
     rows = measure.isolated(shortcuts)
     count, query, listing = measure.isolated(crossing)
