@@ -33,8 +33,8 @@ MAY_INCLUDE = {
     "graph": set(),
     "tape": set(),
     "values": set(),
-    "probe": {"graph", "values"},
     "record": {"graph", "tape", "values"},
+    "probe": {"graph", "values", "record"},
     "query": {"graph", "tape", "values", "record"},
 }
 
