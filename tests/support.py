@@ -13,6 +13,8 @@ from tests import fork_server
 
 ROOT = Path(__file__).resolve().parent.parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+#: On older releases, FSDP2 needs a GPU.
+HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 
 
 def leaf(*shape, **options):

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import gradwalk
 from gradwalk import audit
 from gradwalk._causes.rules import no_derivative
-from tests.support import engine_reaches, failures
+from tests.support import HAS_FSDP2, engine_reaches, failures
 
 X = torch.ones(2, 4)
 
@@ -210,7 +210,7 @@ CHECKS = [
     ranks_are_merged,
     dtensor,
     fsdp1_in_each_layout,
-    *([fsdp2] if hasattr(torch.cpu.Stream, "record_event") else []),  # else it needs a GPU
+    *([fsdp2] if HAS_FSDP2 else []),
 ]
 
 if __name__ == "__main__":

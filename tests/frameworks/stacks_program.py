@@ -18,6 +18,7 @@ from gradwalk._log import log
 from gradwalk._report.report import Report
 from gradwalk._session.finders import Everywhere
 from gradwalk._watch import Watch
+from tests.support import HAS_FSDP2
 
 FAULTS = ("healthy", "detach", "unused head", "idle term", "left out")
 STEPS = 5
@@ -297,7 +298,7 @@ def _each_zero(train):
 _SCHEDULES = ("ScheduleGPipe", "Schedule1F1B", "ScheduleInterleavedZeroBubble")
 _PLAIN = (ddp, fsdp1, fsdp2, main_grad, fused_with_scaler, engine_called_directly)
 STACKS = {
-    "torch": {stack.__name__: stack for stack in _PLAIN}
+    "torch": {stack.__name__: stack for stack in _PLAIN if HAS_FSDP2 or stack is not fsdp2}
     | {name: functools.partial(pipeline, name) for name in _SCHEDULES},
     "deepspeed": _each_zero(zero) | _each_zero(trainer_with_lora),
 }

@@ -12,7 +12,7 @@ import pytest
 
 from tests.hosts.support import reported
 from tests.labels import assert_as_labelled, label
-from tests.support import LOOPBACK, python
+from tests.support import HAS_FSDP2, LOOPBACK, python
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +30,8 @@ def test_case(path, tmp_path):
     for library in ("lightning", "numpy", "deepspeed"):
         if f"import {library}" in text and not importlib.util.find_spec(library):
             pytest.skip(f"needs {library}")
+    if "fully_shard" in text and not HAS_FSDP2:
+        pytest.skip("needs FSDP2 on the CPU")
     options = label(path, "options").split()
     plain = python(path, cwd=tmp_path, check=False, env=LOOPBACK | {"OMP_NUM_THREADS": "1"})
     result, report = reported(tmp_path, *options, path)

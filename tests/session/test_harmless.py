@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import gradwalk
-from tests.support import LOOPBACK, python
+from tests.support import HAS_FSDP2, LOOPBACK, python
 
 HEAD = "import os, signal, sys, threading, time, torch, gradwalk\nfrom torch import nn\n"
 
@@ -376,6 +376,7 @@ def work(rank, port):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not HAS_FSDP2, reason="needs FSDP2 on the CPU")
 def test_the_memory_of_an_fsdp2_model_is_counted_without_a_crash(tmp_path):
     work = """
 def work(rank, port):
