@@ -176,7 +176,11 @@ class PassObserver:
                 seen = observed.delivered(now) if facts.opaque and facts.fed else None
                 if seen and seen.gradient == "values" and not self._was_read():
                     seen = None  # a tensor arrived, but it may be all zeros
-                yield weight, earlier.get(weight) or diagnosis.decide(Case(evidence, index, seen))
+                verdict = earlier.get(weight)
+                # The same graph may deliver less than it did.
+                if verdict is None or (verdict.is_sound and seen and seen.gradient != "values"):
+                    verdict = diagnosis.decide(Case(evidence, index, seen))
+                yield weight, verdict
 
     def _is_plain(self, facts: C.GraphFacts, now: C.GraphFacts, index: int) -> bool:
         subject = self.running.evidence.subjects[index]
