@@ -74,12 +74,13 @@ def of_ranks(logs: Mapping[int, Log], ignore: Iterable[str]) -> Content:
 def _scope(log: Log) -> str:
     if log.idle_steps and not log.passes:
         return f"Watched {counted(log.idle_steps, 'optimizer step')} and no backward pass."
+    so_far = " so far" * (log.watches_all and not log.has_ended)
     if log.steps:
-        return f"Watched {counted(log.steps, 'optimizer step')}."
+        return f"Watched {counted(log.steps, 'optimizer step')}{so_far}."
     if not log.passes and log.seen(Answer):
         return "Watched the calls of autograd.grad."
     passes = "pass" if log.passes == 1 else "passes"
-    return f"Watched {log.passes:,} backward {passes} and no optimizer step."
+    return f"Watched {log.passes:,} backward {passes} and no optimizer step{so_far}."
 
 
 def _as_shown(log: Log, draft: Draft) -> Log:

@@ -147,3 +147,20 @@ def test_a_finding_that_later_steps_refute_is_withdrawn(script, tmp_path):
     early, _, late = result.stderr.partition("withdraws")
     assert "so far" in early and "get a gradient and move" in late
     assert report.ok and result.returncode == 0
+
+
+def test_a_cut_that_ends_again_is_withdrawn(script, tmp_path):
+    path = script("""
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(80):
+            optimizer.zero_grad()
+            h = model[0](torch.ones(2))
+            model[1](h.detach() if 10 < step < 40 else h).sum().backward()
+            optimizer.step()
+    """)
+    result, report = reported(tmp_path, "--steps=all", path)
+    early, _, late = result.stderr.partition("withdraws")
+    assert "steps so far" in early and "detached" in early and "get a gradient and move" in late
+    assert report.ok

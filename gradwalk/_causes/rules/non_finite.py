@@ -175,7 +175,7 @@ def _in_data(origin: Origin, op: Op) -> Verdict:
     use = op if op.site.place else origin.use
     reason = (
         f"A tensor that this line is given already holds {_word(origin.made)}. It was made from "
-        "data outside torch, or before the watched ops."
+        "data outside torch, or earlier than the trace reaches back."
     )
     fix = "Clean the data where it is loaded: drop those samples, or use torch.nan_to_num()."
     return _verdict(reason, fix, use.site if use else Site(), "input")
@@ -306,11 +306,14 @@ def in_weights(names: str, step: Site | None, is_half: bool) -> Verdict:
     """`step` is the call of the optimizer that came before, if the gradients for it were finite."""
     if step is None:
         reason = f"These weights hold NaN or Inf before the forward pass: {names}."
-        fix = "Initialise them, as torch.empty() does not, and check the checkpoint that is loaded."
+        fix = (
+            "Initialise them, as torch.empty() does not, and check the checkpoint that is loaded "
+            "and any update by hand."
+        )
         return _verdict(reason, fix, Site(), "weights")
     fix = (
         "Check the learning rate, and what changes .grad before the step, such as a hook or a "
-        "division by its norm."
+        "division by its norm. Check also any other code that writes to the weights."
     )
     if is_half:
         fix = (

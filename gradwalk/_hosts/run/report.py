@@ -72,7 +72,10 @@ def announce(folder: RunFolder, content: Content, stream: output.ErrorStream) ->
         (g.cause, g.file, g.line, len(g.findings)) for g in content.groups + content.warnings
     ]
     had_doubts = folder.has_mark("doubts")
-    doubts = sum(len(g.findings) for g in content.groups if g._detail.so_far)
+    # With every step watched, a gradient that had stopped may come back.
+    doubts = any(
+        g._detail.so_far or folder.options.steps is None for g in content.groups if g.findings
+    )
     is_new = folder.swap_mark("shown", repr(problems or len(content.findings)))
     lacks = [sentence for sentence in content.missing if folder.claim(sentence)]
     if doubts:
