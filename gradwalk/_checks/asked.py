@@ -80,21 +80,18 @@ class Asked(Check):
             # A library asks about all that it is given, and expects some to be unused.
             if by_user or verdict.status == "reachable" or verdict.is_cut:
                 answers.append(Answer(subject.name, verdict.stripped(), is_hidden))
-        if trains or is_hidden:  # a NaN then matters only if it reaches a weight
+        # In training, a NaN matters only if it reaches a weight. NonFinite sees any backward().
+        if trains or is_hidden or call.fills_grad:
             return lambda: answers
         probe = C.EdgeProbe(graph, False)
-        return lambda: (*answers, *self._spoilt(evidence, probe, call.fills_grad))
+        return lambda: (*answers, *self._spoilt(evidence, probe))
 
-    def _spoilt(self, asked: Evidence, probe: C.EdgeProbe, fills_grad: bool) -> Iterator[Sighting]:
+    def _spoilt(self, asked: Evidence, probe: C.EdgeProbe) -> Iterator[Sighting]:
         probe.finish()
         self.loop.batch.add(probe.checks())
         check = FiniteCheck(asked.graph, asked.outputs, asked.recorder, True, self.loop.batch)
         self.loop.read(1)
-        # NonFinite has looked at the loss of a backward().
-        origins = [
-            o for o in check.origins(probe, asked.inputs) if not (o.is_in_loss and fills_grad)
-        ]
-        for failure in failures.of_origins(origins, asked.subjects):
+        for failure in failures.of_origins(check.origins(probe, asked.inputs), asked.subjects):
             yield SpoiltAnswer(failure.verdict.stripped())
 
     def on_empty_grad(self, tensor: Tensor) -> Iterator[Sighting]:

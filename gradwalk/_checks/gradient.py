@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -57,6 +58,14 @@ class MadePlain(Sighting):
 
     weight: int
     site: Site
+
+
+@dataclasses.dataclass(frozen=True)
+class CutOff(Sighting):
+    """No optimizer holds it, and passes have reached it before."""
+
+    weight: int
+    verdict: Verdict
 
 
 class Gradient(Check):
@@ -155,6 +164,9 @@ class _Judge:
         )
         has_held = any(weight.record.optimizer for weight in log.weights.values())
         self._excuses_unheld = has_held and not (log.is_model_given or self._moves_unheld)
+        self._cuts = collections.defaultdict[int, dict[Verdict, Span]](dict)
+        for cut, span in log.seen(CutOff).items():
+            self._cuts[cut.weight][cut.verdict] = span
         self._with_values = {
             weight.record.optimizer
             for weight in log.weights.values()
@@ -183,7 +195,7 @@ class _Judge:
         return dataclasses.replace(verdict, is_untrained=is_untrained)
 
     def _unheld(self, number: int, weight: WeightLog, arrival: Verdict) -> Verdict:
-        log = self._log
+        log, arrival = self._log, self._when_cut_off(weight, self._cuts[number]) or arrival
         if self._movement.has_moved(number):
             return arrival
         if weight.record.role is Role.UNREGISTERED:
@@ -195,6 +207,17 @@ class _Judge:
             return arrival.noting(updates.MAY_BE_ROUNDED)
         last = max((span.last for span in weight.outcomes.values()), default=0)
         return unapplied.not_held(log.shown_step(last + 1))
+
+    def _when_cut_off(self, weight: WeightLog, cuts: Mapping[Verdict, Span]) -> Verdict | None:
+        """As `_when_stopped`, where there are only passes to count."""
+        if not (cuts and weight.record.is_trainable):
+            return None
+        verdict, span = max(cuts.items(), key=lambda cut: cut[1].last_pass)
+        last = weight.last_pass
+        longest_pause = max(0, last - min(each.first_pass for each in cuts.values()))
+        if span.last_pass < last or not _is_for_good(self._log.passes - last, longest_pause):
+            return None
+        return verdict.noting(f"It had a gradient until backward pass {last:,}, and none since.")
 
     def _over_phases(self, number: int, weight: WeightLog) -> Verdict:
         """What it learnt in one phase says nothing of the loss that the next one has."""
@@ -268,9 +291,11 @@ class _Judge:
         # Zeros at the first step are how a weight behind a zero factor begins, as in LoRA.
         if miss is None or (miss.variant is Rule.OPAQUE_NODE and miss.step == 1):
             return REACHED
+        last, end = (max(span.last for span in each.values()) for each in (fed, missed))
+        since = f", and in none since step {last:,}" * (end - last >= _STEPS_TO_BE_GONE)
         return REACHED.noting(
-            f"Reached in only {_times(fed):,} of {_times(fed) + _times(missed):,} steps; in the "
-            f"others: {miss.cause}{at(miss.site)}."
+            f"Reached in only {_times(fed):,} of {_times(fed) + _times(missed):,} steps{since}; in "
+            f"the others: {miss.cause}{at(miss.site)}."
         )
 
     def _when_stopped(self, weight: WeightLog, fed: Outcomes, missed: Outcomes) -> Verdict | None:
@@ -281,11 +306,7 @@ class _Judge:
             has_waited = self._log.passes - left.last_pass >= _STEPS_TO_BE_GONE
             if has_waited and weight.since_step.verdict.is_sound:
                 return unapplied.dropped_by_new_optimizer(end + 1)
-        # A cut that comes and goes is part of a schedule, so this must outlast the earlier gaps.
-        if (
-            end - last
-            < 2 * max(applied, key=lambda span: span.times).longest_pause + _STEPS_TO_BE_GONE
-        ):
+        if not _is_for_good(end - last, max(applied, key=lambda span: span.times).longest_pause):
             return None
         for outcome, span in (*fed.items(), *missed.items()):
             verdict = outcome.arrival.verdict
@@ -298,6 +319,11 @@ class _Judge:
                 cleared = unapplied.cleared_before_step(outcome.cleared_at)
                 return dataclasses.replace(cleared, step=last + 1, so_far=False)
         return None
+
+
+def _is_for_good(pause: int, longest_before: int) -> bool:
+    """A cut that comes and goes is part of a schedule, so this must outlast the earlier gaps."""
+    return pause >= 2 * longest_before + _STEPS_TO_BE_GONE
 
 
 def _most_telling(missed: Outcomes) -> Verdict:

@@ -7,6 +7,8 @@ import enum
 import inspect
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from gradwalk._causes import failures
 from gradwalk._causes.findings import Draft
 from gradwalk._causes.rules import non_finite
@@ -67,7 +69,7 @@ class NonFinite(Check):
         if not found and running.grads and (hidden := running.grads.non_finite()):
             found = [failures.Failure(non_finite.in_grad_alone(), list(hidden))]
         for verdict, inputs in found:
-            spoilt = frozenset(weights[index].number for index in inputs)
+            spoilt = frozenset(weights[index].number for index in inputs if weights)
             yield Spoilt(verdict.stripped(), spoilt, self._harm(running, origins))
         if not found and running.finite:
             yield from self._dropped_loss(evidence.recorder, has_died=False)
@@ -75,10 +77,12 @@ class NonFinite(Check):
     def _origins(self, running: Pass) -> list[Origin]:
         evidence = running.evidence
         if running.finite:
-            origins = running.finite.origins(running.probe, evidence.inputs)
+            # In a program that has neither a model nor an optimizer, any leaf may be a weight.
+            inputs = evidence.inputs if self.loop.log.weights else evidence.graph.leaves()
+            origins = running.finite.origins(running.probe, [*inputs])
             if self.loop.log.seen(Spoilt):  # which may be what .grad still holds
                 origins = [o for o in origins if o.op or not o.is_ambiguous]
-            return [o for o in origins if o.is_in_loss or not _was_mended(running, o)]
+            return [o for o in origins if o.is_in_loss or not self._was_mended(running, o)]
         if evidence.origins is not None or not evidence.checked_values:
             return evidence.origins or []
         check = FiniteCheck(
@@ -86,6 +90,19 @@ class NonFinite(Check):
         )
         self.loop.read(running.step)
         return check.origins(None, [])
+
+    def _was_mended(self, running: Pass, origin: Origin) -> bool:
+        """By a hook on the parameters, such as nan_to_num."""
+        if not running.may_read_grads:
+            return False
+        grads = self._grads_behind(running, origin)
+        checks = checked(grads)
+        return None not in map(checks.is_nonzero, range(len(grads))) and not checks.found()
+
+    def _grads_behind(self, running: Pass, origin: Origin) -> list[Tensor | None]:
+        evidence = running.evidence
+        held = [subject.held for subject in evidence.subjects] or evidence.graph.leaves()
+        return [grad_of(held[index]) for index in origin.inputs]
 
     def _harm(self, running: Pass, origins: list[Origin]) -> Harm:
         if running.finite is None:
@@ -96,8 +113,8 @@ class NonFinite(Check):
         if any(origin.is_in_loss for origin in origins):
             return Harm.SURE
         # Where hooks take the gradients away, as ZeRO's do, only the step shows what is applied.
-        subjects = (running.evidence.subjects[i] for origin in origins for i in origin.inputs)
-        are_taken = running.may_read_grads and all(grad_of(s.held) is None for s in subjects)
+        grads = (grad for origin in origins for grad in self._grads_behind(running, origin))
+        are_taken = running.may_read_grads and all(grad is None for grad in grads)
         return Harm.UNLESS_SKIPPED if are_taken else Harm.UNLESS_CLEANED
 
     def before_step(self, step: Step) -> Iterator[Sighting]:
@@ -161,9 +178,9 @@ class NonFinite(Check):
         spans = log.seen(Spoilt)
         found = _applied(log) + [s for s in spans if _is_left_in_grad(log, s)]
         if found:
-            first = min(spans[each].first for each in found)
-            for each in (each for each in dict.fromkeys(found) if spans[each].first == first):
-                verdict = dataclasses.replace(each.verdict, step=log.shown_step(first))
+            first = min(spans[each].first_pass for each in found)
+            for each in (each for each in dict.fromkeys(found) if spans[each].first_pass == first):
+                verdict = log.dated(each.verdict, spans[each])
                 draft.fail(verdict, log.identities(each.weights) if log.is_predicted else ())
             return
         overflows = [each for each in spans if each.harm is Harm.UNLESS_SKIPPED]
@@ -174,15 +191,6 @@ class NonFinite(Check):
             draft.fail(non_finite.never_applied(verdict, passes))
         else:
             draft.failures += (each.verdict for each in log.seen(InWeights))
-
-
-def _was_mended(running: Pass, origin: Origin) -> bool:
-    """By a hook on the parameters, such as nan_to_num."""
-    if not running.may_read_grads:
-        return False
-    checks = checked(grad_of(running.evidence.subjects[index].held) for index in origin.inputs)
-    is_read = None not in map(checks.is_nonzero, range(len(origin.inputs)))
-    return is_read and not checks.found()
 
 
 def _is_told_to_skip(step: Step) -> bool:

@@ -10,6 +10,7 @@ import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from gradwalk._causes.verdict import Verdict
 from gradwalk._evidence.subjects import Identity
 from gradwalk._log.records import (
     Arrival,
@@ -31,6 +32,7 @@ class Span(NamedTuple):
 
     first: int  # these two are steps
     last: int
+    first_pass: int
     last_pass: int
     times: int = 1
     longest_pause: int = 0  # the most steps in a row without it, between those two
@@ -41,9 +43,10 @@ def _count(spans: dict[Any, Span], key: object, step: int, passes: int, times: i
     first = step - times + 1
     if before := spans.get(key):
         pause = max(before.longest_pause, first - before.last - 1)
-        spans[key] = Span(before.first, max(before.last, step), passes, before.times + times, pause)
+        last, times = max(before.last, step), before.times + times
+        spans[key] = Span(before.first, last, before.first_pass, passes, times, pause)
     else:
-        spans[key] = Span(first, step, passes, times)
+        spans[key] = Span(first, step, passes, passes, times)
 
 
 class _Entry(NamedTuple):
@@ -189,6 +192,12 @@ class Log:
 
     def shown_step(self, step: int) -> int | None:
         return None if self.is_predicted else step
+
+    def dated(self, verdict: Verdict, span: Span) -> Verdict:
+        """With its first step or, in a loop that takes none, its first pass."""
+        if not self.steps and span.first_pass > 1:
+            return verdict.noting(f"First seen in backward pass {span.first_pass:,}.")
+        return dataclasses.replace(verdict, step=self.shown_step(span.first))
 
     def dump(self) -> tuple[bytes, bytes]:
         """What many ranks have in common, and the rest."""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwalk._checks.check import Check, Loop, Pass, Step
-from gradwalk._checks.gradient import LeftBehind
+from gradwalk._checks.check import Check, Loop, Pass, Step, is_later_look
+from gradwalk._checks.gradient import CutOff, LeftBehind
 from gradwalk._core.arguments import find_endpoints, leaf_behind
 from gradwalk._evidence import optimizers
 from gradwalk._evidence.case import Evidence
@@ -168,6 +168,8 @@ class Watching:
         arrivals = observer.finish(self.last_pass if count & (count - 1) else None)
         arrivals |= self._misses_with_no_step(observer.past, running.bound, arrivals)
         sightings = [each for check in self._checks for each in check.after_pass(running)]
+        if log.watches_all and not running.is_tentative:
+            sightings += self._late_cuts(observer.past, running.bound, arrivals)
         record = PassRecord(running.step, {w.number: a for w, a in arrivals.items()}, sightings)
         if running.is_tentative:
             self._grad_calls.append((record, observer.past))
@@ -211,6 +213,22 @@ class Watching:
             and not log.weights[weight.number].was_reached
         }
         return {w: Arrival(v.stripped()) for w, v in past.judge(missed, self._loop).items()}
+
+    def _late_cuts(
+        self, past: PastPass, bound: Bound, reached: dict[Weight, Arrival]
+    ) -> list[CutOff]:
+        """The same for one that passes have reached: at its second miss, and at the later looks."""
+        logs, number = self._log.weights, self._log.passes + 1
+        is_look = not self._log.steps and is_later_look(number)
+        missed = {
+            weight: subject
+            for weight, subject in (self._loop.roster.everything() if is_look else bound).items()
+            if not (weight.holder or weight in reached)
+            and (is_look or logs[weight.number].last_pass == number - 2)
+            and logs[weight.number].was_reached
+        }
+        verdicts = past.judge(missed, self._loop).items()
+        return [CutOff(w.number, verdict.stripped()) for w, verdict in verdicts if verdict.is_cut]
 
     def _steps_not_taken(
         self, bound: Bound, reached: dict[Weight, Arrival], taken: list[StepObserver]
