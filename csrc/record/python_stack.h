@@ -97,6 +97,8 @@ inline pybind11::dict variables_of(PyFrameObject* frame) {
 #if PY_MINOR_VERSION >= 12
     (void)plain;
     const auto value = py::reinterpret_steal<py::object>(PyFrame_GetVar(frame, name.ptr()));
+    // To word the error for an unbound name, Python may run a signal's handler, which may raise.
+    if (!value && !PyErr_ExceptionMatches(PyExc_NameError)) throw py::error_already_set();
     if (!value) PyErr_Clear();
 #else
 #if PY_MINOR_VERSION == 11
