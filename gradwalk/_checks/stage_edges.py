@@ -37,10 +37,9 @@ class StageEdges(Check):
         stages = [each for each in variables.of_type(object) if objects.is_a(each, kinds)]
         indices = [vars(stage)["stage_index"] for stage in stages]
         log.stage = log.stage or (f"stage{min(indices)}" if indices else f"rank{world.rank}")
-        received = [tensor for stage in stages for tensor in pipelining.received_by(stage)]
         subjects = [
             Subject.of("input", tensor)
-            for tensor in received or variables.of_type(Tensor)
+            for tensor in pipelining.inputs_of_stage() or variables.of_type(Tensor)
             if tensor.requires_grad and tensor.is_leaf and not isinstance(tensor, nn.Parameter)
         ]
         about = recording.about([subject.value for subject in subjects])

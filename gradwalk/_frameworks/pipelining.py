@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 from torch import Tensor
 
 from gradwalk._extension.load import C
 from gradwalk._torch import frames
 
+_STAGE = "torch.distributed.pipelining.stage"
+
 
 def stage_classes() -> tuple[type, ...]:
-    module = sys.modules.get("torch.distributed.pipelining.stage")
+    module = sys.modules.get(_STAGE)
     return (module._PipelineStageBase,) if module else ()
 
 
-def received_by(stage: Any) -> list[Tensor]:
-    """The leaves that stand for the last stage's outputs, in all of the micro-batches."""
-    infos = (info for chunk in stage.args_recv_info.values() for info in chunk)
-    return [info.buffer for info in infos if getattr(info, "buffer", None) is not None]
+def inputs_of_stage() -> list[Tensor]:
+    """In a stage's backward pass, the leaves that stand for the last stage's outputs."""
+    own = (f for f in frames.stack() if f.f_globals.get("__name__") == _STAGE)
+    given = (each for frame in own for each in frames.variables(frame).get("input_values", ()))
+    return [each for each in given if isinstance(each, Tensor)]
 
 
 def is_running_backward() -> bool:
