@@ -33,6 +33,7 @@ def train(rank, store):
         if rank == step == 0:
             print(f"{net.module.weight.grad.norm():.4f}", flush=True)
     time.sleep(0.3)  # gloo's threads need the GIL once more, or freeing DDP may hang
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -30,6 +30,7 @@ def work(rank, folder):
         print("ranks agree:", torch.equal(*both))
     dist.barrier()
     time.sleep(0.3)  # gloo's threads need the GIL once more, or freeing DDP may hang
+    dist.barrier()
     dist.destroy_process_group()
 
 

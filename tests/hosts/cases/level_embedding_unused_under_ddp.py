@@ -52,6 +52,7 @@ def main(folder):
         optimizer.step()
         print(step, {k: round(v.item(), 3) for k, v in parts.items()})
     time.sleep(0.3)  # gloo's threads need the GIL once more, or freeing DDP may hang
+    dist.barrier()
     dist.destroy_process_group()
 
 

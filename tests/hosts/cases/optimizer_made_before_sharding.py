@@ -40,6 +40,7 @@ def work(rank, folder):
     result = train(rank)
     if rank == 0:
         print(result)
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -30,6 +30,7 @@ def work(rank, folder):
         optimizer.zero_grad()
         model(torch.ones(8, 4)).square().mean().backward()
         optimizer.step()
+    dist.barrier()
     dist.destroy_process_group()
 
 

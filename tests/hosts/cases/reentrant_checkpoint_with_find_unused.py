@@ -44,6 +44,7 @@ def main(folder):
         optimizer.step()
         print(f"step {step} loss {loss.item():.4f}")
     time.sleep(0.3)  # gloo's threads need the GIL once more, or freeing DDP may hang
+    dist.barrier()
     dist.destroy_process_group()
 
 

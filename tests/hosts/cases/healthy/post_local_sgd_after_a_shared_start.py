@@ -53,6 +53,7 @@ def work(rank, folder):
     if rank == 0:
         print(result)
     time.sleep(0.3)  # gloo's threads need the GIL once more, or freeing DDP may hang
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -37,6 +37,7 @@ def work(rank, folder):
     result = train(rank)
     if rank == 0:
         print(result)
+    dist.barrier()
     dist.destroy_process_group()
 
 
