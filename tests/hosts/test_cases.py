@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.hosts.support import reported
 from tests.labels import assert_as_labelled, label
@@ -32,6 +33,8 @@ def test_case(path, tmp_path):
             pytest.skip(f"needs {library}")
     if "fully_shard" in text and not HAS_FSDP2:
         pytest.skip("needs FSDP2 on the CPU")
+    if "pipelining" in text and torch.__version__ < (2, 9):
+        pytest.skip("torch 2.6 hangs or raises in these pipelines, even with no watch")
     options = label(path, "options").split()
     plain = python(path, cwd=tmp_path, check=False, env=LOOPBACK | {"OMP_NUM_THREADS": "1"})
     result, report = reported(tmp_path, *options, path)
