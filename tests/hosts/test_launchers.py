@@ -163,6 +163,24 @@ def test_a_rank_that_is_killed_is_missed(loop, tmp_path):
     assert "rank 1" in result.stderr and "All " not in result.stderr
 
 
+@pytest.mark.parametrize("ending", ["pass", "raise ValueError"])
+def test_a_report_is_not_left_to_a_rank_0_that_runs_no_backward(loop, tmp_path, ending):
+    program = loop(f"""
+        def work(rank):
+            store = "file://" + os.path.abspath("store")
+            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+            if rank:
+                train()
+                {ending}
+            torch.distributed.barrier()
+
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """)
+    result, report = reported(tmp_path, "--strict", program)
+    assert failures(report) == BODY and not report.complete
+    assert result.returncode == 1 and "rank 0" in result.stderr
+
+
 def test_ranks_that_only_the_process_group_knows_of(loop, tmp_path):
     """As under srun: each has a `gradwalk run` of its own, and no RANK in its environment."""
     program = loop("""

@@ -28,6 +28,13 @@ class StoreExchange:
         self._prefix, self._folder = f"gradwalk/{attempt}", folder
         self._received: dict[int, str] = {}
 
+    def listen(self, store: Any) -> None:
+        """Rank 0 says that it will report for all. One that runs no backward pass never does."""
+        store.set(f"{self._prefix}/listening", "yes")
+
+    def has_listener(self, store: Any) -> bool:
+        return bool(store.check([f"{self._prefix}/listening"]))
+
     def send(self, store: Any, status: Status) -> None:
         parts = [
             json.dumps(dataclasses.asdict(status)).encode(),

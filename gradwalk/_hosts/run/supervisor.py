@@ -63,6 +63,9 @@ class Supervisor(Listener):
             status.rank, status.size = world.rank, world.size
             status.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
             self._exchange = StoreExchange(status.attempt, self._folder) if world.size > 1 else None
+            if self._exchange and world.rank == 0:
+                with contextlib.suppress(RuntimeError):  # the others then report by themselves
+                    self._exchange.listen(world.store)
         if _is_inside_a_test():
             self._log.gaps[Gap.RUNS_TESTS] = ""
         self._has_begun, status.state = True, State.WATCHING
@@ -159,7 +162,7 @@ class Supervisor(Listener):
         with contextlib.suppress(RuntimeError):  # rank 0 may be gone by now, with its store
             if (world := distributed.world()) and status != sent:
                 exchange.send(world.store, status)
-                status.is_passed_on = True
+                status.is_passed_on = exchange.has_listener(world.store)
                 self._sent = dataclasses.replace(status)
 
     def _receive(self) -> bool:
