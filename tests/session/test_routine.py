@@ -101,17 +101,20 @@ def step_by_hand(model, loss):
             parameter -= 1e-3 * parameter.grad
 
 
-def heap_in_use():
-    class Account(ctypes.Structure):
-        _fields_ = (("counts", ctypes.c_size_t * 10),)
+LIBC = ctypes.CDLL(None)
 
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Account
-    counts = mallinfo().counts
+
+class Account(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_in_use():
+    LIBC.mallinfo2.restype = Account
+    counts = LIBC.mallinfo2().counts
     return counts[4] + counts[7]  # in mapped blocks, and in the others
 
 
-@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+@pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_the_heap_is_flat_between_two_later_looks(by_hand, monkeypatch):
     monkeypatch.setattr(watching, "_OPS_BETWEEN_STEPS", 100)
