@@ -58,8 +58,10 @@ class Reader:
             function = self._functions[root] = _Function(root)
             for line in function.lines:
                 for number, frame in self._by_line.get((escape.code.co_filename, line), {}).items():
-                    for node in source.nodes_at(frame):
+                    for node in (nodes := source.nodes_at(frame)):
                         function.entries[node].append(number)
+                    if len(nodes) == 1:
+                        function.in_torch.update(nodes)
         return _Flow(self._functions[root], start)
 
 
@@ -69,6 +71,7 @@ class _Function:
         self.root, self.lines = root, set(map(_line, nodes))
         self.shared = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
         self.entries = collections.defaultdict[ast.AST, list[int]](list)  # frames, by operation
+        self.in_torch: set[ast.AST] = set()  # those for certain, which Python 3.10 may not tell
         self._named = [n for n in nodes if isinstance(n, ast.Name | ast.Attribute | ast.Subscript)]
 
     @functools.cached_property
@@ -112,7 +115,7 @@ class _Flow:
 
     def _is_in_torch(self, node: ast.AST) -> bool:
         """Its result is a tensor, which the trace itself follows."""
-        return node in self._function.entries and node not in self.start
+        return node in self._function.in_torch and node not in self.start
 
     def entries(self) -> set[int]:
         entries = self._function.entries

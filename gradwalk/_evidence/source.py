@@ -20,6 +20,7 @@ _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: 
 _COLLECTS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault")
 _DROPS_GRAPH = ("item", "detach", "tolist", "numpy", "float", "len")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_OTHER_CALL = "()"
 _OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.AugAssign)
 
 
@@ -91,18 +92,15 @@ def spells(place: Place, word: str) -> bool:
 
 
 def nodes_at(frame: C.Frame) -> list[ast.AST]:
-    """The operation that the frame was in or, where Python cannot tell, all on its line."""
+    """The operation that the frame was in or, where Python cannot tell, all that it may be."""
     on_line = _nodes_on(Place(frame.code.co_filename, frame.line))
     nodes = [node for node in on_line if isinstance(node, _OPERATIONS)]
     positions, index = _positions(frame.code), frame.offset // 2
     _, last, start, end = positions[index] if index < len(positions) else [None] * 4
     if end is None:
-        called = _methods_called(frame.code)
-        names = [getattr(n.func, "attr", None) if isinstance(n, ast.Call) else None for n in nodes]
-        methods = (name if name in called.values() else None for name in names)
-        own = (
-            n for n, name in zip(nodes, methods, strict=True) if name == called.get(frame.offset)
-        )
+        calls = _calls(frame.code)
+        names = (name if name in calls.values() else None for name in map(_name_in_calls, nodes))
+        own = (n for n, name in zip(nodes, names, strict=True) if name == calls.get(frame.offset))
         return [*own] or [*nodes]
     ending = [node for node in nodes if (node.end_lineno, node.end_col_offset) == (last, end)]
     # A method call that spans lines is placed at the method's name.
@@ -111,15 +109,27 @@ def nodes_at(frame: C.Frame) -> list[ast.AST]:
 
 
 @functools.lru_cache(maxsize=16)
-def _methods_called(code: CodeType) -> dict[int, str]:
-    """By offset, for Python 3.10, which has no columns. A LOAD_METHOD begins each such call."""
+def _calls(code: CodeType) -> dict[int, str]:
+    """The method called at each offset, for Python 3.10, which has no columns."""
     begun, called = [], {}
     for instruction in dis.get_instructions(code):
         if instruction.opname == "LOAD_METHOD":
             begun.append(instruction.argval)
         elif instruction.opname == "CALL_METHOD" and begun:
             called[instruction.offset] = begun.pop()
+        elif instruction.opname in ("CALL_FUNCTION", "CALL_FUNCTION_KW"):
+            called[instruction.offset] = _OTHER_CALL
     return called
+
+
+def _name_in_calls(node: ast.AST) -> str | None:
+    """Python 3.10 calls a method as such only with no keywords, and unpacks by other opcodes."""
+    if not isinstance(node, ast.Call):
+        return None
+    unpacks = any(isinstance(argument, ast.Starred) for argument in node.args)
+    if unpacks or any(keyword.arg is None for keyword in node.keywords):
+        return None
+    return _OTHER_CALL if node.keywords else getattr(node.func, "attr", _OTHER_CALL)
 
 
 @functools.lru_cache(maxsize=16)

@@ -216,3 +216,13 @@ def test_a_number_that_is_not_followed(is_fixed):
         [finding] = gradwalk.explain(y, x).findings
     assert engine_reaches(y, [x]) == [is_fixed] == [finding.ok]
     assert is_fixed or "compute with the tensor itself" in finding.fix.lower()
+
+
+def test_a_number_is_not_lost_on_a_line_that_also_runs_an_op():
+    """Python 3.10 does not say which of the line's operators torch ran."""
+    x, scale, total = leaf(), torch.ones(3), 0.0
+    with gradwalk.trace():
+        total = total + (x * scale).sum().item()
+        y = leaf() * total
+        [finding] = gradwalk.explain(y, x).findings
+    assert engine_reaches(y, [x]) == [False] and finding.cause == "left-torch"
