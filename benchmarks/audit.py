@@ -36,7 +36,8 @@ def audited(model_type: str, sizes: dict[str, int]) -> list[str]:
     ids = torch.zeros(1, 128, dtype=torch.long, device="meta")
 
     def forward() -> object:
-        return model(ids, labels=ids).loss
+        # With no cache, transformers would read the positions, which have no values here.
+        return model(ids, labels=ids, use_cache=True).loss
 
     report = gradwalk.audit(model, forward)
     assert [group.cause for group in report.groups] == ["detached"]
