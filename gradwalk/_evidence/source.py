@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import dis
 import functools
 import gc
@@ -59,10 +60,21 @@ def _nodes_on(place: Place) -> list[ast.AST]:
     """Those that cover the line, outermost first."""
     found: list[ast.AST] = [_parse(place.file).tree]
     for parent in found:
-        for node in _children(parent):
-            if getattr(node, "lineno", 0) <= place.line <= getattr(node, "end_lineno", place.line):
-                found.append(node)
+        found += _children_on(parent, place.line)
     return [node for node in found if isinstance(node, ast.stmt | ast.expr)]
+
+
+def _children_on(parent: ast.AST, line: int) -> list[ast.AST]:
+    """By an index, since a function may have thousands of statements, each with a cut."""
+    children = _children(parent)
+    if "by_line" not in vars(parent):
+        by_line = vars(parent)["by_line"] = collections.defaultdict[int, list[int]](list)
+        for number, node in enumerate(children):
+            # One that has no lines of its own, as `arguments`, is under 0 and may cover any.
+            for covered in range(getattr(node, "lineno", 0), getattr(node, "end_lineno", 0) + 1):
+                by_line[covered].append(number)
+    by_line = vars(parent)["by_line"]
+    return [children[number] for number in sorted({*by_line[0], *by_line[line]})]
 
 
 def _children(parent: ast.AST) -> list[ast.AST]:
