@@ -11,6 +11,11 @@ from collections.abc import Iterable, Sequence
 _DOT = re.compile(r"\.(?![^[\]]*\])")
 
 
+def _parts(name: str) -> list[str]:
+    """The pattern looks ahead from every dot, which is slow in a long name."""
+    return _DOT.split(name) if "]" in name else name.split(".")
+
+
 class Folder:
     """Folds sets of names out of one model's, as in `layers.{0..60}.self_attn.indexer`."""
 
@@ -24,8 +29,7 @@ class Folder:
         if name not in self._lineages:
             modules, number = self._modules, -1
             self._lineages[name] = [
-                number := modules.setdefault((number, part), len(modules))
-                for part in _DOT.split(name)
+                number := modules.setdefault((number, part), len(modules)) for part in _parts(name)
             ]
         return self._lineages[name]
 
@@ -41,7 +45,7 @@ class Folder:
             """A module stands for its parameters if all of them are meant."""
             lineage = enumerate(self._lineage(name), 1)
             depth = next((depth for depth, n in lineage if sizes[n] == self._sizes[n]), None)
-            return tuple(_DOT.split(name, depth or 0)[:depth])
+            return tuple(_parts(name)[:depth])
 
         whole = map(outermost, names)
         paths = list(dict.fromkeys(whole))
