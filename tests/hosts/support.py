@@ -25,6 +25,10 @@ def train(cut=True, wrap=lambda model: model, steps=5):
         model(torch.ones(2)).sum().backward()
         optimizer.step()
 
+def join_group(rank):
+    store = "file://" + os.path.abspath("store")
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+
 def ddp(model):
     return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
 """

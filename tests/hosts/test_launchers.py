@@ -40,8 +40,7 @@ def torchrun(*options):
 def test_ranks_started_by_multiprocessing(loop, tmp_path, method):
     program = loop(f"""
         def work(rank):
-            store = "file://" + os.path.abspath("store")
-            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+            join_group(rank)
             train(rank == 1, ddp)
             torch.distributed.destroy_process_group()
 
@@ -148,8 +147,7 @@ def test_data_loader_workers_are_not_watched(loop, tmp_path, method):
 def test_a_rank_that_is_killed_is_missed(loop, tmp_path):
     program = loop("""
         def work(rank):
-            store = "file://" + os.path.abspath("store")
-            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+            join_group(rank)
             train(cut=False, steps=1 if rank else 5)
             if rank:
                 os.kill(os.getpid(), 9)
@@ -167,8 +165,7 @@ def test_a_rank_that_is_killed_is_missed(loop, tmp_path):
 def test_a_report_is_not_left_to_a_rank_0_that_runs_no_backward(loop, tmp_path, ending):
     program = loop(f"""
         def work(rank):
-            store = "file://" + os.path.abspath("store")
-            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+            join_group(rank)
             if rank:
                 train()
                 {ending}
@@ -184,8 +181,7 @@ def test_a_report_is_not_left_to_a_rank_0_that_runs_no_backward(loop, tmp_path, 
 def test_ranks_that_only_the_process_group_knows_of(loop, tmp_path):
     """As under srun: each has a `gradwalk run` of its own, and no RANK in its environment."""
     program = loop("""
-        store, rank = "file://" + os.path.abspath("store"), int(sys.argv[1])
-        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        join_group(rank := int(sys.argv[1]))
         train(rank == 1, ddp)
     """)
     with ThreadPoolExecutor(2) as pool:
