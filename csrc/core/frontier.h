@@ -1,4 +1,4 @@
-/// The nodes that a breadth-first walk has still to read.
+/// The nodes that a walk has still to read.
 #pragma once
 
 #include <array>
@@ -14,6 +14,10 @@ namespace gradwalk {
 /// A node and its edge array are cache misses, and little else costs anything. So the walk works in
 /// batches, and asks for all the nodes of a batch, or all their edges, before it reads the first.
 /// The misses then overlap, as long as the loops are short and their branches easy to predict.
+///
+/// Where the graph is wider than a batch, the walk stays on the paths that it is on, whose pages it
+/// has just used. After each stint it turns to those that have waited longest, so that a target
+/// near the roots is still found early.
 class Frontier {
  public:
   using Batch = c10::ArrayRef<const Node*>;
@@ -38,16 +42,17 @@ class Frontier {
   template <class IsFirst>
   C10_ALWAYS_INLINE Batch pop(IsFirst is_first) {
     size_t size = 0;
-    while (backlog_ && !backlog_->empty() && take(backlog_->front(), size, is_first))
-      backlog_->pop_front();
+    if (backlog_ && ++pops_ % kStint == 0) size = take_backlog(size, is_first);
     Span *span = newest_.data(), *const end = span + std::exchange(newest_size_, 0);
     while (span != end && take(*span, size, is_first)) ++span;
     if (span != end) postpone(span, end);
+    if (backlog_) size = take_backlog(size, is_first);
     return {nodes_.data(), size};
   }
 
  private:
   static constexpr size_t kBatch = 96;
+  static constexpr size_t kStint = 32;  ///< in batches
 
   struct Span {
     const Edge* begin;
@@ -73,6 +78,12 @@ class Frontier {
     return true;
   }
 
+  template <class IsFirst>
+  C10_NOINLINE size_t take_backlog(size_t size, IsFirst is_first) {
+    while (!backlog_->empty() && take(backlog_->front(), size, is_first)) backlog_->pop_front();
+    return size;
+  }
+
   C10_NOINLINE void postpone(const Span* begin, const Span* end) {
     if (!backlog_) backlog_.emplace();
     backlog_->insert(backlog_->end(), begin, end);
@@ -83,6 +94,7 @@ class Frontier {
   std::array<Span, kBatch> newest_;
   size_t newest_size_ = 0;
   std::optional<std::deque<Span, PageAllocator<Span>>> backlog_;
+  size_t pops_ = 0;
 };
 
 }  // namespace gradwalk

@@ -1,4 +1,5 @@
 import gc
+import random
 import sys
 import threading
 import weakref
@@ -164,3 +165,20 @@ def test_a_level_may_be_wider_than_a_batch_of_the_walk(width):
     answers = gradwalk.reachable(outputs, [unused, *rows, *leaves, *leaves])
     assert answers == [False, False] + [True] * (3 * width - 1)
     assert gradwalk.reachable(outputs, leaves).all()
+
+
+@pytest.mark.parametrize("width", [97, 400])
+def test_paths_that_wait_while_others_are_followed_are_not_lost(width):
+    pick = random.Random(width).randrange
+    leaves, level = [], [leaf(1) for _ in range(width)]
+    for _ in range(100):
+        for at in (pick(width) for _ in range(10)):
+            leaves.append(leaf(1))
+            level[at] = level[at] * level[pick(width)] * leaves[-1]
+        cut = pick(width)
+        level = [(h.detach() if at == cut else h).sin() for at, h in enumerate(level)]
+    output = torch.cat(level).sum()
+    answers = gradwalk.reachable(output, leaves)
+    grads = torch.autograd.grad(output, leaves, allow_unused=True)
+    assert answers == [grad is not None for grad in grads]
+    assert set(answers) == {True, False}
