@@ -14,8 +14,9 @@ from gradwalk._evidence import optimizers
 from gradwalk._evidence.subjects import check_model
 from gradwalk._log.log import Log
 from gradwalk._report.report import Report
+from gradwalk._session.defaults import DEFAULT_STEPS
 from gradwalk._session.finders import Finder, Given
-from gradwalk._session.schedule import DEFAULT_STEPS, Schedule
+from gradwalk._session.schedule import Schedule
 from gradwalk._session.session import Session
 
 if TYPE_CHECKING:

@@ -10,8 +10,7 @@ from pathlib import Path
 from gradwalk._hosts.options import SWITCHES, Options
 from gradwalk._report.errors import CannotRun
 from gradwalk._report.finding import Cause
-
-DEFAULT_STEPS = 3
+from gradwalk._session.defaults import DEFAULT_STEPS
 
 
 def add_for_reports(parser: argparse.ArgumentParser) -> None:

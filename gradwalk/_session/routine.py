@@ -13,8 +13,8 @@ from gradwalk._core.parameters import named_parameters
 from gradwalk._evidence import optimizers
 from gradwalk._extension.load import C
 from gradwalk._log.records import Grad, Holding, PassRecord, StepRecord
+from gradwalk._session.defaults import DEFAULT_STEPS
 from gradwalk._session.passes import PassObserver, PastPass, Probed
-from gradwalk._session.schedule import DEFAULT_STEPS
 from gradwalk._weights.weight import Bound, Holder, Model
 
 _MOST_PASSES, _MOST_OPTIMIZERS, _MOST_LINES = 8, 64, 100_000

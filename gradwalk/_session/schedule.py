@@ -13,7 +13,6 @@ from gradwalk._report.finding import Cause
 from gradwalk._weights.roster import Roster
 from gradwalk._weights.weight import Holder
 
-DEFAULT_STEPS = 3
 #: The watch rests after this many backward passes, whether or not all have had their steps.
 _MAX_PASSES = 1024
 #: ... or once one optimizer has taken this many times its steps while another has not.

@@ -18,11 +18,12 @@ from gradwalk._evidence.trace import Recording
 from gradwalk._extension.load import C
 from gradwalk._frameworks import pipelining
 from gradwalk._log.records import Arrival, PassRecord, StepRecord
+from gradwalk._session.defaults import DEFAULT_STEPS
 from gradwalk._session.discovery import Discovery
 from gradwalk._session.finders import Finder
 from gradwalk._session.passes import PassObserver, PastPass, Probed
 from gradwalk._session.routine import KnownPass, Routine
-from gradwalk._session.schedule import DEFAULT_STEPS, Schedule
+from gradwalk._session.schedule import Schedule
 from gradwalk._session.steps import Misses, StepObserver
 from gradwalk._torch import distributed
 from gradwalk._torch.patches import BackwardCall, in_backward

@@ -13,7 +13,7 @@ from gradwalk._hosts.ipython.cell import with_cell_names
 from gradwalk._hosts.options import Fate, Options
 from gradwalk._report.content import Content
 from gradwalk._report.report import Report
-from gradwalk._session.schedule import DEFAULT_STEPS
+from gradwalk._session.defaults import DEFAULT_STEPS
 from gradwalk._session.session import Listener, Phase
 
 #: A cell that trains on for this long is shown its problems without waiting for its end.

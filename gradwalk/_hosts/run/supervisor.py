@@ -20,8 +20,9 @@ from gradwalk._hosts.run.folder import RunFolder, State, Status
 from gradwalk._hosts.run.store_exchange import StoreExchange
 from gradwalk._log.log import Gap
 from gradwalk._log.records import Alarm
+from gradwalk._session.defaults import DEFAULT_STEPS
 from gradwalk._session.finders import Everywhere
-from gradwalk._session.schedule import DEFAULT_STEPS, Schedule
+from gradwalk._session.schedule import Schedule
 from gradwalk._session.session import Listener, Phase, Session
 from gradwalk._torch import distributed
 
