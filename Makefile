@@ -17,7 +17,7 @@ quick: extension
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadgroup -m 'not (slow or install or network)'
 
 test: lint extension
-	$(BIN)/python -m pytest -n 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 	$(BIN)/python -m pytest --simulated-device
 
 lint: $(VENV)/ready

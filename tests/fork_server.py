@@ -4,6 +4,7 @@ The fork ends through the interpreter's own shutdown, so exit codes, atexit and 
 """
 
 import functools
+import gc
 import json
 import os
 import queue
@@ -43,6 +44,7 @@ def _serve():
     """Returns only in a fork, with its request."""
     for module in sys.argv[1:]:
         __import__(module)
+    gc.freeze()  # else each fork spends half its time collecting, and so copying, torch's objects
     for line in sys.stdin:
         if (pid := os.fork()) == 0:
             return json.loads(line)

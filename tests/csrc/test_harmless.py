@@ -204,8 +204,8 @@ def test_ten_thousand_rounds_leave_memory_flat_and_no_tensor_alive():
         return resident(), sum(type(found) is torch.Tensor for found in gc.get_objects())
 
     rounds(3_000)
-    memory, tensors = zip(*(rounds(1_500) for _ in range(8)), strict=True)
+    memory, tensors = zip(*(rounds(1_000) for _ in range(7)), strict=True)
     assert tensors[-1] <= tensors[0]
     # A leak shows in every window. One of the interpreter's tables may grow by megabytes in one.
     growth = [after - before for before, after in itertools.pairwise(memory)]
-    assert statistics.median(growth) < 150_000, growth
+    assert statistics.median(growth) < 100_000, growth
