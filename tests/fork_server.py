@@ -44,7 +44,10 @@ def _serve():
     """Returns only in a fork, with its request."""
     for module in sys.argv[1:]:
         __import__(module)
-    gc.freeze()  # else each fork spends half its time collecting, and so copying, torch's objects
+    # Else each fork spends half its time collecting, and so copying, what was imported. But Triton
+    # prints a list of leaks if its objects outlive the last collection.
+    if "triton" not in sys.modules:
+        gc.freeze()
     for line in sys.stdin:
         if (pid := os.fork()) == 0:
             return json.loads(line)
