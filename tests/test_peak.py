@@ -72,12 +72,14 @@ def test_autocast_is_the_cpus_where_their_rules_agree(reentrant, request):
 def test_autocast_gives_the_dtypes_that_cudas_does(dtype):
     def dtypes(device):
         x = torch.empty(4, 4, device=device, dtype=dtype)
-        wide, labels = x.float(), x.new_empty(4, dtype=torch.long)
+        wide, rows, labels = x.float(), x.unsqueeze(0), x.new_empty(4, dtype=torch.long)
         results = [
             *(F.linear(x, wide), x @ x, torch.einsum("ij,jk", x, wide), x.double() @ x.double()),
             *(x.softmax(0), x.softmax(0, dtype=dtype), x.sum(), x.pow(2), x.exp(), x.mean()),
             *(F.layer_norm(x, [4]), F.rms_norm(x, [4]), F.gelu(x), F.mse_loss(x, x)),
             *(F.cross_entropy(x, labels), torch.addcmul(x, x, wide), torch.addcmul(x, x, x)),
+            *(x.norm(), x.cumsum(0), x.prod(), F.interpolate(rows, scale_factor=2)),
+            F.conv1d(rows, wide.view(4, 4, 1), padding="same"),
         ]
         return [result.dtype for result in results]
 

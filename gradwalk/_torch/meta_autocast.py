@@ -16,8 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwalk._torch.cuda_kernels import HAS_FUSED_RMS_NORM
-
 _KEY = torch._C.DispatchKey.AutocastXPU
 
 _IN_LOW_PRECISION = """
@@ -26,7 +24,7 @@ _IN_LOW_PRECISION = """
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention
 """
 _IN_FLOAT32 = """
-    softmax log_softmax logsumexp softplus layer_norm native_layer_norm group_norm
+    softmax log_softmax logsumexp softplus layer_norm native_layer_norm group_norm rms_norm
     sum prod cumsum cumprod norm linalg_vector_norm linalg_matrix_norm renorm
     exp expm1 log log2 log10 log1p pow reciprocal rsqrt acos asin tan sinh cosh erfinv
     cosine_similarity dist cdist pdist
@@ -64,8 +62,6 @@ class Autocast:
             _IN_FLOAT32: torch.float32,
             _IN_THE_WIDEST: None,
         }
-        if HAS_FUSED_RMS_NORM:
-            policies["rms_norm"] = torch.float32
         with (
             torch.library._scoped_library("aten", "IMPL") as library,
             torch._C._IncludeDispatchKeyGuard(_KEY),
@@ -111,9 +107,12 @@ def _is_cast(value: Any) -> bool:
 
 @functools.cache
 def _overloads(names: str) -> list[Any]:
-    """Without those that write to an argument, and those that only TorchScript has."""
+    """Those that this torch casts on CUDA. Some of the others only TorchScript has."""
     packets = [getattr(torch.ops.aten, name) for name in names.split()]
     ops = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     return [
-        op for op in ops if torch._C._dispatch_has_kernel(op.name()) and not op._schema.is_mutable
+        op
+        for op in ops
+        if torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutocastCUDA")
     ]
