@@ -35,6 +35,8 @@ def test_case(path, tmp_path):
         pytest.skip("needs FSDP2 on the CPU")
     if "pipelining" in text and torch.__version__ < (2, 9):
         pytest.skip("torch 2.6 hangs or raises in these pipelines, even with no watch")
+    if path.stem == "pipeline_stage_detaches_its_input" and torch.__version__ < (2, 13):
+        pytest.skip("older releases raise where a stage has no gradient to send")
     options = label(path, "options").split()
     plain = python(path, cwd=tmp_path, check=False, env=LOOPBACK | {"OMP_NUM_THREADS": "1"})
     result, report = reported(tmp_path, *options, path)
