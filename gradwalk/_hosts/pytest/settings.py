@@ -11,6 +11,7 @@ import pytest
 from gradwalk._hosts import flags
 from gradwalk._hosts.options import SWITCHES, Options
 from gradwalk._report.errors import CannotRun
+from gradwalk._session.defaults import DEFAULT_STEPS
 
 _USAGE = 'Pass enabled=False, ignore="pooler.*", steps=10, strict=True or fail_on_warnings=True.'
 
@@ -19,7 +20,7 @@ def of_command_line(config: pytest.Config) -> Options:
     given = config.option
     try:
         is_default = given.gradwalk_steps is None
-        steps = flags.DEFAULT_STEPS if is_default else flags.steps(given.gradwalk_steps)
+        steps = DEFAULT_STEPS if is_default else flags.steps(given.gradwalk_steps)
     except argparse.ArgumentTypeError as error:
         raise pytest.UsageError(f"--gradwalk-steps: {error}.") from None
     more = {name: getattr(given, f"gradwalk_{name}") for name in (*SWITCHES, "ignore_cause")}
