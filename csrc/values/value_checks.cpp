@@ -1,5 +1,6 @@
 #include "value_checks.h"
 
+#include <ATen/TensorIterator.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/stack.h>
 #include <c10/core/Event.h>
@@ -89,6 +90,25 @@ NonFinite scan(const char* data, c10::ArrayRef<std::pair<int64_t, int64_t>> dime
   return found;
 }
 
+/// Whether torch's threads are likely to have written it. They must not be started for a tensor
+/// that the program made without them, since a child that it forks later would hang in OpenMP.
+bool was_made_by_threads(const at::Tensor& tensor) {
+  if (tensor.numel() < at::internal::GRAIN_SIZE) return false;
+  const c10::TensorImpl* root = internals::view_root(tensor.unsafeGetTensorImpl());
+  return internals::running_backward() != -1 || internals::stored_grad_fn(root);
+}
+
+/// Splits the tensor as torch's kernels do, so that each thread reads what is in its own cache.
+template <class Bits>
+NonFinite scan_by_threads(const at::Tensor& tensor, Bits exponent) {
+  std::atomic<NonFinite> found = 0;
+  at::TensorIteratorConfig().add_const_input(tensor).build().for_each(
+      [&](char** data, const int64_t* strides, int64_t count) {
+        found |= scan_run(data[0], count, strides[0] / sizeof(Bits), exponent);
+      });
+  return found;
+}
+
 /// It stops at the first that is not, which is mostly the first of all.
 template <class Bits>
 bool is_all_zeros(const char* data, c10::ArrayRef<std::pair<int64_t, int64_t>> dimensions) {
@@ -109,6 +129,8 @@ template <class Bits>
 uint8_t read_on_cpu(const Readable& values, Bits exponent) {
   const auto* data = static_cast<const char*>(values.tensor.const_data_ptr());
   if (is_all_zeros<Bits>(data, values.dimensions)) return kAllZeros;
+  if (values.tensor.is_non_overlapping_and_dense() && was_made_by_threads(values.tensor))
+    return scan_by_threads(values.tensor, exponent);
   return scan(data, values.dimensions, exponent);
 }
 
