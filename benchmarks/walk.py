@@ -100,8 +100,10 @@ def parts() -> dict[str, float]:
 
     times = collections.defaultdict[str, list[float]](list)
     for _ in range(21):
-        for label, run in runs(workload.forward(), named_parameters(model)[0]).items():
+        by_label = runs(workload.forward(), named_parameters(model)[0])
+        for label, run in by_label.items():
             times[label].append(measure.cold(run))
+        times[f"{ONE_LEAF}, with warm caches"].append(measure.per_call(by_label[ONE_LEAF], 20))
     return {label: statistics.median(own) for label, own in times.items()}
 
 
