@@ -295,9 +295,10 @@ def _each_zero(train):
     return {f"{train.__name__}-{s}-{d}": functools.partial(train, s, d) for s, d in kinds}
 
 
-_SCHEDULES = ["ScheduleGPipe"]
-if torch.__version__ >= (2, 9):  # over gloo, these hang on torch 2.6 even with no watch
-    _SCHEDULES += ["Schedule1F1B", "ScheduleInterleavedZeroBubble"]
+# Over gloo, even with no watch, torch 2.9 aborts in all of these, and 2.6 hangs in the last two.
+_SCHEDULES = ["ScheduleGPipe", "Schedule1F1B", "ScheduleInterleavedZeroBubble"]
+if torch.__version__ < (2, 10):
+    _SCHEDULES = ["ScheduleGPipe"] if torch.__version__ < (2, 9) else []
 _PLAIN = (ddp, fsdp1, fsdp2, main_grad, fused_with_scaler, engine_called_directly)
 STACKS = {
     "torch": {stack.__name__: stack for stack in _PLAIN if HAS_FSDP2 or stack is not fsdp2}

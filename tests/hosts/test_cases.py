@@ -21,8 +21,9 @@ CASES = sorted(Path(__file__).with_name("cases").rglob("*.py"))
 
 
 def outcome(process):
-    """Some releases of gloo print a line for each rank, in any order."""
-    return re.sub(r"\[Gloo\].*\n*", "", process.stdout), process.returncode
+    """Some releases of gloo print a line for each rank, in pieces that may mix."""
+    output = re.sub(r"(?s)\[Gloo\].*peer ranks is : (\d*\n)+", "", process.stdout)
+    return output, process.returncode
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
@@ -33,8 +34,8 @@ def test_case(path, tmp_path):
             pytest.skip(f"needs {library}")
     if "fully_shard" in text and not HAS_FSDP2:
         pytest.skip("needs FSDP2 on the CPU")
-    if "pipelining" in text and torch.__version__ < (2, 9):
-        pytest.skip("torch 2.6 hangs or raises in these pipelines, even with no watch")
+    if "pipelining" in text and torch.__version__ < (2, 10):
+        pytest.skip("older releases hang or die in these pipelines, even with no watch")
     if path.stem == "pipeline_stage_detaches_its_input" and torch.__version__ < (2, 13):
         pytest.skip("older releases raise where a stage has no gradient to send")
     options = label(path, "options").split()
