@@ -5,6 +5,7 @@ import datetime
 import os
 import sys
 import tempfile
+import time
 
 import torch
 import torch.distributed as dist
@@ -73,6 +74,7 @@ def work(rank, folder):
     result = train(rank)
     if rank == 0:
         print(result)
+    time.sleep(0.3)  # gloo's threads need the GIL once more, or freeing the group may hang
     dist.barrier()
     dist.destroy_process_group()
 
