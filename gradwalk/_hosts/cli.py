@@ -21,7 +21,6 @@ DTYPES = ("bfloat16", "float16", "float32")
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        flags.prepare_files(options)
         if options.command == "run":
             from gradwalk._hosts.run.launch import Launch
 
@@ -33,8 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             from gradwalk._extension.load import extension
 
-            files = (str(each.__file__) for each in extension())
-            print(f"gradwalk: ready, using {' and '.join(files)}")
+            binaries = (str(each.__file__) for each in extension())
+            print(f"gradwalk: ready, using {' and '.join(binaries)}")
             return 0
     except KeyboardInterrupt:
         return 130

@@ -5,10 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from gradwalk._hosts.options import SWITCHES, Options
-from gradwalk._report.errors import CannotRun
 from gradwalk._report.finding import Cause
 from gradwalk._session.defaults import DEFAULT_STEPS
 
@@ -77,16 +75,6 @@ def steps(text: str) -> int | None:
             f"{text!r} is neither 'all' nor a whole number of at least 1"
         )
     return int(text)
-
-
-def prepare_files(given: argparse.Namespace) -> None:
-    """Before the work, which may take long."""
-    for path in filter(None, (getattr(given, "json", None), getattr(given, "html", None))):
-        if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
-            raise CannotRun(f"cannot write {path}. Name a file in a folder that exists.")
-        # If this run is killed, the last one's report must not pass for its own.
-        if os.path.isfile(path) and not os.path.abspath(path).startswith(("/dev/", "/proc/")):
-            Path(path).resolve().unlink(missing_ok=True)
 
 
 def options_of(given: argparse.Namespace) -> Options:

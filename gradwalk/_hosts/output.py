@@ -6,11 +6,10 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TextIO
 
 from gradwalk._hosts import shadowing
-from gradwalk._report import html, storage, text
+from gradwalk._report import text
 from gradwalk._report.content import Content
 from gradwalk._report.names import printable
 
@@ -69,18 +68,6 @@ class ErrorStream:
             if self._copy and os.path.samestat(os.fstat(self._copy[0]), self._copy[1]):
                 return self._copy[0]
         return 2
-
-
-def write_files(content: Content, json_path: str | None, html_path: str | None) -> list[str]:
-    """Returns a sentence for each file that could not be written."""
-    errors = []
-    for path, render in ((json_path, storage.dump), (html_path, html.page)):
-        try:
-            if path:
-                Path(path).write_text(render(content), encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            errors.append(f"could not write {path}: {error.strerror}.")
-    return errors
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import torch
 
 from gradwalk._extension.load import extension
 from gradwalk._hf import adapters, configs, functions, pretrained
-from gradwalk._hosts import output
+from gradwalk._hosts import files, output
 from gradwalk._hosts.audit.budget import Setup
 from gradwalk._hosts.audit.config import audit_plan
 from gradwalk._hosts.audit.fit import with_plan
@@ -27,6 +27,8 @@ def audit_command(options: argparse.Namespace) -> int:
     dtype = getattr(torch, options.dtype) if options.dtype else None
     autocast = getattr(torch, options.autocast) if options.autocast else None
     setup = _setup(options)
+    inputs = [options.model, options.model.rpartition(":")[0]]
+    files.prepare({"--json": options.json, "--html": options.html}, filter(None, inputs))
     extension()
     with output.progress() as say, warnings.catch_warnings(), _without_collection(options):
         warnings.simplefilter("ignore")
@@ -40,7 +42,7 @@ def audit_command(options: argparse.Namespace) -> int:
             say(f"Reading the config of {options.model}")
             audited = audit_plan(_plan(options, dtype), request)
         report = with_plan(audited, setup, options.gpu_memory, say) if setup else audited.report
-    errors = output.write_files(report._content, options.json, options.html)
+    errors = files.write(report._content, options.json, options.html)
     output.show(report._content, sys.stdout)
     if errors:
         raise CannotRun(" ".join(errors))

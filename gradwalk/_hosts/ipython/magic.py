@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import output_can_be_silenced
 
 from gradwalk._extension.build import BuildError
-from gradwalk._hosts import flags, output
+from gradwalk._hosts import files, flags
 from gradwalk._hosts.ipython.cell import Cell
 from gradwalk._hosts.options import Options
 from gradwalk._report.content import Content
@@ -55,8 +55,8 @@ def _options(line: str) -> Options:
     flags.add_for_watching(parser)
     try:
         given = parser.parse_args(shlex.split(line, comments=True))
-        flags.prepare_files(given)
-    except (CannotRun, ValueError) as error:
+        files.prepare({"--json": given.json, "--html": given.html})
+    except (CannotRun, ValueError, OSError) as error:
         raise UsageError(f"%%gradwalk: {error}") from None
     return flags.options_of(given)
 
@@ -85,5 +85,5 @@ def _run(shell: Any, options: Options, source: str) -> object:
 
 
 def _write_files(content: Content, options: Options) -> list[str]:
-    errors = output.write_files(content, options.json, options.html)
+    errors = files.write(content, options.json, options.html)
     return [f"%%gradwalk {error}" for error in errors]

@@ -14,7 +14,7 @@ import zipfile
 from typing import Any
 
 import gradwalk
-from gradwalk._hosts import flags, shadowing
+from gradwalk._hosts import files, flags, shadowing
 from gradwalk._hosts.run import children
 from gradwalk._hosts.run.folder import RunFolder
 from gradwalk._hosts.run.process import Process
@@ -30,10 +30,18 @@ class Launch:
         words = [*(given.module or ()), *given.script]
         self._argv = words[1:] if words[:1] == ["--"] else words
         self._is_module = given.module is not None
+        outputs = {"--json": given.json, "--html": given.html}
         if not self._argv:
-            raise CannotRun("name a program: gradwalk run train.py, or gradwalk run -m package.")
+            usage = "name a program: gradwalk run train.py, or gradwalk run -m package."
+            slips = [f"{flag} took {path} as its file." for flag, path in outputs.items() if path]
+            raise CannotRun(" ".join([usage, *slips]))
+            raise CannotRun(
+                f"name a program: gradwalk run train.py, or gradwalk run -m package.{''.join(slips)}"
+            )
         if not self._is_module and not os.path.exists(self._argv[0]):
             raise CannotRun(f"there is no file {self._argv[0]!r}. To run a module, use -m.")
+        # An argument of the program may be spelt as --config=FILE.
+        files.prepare(outputs, [*self._argv, *(word.partition("=")[2] for word in self._argv)])
         folder = RunFolder.create(flags.options_of(given))
         self._process = Process(folder, is_root=True)
         children.lead(str(folder.path))

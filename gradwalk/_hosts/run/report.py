@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from gradwalk._hosts import output
+from gradwalk._hosts import files, output
 from gradwalk._hosts.options import Fate
 from gradwalk._hosts.run.folder import RunFolder, State, Status
 from gradwalk._report import merging, storage
@@ -99,7 +99,7 @@ def write_files(folder: RunFolder, content: Content, stream: output.ErrorStream)
         return True
     if not folder.swap_mark("written", storage.dump(content)):
         return True
-    errors = output.write_files(content, options.json, options.html)
+    errors = files.write(content, options.json, options.html)
     for error in filter(folder.claim, errors):
         stream.say(error)
     if errors:
