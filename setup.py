@@ -1,7 +1,7 @@
 """Compile both binaries ahead of time, if the torch that will use them can be imported.
 
 Otherwise, as under pip's build isolation, the package carries only its C++ sources and compiles
-them on first use. Both ways follow gradwalk/_extension/recipe.py.
+them on first use. Both ways follow gradwalk/_walk/recipe.py.
 """
 
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 from setuptools import setup
 
-recipe = runpy.run_path(str(Path(__file__).parent / "gradwalk" / "_extension" / "recipe.py"))
+recipe = runpy.run_path(str(Path(__file__).parent / "gradwalk" / "_walk" / "recipe.py"))
 binaries = recipe["WALKER"], recipe["TRACER"]
 
 

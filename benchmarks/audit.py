@@ -7,7 +7,7 @@ import torch
 
 import gradwalk
 from benchmarks import measure
-from gradwalk._hf import pretrained
+from gradwalk._models.hf import pretrained
 
 LLAMA_405B = {
     "hidden_size": 16384,

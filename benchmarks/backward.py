@@ -19,11 +19,11 @@ import torch
 
 import gradwalk
 from benchmarks import graphs, measure, steps, walk
-from gradwalk._extension.load import C
-from gradwalk._session.finders import Everywhere
-from gradwalk._watch import Watch
+from gradwalk._debug.session.finders import Everywhere
+from gradwalk._debug.watch import Watch
+from gradwalk._walk.load import C
 
-CASES = Path(__file__).parent.parent / "tests" / "checks" / "cases"
+CASES = Path(__file__).parent.parent / "tests" / "debug" / "checks" / "cases"
 KINDS = {
     "inplace": "modified in place",
     "twice": "backward a second time",
@@ -61,7 +61,7 @@ def beside_traincheck() -> list[str]:
     def seconds(command: list[str]) -> float:
         with tempfile.TemporaryDirectory() as folder:
             shutil.copy(program, folder)
-            env = os.environ | {"PYTHONPATH": str(CASES.parents[2]), "OMP_NUM_THREADS": "1"}
+            env = os.environ | {"PYTHONPATH": str(CASES.parents[3]), "OMP_NUM_THREADS": "1"}
             done = subprocess.check_output(
                 [sys.executable, *command], cwd=folder, env=env, text=True, stderr=subprocess.STDOUT
             )

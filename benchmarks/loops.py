@@ -17,12 +17,12 @@ from torch import nn
 
 import gradwalk
 from benchmarks import graphs, measure
-from gradwalk._checks import judgement, replicas
-from gradwalk._log import log
-from gradwalk._session.finders import Everywhere
-from gradwalk._session.guard import Guard
-from gradwalk._torch import distributed
-from gradwalk._watch import Watch
+from gradwalk._debug.checks import judgement, replicas
+from gradwalk._debug.evidence import frameworks
+from gradwalk._debug.log import log
+from gradwalk._debug.session.finders import Everywhere
+from gradwalk._debug.session.guard import Guard
+from gradwalk._debug.watch import Watch
 
 PROGRAMS = {"botorch": "botorch_rounds", "stable_baselines3": "sac", "deepspeed": "zero"}
 RANKS = 1024
@@ -82,7 +82,7 @@ def merge_of_ranks() -> list[float]:
 
     Returns the bytes of a rank's own part and of the common part, and the seconds to judge all.
     """
-    distributed.world = lambda: distributed.World(0, RANKS, None)
+    frameworks.world = lambda: frameworks.World(0, RANKS, None)
     workload = graphs.llama()
     assert workload.model
     with Watch(Everywhere(), 3) as watch:

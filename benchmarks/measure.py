@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gradwalk._extension import build, recipe
+from gradwalk._walk import build, recipe
 
 
 @functools.cache

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 import gradwalk
 from benchmarks import audit, graphs, measure, sharding, walk
 from gradwalk._hosts import cli
-from gradwalk._peak import Passes
-from gradwalk._torch.meta_values import MetaValues
+from gradwalk._models.meta_values import MetaValues
+from gradwalk._models.peak import Passes
 
 LLAMA_8B = {
     "hidden_size": 4096,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import gradwalk
 from benchmarks.measure import native
-from gradwalk._core.benchmark import python_walk
+from gradwalk._walk.benchmark import python_walk
 
 #: One leaf, a list of leaves, or a module, which stands for its parameters by name.
 Question = Tensor | list[Tensor] | nn.Module

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import audit, measure
-from gradwalk._hf.pretrained import Plan
-from gradwalk._hosts.audit.budget import Budget, Setup
-from gradwalk._hosts.audit.config import audit_plan
-from gradwalk._hosts.audit.forward import Request
+from gradwalk._models.config import audit_plan
+from gradwalk._models.forward import Request
+from gradwalk._models.hf.pretrained import Plan
+from gradwalk._models.plan import Budget, Setup
 
 SMALL = {
     "hidden_size": 384,

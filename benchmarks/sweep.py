@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 import torch
 
-from gradwalk._hf import pretrained
-from gradwalk._hf.batch import tensors_in
-from gradwalk._hosts.audit.config import audit_plan
-from gradwalk._hosts.audit.forward import Audited, Request, keeping
-from gradwalk._report.errors import CannotRun, first_line
+from gradwalk._debug.report.names import CannotRun, first_line
+from gradwalk._models.config import audit_plan
+from gradwalk._models.forward import Audited, Request, keeping
+from gradwalk._models.hf import pretrained
+from gradwalk._models.hf.batch import tensors_in
 
 #: Mappings of models without a head, and of a modality that `audit` makes no batch for.
 LEFT_OUT = re.compile("MODEL_FOR_(IMAGE_MAPPING|BACKBONE|TEXT_ENCODING|TIME_SERIES)")

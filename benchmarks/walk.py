@@ -12,7 +12,7 @@ from torch import Tensor
 import gradwalk
 from benchmarks import graphs, measure, methods
 from benchmarks.methods import METHODS, Question
-from gradwalk._core.parameters import named_parameters
+from gradwalk._walk.parameters import named_parameters
 
 GRAPHS = {"Llama, 126 layers": "llama", "unrolled LSTMCell": "lstm_cell", "chain": "chain"}
 ONE_LEAF = "one unused leaf"

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from gradwalk._core.arguments import Endpoint
+from gradwalk._walk.arguments import Endpoint
 
 _T = TypeVar("_T")
 

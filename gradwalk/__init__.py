@@ -41,30 +41,27 @@ def load_ipython_extension(ipython: object) -> None:
 
 if TYPE_CHECKING:
     from gradwalk import testing
-    from gradwalk._audit import audit
-    from gradwalk._core.benchmark import benchmark
-    from gradwalk._core.queries import HiddenGraphWarning, Step, leaves, path, reachable, stats
-    from gradwalk._explain import explain
-    from gradwalk._memory import memory
-    from gradwalk._report.finding import Cause, Finding, Group, Place
-    from gradwalk._report.memory import Memory
-    from gradwalk._report.report import Report
-    from gradwalk._trace import Trace, trace
-    from gradwalk._watch import watch
+    from gradwalk._debug.audit import audit
+    from gradwalk._debug.explain import explain
+    from gradwalk._debug.memory import memory
+    from gradwalk._debug.report.finding import Cause, Finding, Group, Place
+    from gradwalk._debug.report.memory import Memory
+    from gradwalk._debug.report.report import Report
+    from gradwalk._debug.trace import Trace, trace
+    from gradwalk._debug.watch import watch
+    from gradwalk._walk.benchmark import benchmark
+    from gradwalk._walk.queries import HiddenGraphWarning, Step, leaves, path, reachable, stats
 else:
     # Loaded on first use, so that `gradwalk run` does not import torch before the program has set
     # the environment variables that torch reads.
     _HOMES = {
-        "_audit": ("audit",),
-        "_core.benchmark": ("benchmark",),
-        "_explain": ("explain",),
-        "_memory": ("memory",),
-        "_core.queries": ("HiddenGraphWarning", "Step", "leaves", "path", "reachable", "stats"),
-        "_report.finding": ("Cause", "Finding", "Group", "Place"),
-        "_report.memory": ("Memory",),
-        "_report.report": ("Report",),
-        "_trace": ("Trace", "trace"),
-        "_watch": ("watch",),
+        "_walk.queries": ("HiddenGraphWarning", "Step", "leaves", "path", "reachable", "stats"),
+        "_walk.benchmark": ("benchmark",),
+        "_debug.report.finding": ("Cause", "Finding", "Group", "Place"),
+        "_debug.report.memory": ("Memory",),
+        "_debug.report.report": ("Report",),
+        "_debug.trace": ("Trace", "trace"),
+        **{f"_debug.{name}": (name,) for name in ("audit", "explain", "memory", "watch")},
     }
 
     def __getattr__(name: str) -> object:

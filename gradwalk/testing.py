@@ -1,18 +1,16 @@
 """Assertions for tests, whose failure message is the diagnosis."""
 
-from __future__ import annotations
-
 from torch import nn
 
-from gradwalk._causes.decide import Diagnosis
-from gradwalk._core.arguments import flatten_outputs, requires_grad
-from gradwalk._core.compiler import uncompiled
-from gradwalk._evidence.case import Evidence
-from gradwalk._evidence.subjects import Subject, subjects_of
-from gradwalk._report.names import Folder, counted
-from gradwalk._report.report import Report
-from gradwalk._session.prediction import explained
-from gradwalk._trace import Trace, paused, recorder_of
+from gradwalk._debug.causes.decide import Diagnosis
+from gradwalk._debug.evidence.case import Evidence
+from gradwalk._debug.evidence.subjects import Subject, subjects_of
+from gradwalk._debug.explain import explained
+from gradwalk._debug.report.names import Folder, counted
+from gradwalk._debug.report.report import Report
+from gradwalk._debug.trace import Trace, paused, recorder_of
+from gradwalk._walk.arguments import flatten_outputs, requires_grad
+from gradwalk._walk.compiler import uncompiled
 
 __all__ = ["assert_reachable", "assert_unreachable"]
 

@@ -11,22 +11,19 @@ PACKAGE, CSRC = ROOT / "gradwalk", ROOT / "csrc"
 #: A module may import from its own layer and from those after it.
 LAYERS = [
     ["__main__", "_hosts"],
-    ["testing", "_audit", "_explain", "_memory", "_peak", "_watch"],
-    ["_session"],
-    ["_checks"],
-    ["_weights"],
-    ["_log"],
-    ["_trace"],
-    ["_causes"],
-    ["_evidence"],
-    ["_frameworks"],
-    ["_hf"],
-    ["_report"],
-    ["_torch"],
-    ["_core"],
-    ["_extension"],
+    ["_models"],
+    ["testing", "_debug.audit", "_debug.memory", "_debug.watch"],
+    ["_debug.session"],
+    ["_debug.explain"],
+    ["_debug.checks"],
+    ["_debug.log"],
+    ["_debug.trace"],
+    ["_debug.causes"],
+    ["_debug.evidence"],
+    ["_debug.report"],
+    ["_debug.torch_"],
+    ["_walk"],
 ]
-LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts}
 
 #: What each folder of the C++ may include, besides itself, the core and the files at the top.
 MAY_INCLUDE = {
@@ -63,17 +60,24 @@ def imports():
     }
 
 
-def test_no_module_imports_from_a_layer_above_it():
-    def layer(module):
-        return LAYER_OF[module.partition(".")[0]]
+def layer(module):
+    return next(n for n, parts in enumerate(LAYERS) if module.startswith(tuple(parts)))
 
+
+def test_only_audit_imports_from_a_layer_above_it():
     pairs = [(module, other) for module, others in imports().items() for other in others]
-    assert pairs and [(a, b) for a, b in pairs if layer(a) > layer(b)] == []
+    upwards = {(a, b.partition(".")[0]) for a, b in pairs if layer(a) > layer(b)}
+    assert upwards == {("_debug.audit", "_models")}
 
 
-def test_only_the_hosts_know_of_hugging_face():
-    users = {m for m, others in imports().items() if any(o.startswith("_hf") for o in others)}
-    assert users and {module.partition(".")[0] for module in users} == {"_hosts", "_hf"}
+def test_the_models_are_loaded_only_to_predict_memory():
+    code = """
+import sys, torch, gradwalk
+model = torch.nn.Linear(1, 1)
+assert gradwalk.audit(model, lambda: model(torch.ones(1)), memory=True).ok
+print([name for name in sys.modules if name.startswith("gradwalk._models")])
+"""
+    assert run_code(code, fresh=True).stdout == "[]\n"
 
 
 def test_no_class_extends_the_session():
@@ -84,11 +88,11 @@ def test_no_class_extends_the_session():
 
 def test_there_is_no_cycle():
     order = list(graphlib.TopologicalSorter(imports()).static_order())
-    assert order.index("_extension.load") < order.index("_core.queries")
+    assert order.index("_walk.load") < order.index("_walk.queries")
 
 
 def test_reports_and_the_start_of_a_run_need_no_torch():
-    names = [name for name in modules() if name.startswith("_report.") and "__" not in name]
+    names = [name for name in modules() if name.startswith("_debug.report.") and "__" not in name]
     starts = ("_hosts.run.launch", "_hosts.pytest.plugin", "_hosts.pytest.watching")
     imported = ", ".join(f"gradwalk.{name}" for name in (*names, *starts))
     assert (
@@ -98,10 +102,12 @@ def test_reports_and_the_start_of_a_run_need_no_torch():
 
 
 def test_torch_is_patched_in_one_place():
-    patchers = {module for module, others in imports().items() if "_torch.wrapping" in others}
+    patchers = {
+        module for module, others in imports().items() if "_debug.torch_.wrapping" in others
+    }
     # The other two patch only the standard library.
-    assert patchers == {"_torch.patches", "_torch.handoffs", "_hosts.run.process"}
-    for module in patchers - {"_torch.patches"}:
+    assert patchers == {"_debug.torch_.patches", "_debug.torch_.handoffs", "_hosts.run.process"}
+    for module in patchers - {"_debug.torch_.patches"}:
         names = imported_names(modules()[module])
         assert not [name for name in names if name.partition(".")[0] == "torch"]
 
@@ -112,8 +118,8 @@ def test_only_the_families_of_causes_make_verdicts():
         for module, file in modules().items()
         if re.search(r"\bVerdict\(", file.read_text(encoding="utf-8"))
     }
-    outside = {module for module in makers if not module.startswith("_causes.rules.")}
-    assert outside == {"_causes.verdict", "_causes.cut"}
+    outside = {module for module in makers if not module.startswith("_debug.causes.rules.")}
+    assert outside == {"_debug.causes.verdict"}
 
 
 def test_the_cpp_folders_include_only_those_below_them():
@@ -126,11 +132,11 @@ def test_the_cpp_folders_include_only_those_below_them():
 def test_the_core_depends_on_nothing_else():
     for file in (CSRC / "core").rglob("*.*"):
         assert all(path.parent == CSRC / "core" for path in included_by(file)), file
-    for file in (PACKAGE / "_core").glob("*.py"):
-        assert not {"gradwalk._extension.load.C", "gradwalk._C"} & imported_names(file), file
+    for file in (PACKAGE / "_walk").glob("*.py"):
+        assert "gradwalk._walk.load.C" not in imported_names(file), file
     code = """
 import sys, torch, gradwalk
-from gradwalk._extension import load
+from gradwalk._walk import load
 model = torch.nn.Linear(1, 1)
 out = model(torch.ones(1))
 assert gradwalk.reachable(out, model).all() and gradwalk.path(out, model.bias)
@@ -138,7 +144,7 @@ assert gradwalk.leaves(out) and gradwalk.stats(out) and not gradwalk.benchmark(o
 parts = {name.split(".")[1] for name in sys.modules if name.startswith("gradwalk.")}
 print(*sorted(parts), load._load.cache_info().currsize)
 """
-    assert run_code(code, fresh=True).stdout == "_core _extension 1\n"
+    assert run_code(code, fresh=True).stdout == "_walk 1\n"
 
 
 def included_by(file):

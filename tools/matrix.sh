@@ -34,7 +34,7 @@ for entry in "${entries[@]}"; do
     "$python" -m gradwalk build &&
     "$python" -m pytest -q --simulated-device &&
     "$python" -m pytest -q -n 2 --dist loadgroup -m 'not install and not network' \
-      --deselect tests/extension/test_build.py | tee "$scratch/log"; then
+      --deselect tests/walk/test_build.py | tee "$scratch/log"; then
     result=$(tail -n 1 "$scratch/log")
   else
     result=FAILED status=1

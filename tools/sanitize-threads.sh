@@ -17,6 +17,6 @@ exec setarch -R /lib64/ld-linux-x86-64.so.2 --preload $(c++ -print-file-name=lib
 END
 chmod +x "$python"
 
-"$python" -c 'import sys, gradwalk._extension.load as load; sys.executable = sys.argv[1]; load.extension()' "$python"
-"$python" -m pytest -q --capture=sys tests/torch_/test_threads.py
-"$python" -m pytest -q --capture=sys tests/torch_/test_threads.py --simulated-device
+"$python" -c 'import sys, gradwalk._walk.load as load; sys.executable = sys.argv[1]; load.extension()' "$python"
+"$python" -m pytest -q --capture=sys tests/debug/torch_/test_threads.py
+"$python" -m pytest -q --capture=sys tests/debug/torch_/test_threads.py --simulated-device

@@ -18,7 +18,7 @@ py::object function_of(PyTypeObject* type) {
 }
 
 py::object ask(const char* question, const py::object& function) {
-  return py::module_::import("gradwalk._core.functions").attr(question)(function);
+  return py::module_::import("gradwalk._walk.functions").attr(question)(function);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-/// The binary behind the queries. gradwalk/_core/_walker.pyi documents it.
+/// The binary behind the queries. gradwalk/_walk/_walker.pyi documents it.
 #include <c10/util/ScopeExit.h>
 
 #include "arguments.h"

@@ -1,1 +1,1 @@
-"""The command line: `gradwalk build`, `audit` and `run`."""
+"""What starts a watch or an audit: the command line, launchers, pytest and IPython."""

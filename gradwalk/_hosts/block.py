@@ -1,26 +1,21 @@
 """The watch on one test or one cell, in a process that runs many."""
 
-from __future__ import annotations
-
-from gradwalk._checks import judgement
-from gradwalk._checks.errors import Raised
+from gradwalk._debug.checks import judgement
+from gradwalk._debug.checks.errors import Raised
+from gradwalk._debug.log.log import Gap
+from gradwalk._debug.report.content import Content
+from gradwalk._debug.session.finders import Everywhere
+from gradwalk._debug.session.schedule import Schedule
+from gradwalk._debug.session.session import Listener, Session
 from gradwalk._hosts.options import Options
-from gradwalk._log.log import Gap
-from gradwalk._report.content import Content
-from gradwalk._session.finders import Everywhere
-from gradwalk._session.schedule import Schedule
-from gradwalk._session.session import Listener, Session
 
 
 class Block:
     """Call `session.begin` first, and `finish` last."""
 
     def __init__(self, options: Options, listener: Listener | None, shares_trace: bool) -> None:
-        finder, schedule = (
-            Everywhere(has_bystanders=True),
-            Schedule(options.steps, options.all_cuts, options.verify),
-        )
-        self.session = Session(finder, schedule, listener, shares_trace)
+        schedule = Schedule(options.steps, options.all_cuts, options.verify)
+        self.session = Session(Everywhere(has_bystanders=True), schedule, listener, shares_trace)
         self._options = options
 
     @property
@@ -37,10 +32,7 @@ class Block:
     ) -> tuple[Content, Content | None]:
         """The report and the crash. With `excuses_caught`, an error that was caught is neither."""
         session, log = self.session, self.session.log
-        try:
-            session.end(error)
-        finally:
-            session.close()
+        session.close(error)
         if excuses_caught and error is None:
             log.forget_error(Raised)
         # A fault in judging would end a whole run of pytest, or hide a cell's error.

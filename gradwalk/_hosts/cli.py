@@ -1,7 +1,5 @@
 """Arguments in, exit code out. Nothing here imports torch."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import math
@@ -9,28 +7,27 @@ import sys
 from collections.abc import Sequence
 
 import gradwalk
-from gradwalk._extension.build import BuildError
-from gradwalk._hosts import flags
-from gradwalk._report.errors import CannotRun, first_line
-from gradwalk._report.escaping import printable_lines
+from gradwalk._debug.report.names import CannotRun, first_line, printable_lines
+from gradwalk._hosts import options
+from gradwalk._walk.build import BuildError
 
 TASKS = ("causal-lm", "masked-lm", "seq2seq-lm", "image-classification")
 DTYPES = ("bfloat16", "float16", "float32")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    given = _parser().parse_args(argv)
     try:
-        if options.command == "run":
+        if given.command == "run":
             from gradwalk._hosts.run.launch import Launch
 
-            launch = Launch(options)
-        elif options.command == "audit":
-            from gradwalk._hosts.audit.command import audit_command
+            launch = Launch(given)
+        elif given.command == "audit":
+            from gradwalk._hosts.audit import audit_command
 
-            return audit_command(options)
+            return audit_command(given)
         else:
-            from gradwalk._extension.load import extension
+            from gradwalk._walk.load import extension
 
             binaries = (str(each.__file__) for each in extension())
             print(f"gradwalk: ready, using {' and '.join(binaries)}")
@@ -54,7 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     reports = argparse.ArgumentParser(add_help=False)
-    flags.add_for_reports(reports)
+    options.add_for_reports(reports.add_argument)
+    options.add_for_files(reports.add_argument)
 
     run = commands.add_parser(
         "run",
@@ -63,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="gradwalk run [options] (SCRIPT | -m MODULE) [ARGS ...]",
         help="run a training program as python would, and audit its first steps",
     )
-    flags.add_for_watching(run)
+    options.add_for_watching(run.add_argument)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     run.add_argument(
         "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"

@@ -1,12 +1,16 @@
-"""What the user has asked of a watch, and what a host makes of its report."""
+"""The options that the commands, the pytest plugin and the cell magic have in common."""
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import enum
+import os
+from collections.abc import Callable
 
-from gradwalk._report.content import Content
-from gradwalk._report.finding import Cause
+from gradwalk._debug.report.content import Content
+from gradwalk._debug.report.finding import Cause
+from gradwalk._debug.session.defaults import DEFAULT_STEPS
 
 SWITCHES = ("strict", "fail_on_warnings", "all_cuts", "verify", "verbose")
 
@@ -63,3 +67,69 @@ class Fate(enum.Enum):
         if self is Fate.DIED and any(group.cause is Cause.NON_FINITE for group in content.groups):
             return content.lacking("the program died, perhaps of the NaN.")
         return content.lacking(self.value) if self.value else content
+
+
+def add_for_reports(add: Callable[..., object], prefix: str = "--") -> None:
+    """`add` is argparse's `add_argument`, or pytest's `addoption`."""
+    add(
+        f"{prefix}ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="parameters that are unused on purpose, such as 'pooler.*'; may be repeated",
+    )
+    add(f"{prefix}fail-on-warnings", action="store_true", help="fail if there are warnings")
+
+
+def add_for_files(add: Callable[..., object]) -> None:
+    add("--json", metavar="FILE", help="write the report as JSON")
+    add("--html", metavar="FILE", help="write the report as one web page")
+
+
+def add_for_watching(add: Callable[..., object], prefix: str = "--") -> None:
+    add(
+        f"{prefix}steps",
+        type=_steps,
+        default=DEFAULT_STEPS,
+        metavar="N",
+        help=f"steps of each optimizer to watch, or 'all' (default: {DEFAULT_STEPS})",
+    )
+    switches = {
+        "strict": "fail if there are findings, or if the report is not complete",
+        "all-cuts": "warn of every cut between a trained parameter and the loss",
+        "verify": "compare custom backwards and recomputations with their forward pass",
+        "verbose": "show the notes of a clean run, and which weights are frozen or tied",
+    }
+    for name, words in switches.items():
+        add(prefix + name, action="store_true", help=words)
+    add(
+        f"{prefix}ignore-cause",
+        action="append",
+        default=[],
+        type=_cause,
+        metavar="CAUSE",
+        help="leave out the findings and warnings that have this cause; may be repeated",
+    )
+
+
+def _cause(text: str) -> str:
+    if text not in list(Cause):
+        raise argparse.ArgumentTypeError(f"{text!r} is no cause. Choose from {', '.join(Cause)}")
+    return text
+
+
+def _steps(text: str) -> int | None:
+    if text == "all":
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither 'all' nor a whole number of at least 1"
+        )
+    return int(text)
+
+
+def options_of(given: argparse.Namespace, prefix: str = "") -> Options:
+    values = {name: getattr(given, prefix + name, None) for name in Options.__dataclass_fields__}
+    # The paths are made absolute, since the program may change folder.
+    values |= {name: os.path.abspath(path) for name in ("json", "html") if (path := values[name])}
+    return Options(**values)  # type: ignore[arg-type]

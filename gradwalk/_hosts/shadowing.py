@@ -1,7 +1,5 @@
 """Keep gradwalk's imports apart from a program's modules of the same name, such as random.py."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

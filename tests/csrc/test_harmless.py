@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 import gradwalk
-from gradwalk import _trace, audit, explain, reachable
+from gradwalk import audit, explain, reachable
+from gradwalk._debug import trace
 from tests.support import leaf, run_code
 
 
@@ -77,7 +78,7 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         with torch.no_grad():
-            return torch.full((3,), float(index)).data * 2, len(_trace._open)
+            return torch.full((3,), float(index)).data * 2, len(trace._open)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gradwalk import explain, trace
-from gradwalk._extension.load import C
+from gradwalk._walk.load import C
 from tests.support import leaf
 
 _actions = []

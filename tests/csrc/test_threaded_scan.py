@@ -14,7 +14,7 @@ def test_each_threads_share_is_read():
     run_code(
         """
         import itertools, math, torch
-        from gradwalk._evidence.finite import Holds, non_finite
+        from gradwalk._debug.evidence.finite import Holds, non_finite
 
         torch.set_num_threads(3)
         kinds = {Holds.NAN: math.nan, Holds.PLUS_INF: math.inf, Holds.MINUS_INF: -math.inf}
@@ -40,7 +40,7 @@ def test_no_threads_are_started_for_what_was_made_without_them():
     run_code(
         """
         import os, torch
-        from gradwalk._evidence.finite import non_finite
+        from gradwalk._debug.evidence.finite import non_finite
 
         def threads():
             return len(os.listdir("/proc/self/task"))

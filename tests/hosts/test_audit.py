@@ -12,7 +12,7 @@ import torch
 from gradwalk import Report
 from gradwalk._hosts import output
 from gradwalk._hosts.cli import main
-from gradwalk._torch.meta_values import MetaValues
+from gradwalk._models.meta_values import MetaValues
 from tests.support import ROOT
 
 transformers = pytest.importorskip("transformers")

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from gradwalk._hf.pretrained import Plan
-from gradwalk._hosts.audit import forward as audit_pass
-from gradwalk._hosts.audit.config import audit_plan
 from gradwalk._hosts.cli import main
+from gradwalk._models import forward as audit_pass
+from gradwalk._models.config import audit_plan
+from gradwalk._models.hf.pretrained import Plan
 
 transformers = pytest.importorskip("transformers")
 

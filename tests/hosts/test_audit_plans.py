@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from gradwalk import Report
-from gradwalk._hosts.audit.fit import largest_batch
 from gradwalk._hosts.cli import main
+from gradwalk._models.plan import largest_batch
 
 transformers = pytest.importorskip("transformers")
 

@@ -1,7 +1,7 @@
 """Whole programs that never mention gradwalk. See tests/labels.py for their comments.
 
 Each is broken as it stands and healthy with --fixed, except those in healthy/. They need a process
-of their own; those that do not are in tests/checks/cases.
+of their own; those that do not are in tests/debug/checks/cases.
 """
 
 import importlib.util

@@ -2,13 +2,13 @@
 
 import pytest
 
-from gradwalk._hosts import files
+from gradwalk._debug.report.names import CannotRun
+from gradwalk._hosts import output
 from gradwalk._hosts.cli import main
-from gradwalk._report.errors import CannotRun
 from tests.hosts.support import run
 from tests.support import ROOT
 
-STORED = sorted((ROOT / "tests" / "report" / "stored").glob("*.json"))
+STORED = sorted((ROOT / "tests" / "debug" / "report" / "stored").glob("*.json"))
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_a_slip_is_refused_and_changes_no_file(folder, command, words, capsys):
 def test_the_report_of_any_release_is_replaced(tmp_path, stored):
     path = tmp_path / "report.json"
     path.write_text(stored.read_text())
-    files.prepare({"--json": str(path)})
+    output.prepare_files({"--json": str(path)})
     assert not path.exists()
 
 
@@ -55,7 +55,7 @@ def test_json_that_only_resembles_a_report_is_kept(tmp_path):
     path = tmp_path / "data.json"
     path.write_text('{\n "schema_version": 3,\n "rows": []\n}')
     with pytest.raises(CannotRun, match="did not write"):
-        files.prepare({"--json": str(path)})
+        output.prepare_files({"--json": str(path)})
 
 
 @pytest.mark.slow

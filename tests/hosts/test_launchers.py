@@ -10,8 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from gradwalk._hosts.options import Options
-from gradwalk._hosts.run.folder import RunFolder, Status
-from gradwalk._hosts.run.store_exchange import StoreExchange
+from gradwalk._hosts.run.folder import RunFolder, Status, StoreExchange
 from tests.hosts.support import free_port, reported, run
 from tests.support import LOOPBACK, ROOT, blamed_lines, failures, python
 
@@ -131,7 +130,7 @@ def test_data_loader_workers_are_not_watched(loop, tmp_path, method):
 
             def __getitem__(self, index):
                 train(steps=1)
-                return bool(getattr(sys.modules.get("gradwalk._trace"), "_open", None))
+                return bool(getattr(sys.modules.get("gradwalk._debug.trace"), "_open", None))
 
         if __name__ == "__main__":
             loader = torch.utils.data.DataLoader(

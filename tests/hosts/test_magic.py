@@ -223,7 +223,7 @@ def test_with_a_bad_flag_the_cell_is_not_run(cell, flags, said):
 
 
 def test_a_long_cell_shows_its_findings_before_it_ends(cell):
-    cell("from gradwalk._hosts.ipython import cell_watch as cw\nwait = cw._SECONDS_BEFORE_PREVIEW")
+    cell("from gradwalk._hosts.ipython import cell as cw\nwait = cw._SECONDS_BEFORE_PREVIEW")
     cell("cw._SECONDS_BEFORE_PREVIEW = 0\nmodel, optimizer = made(cut=True)")
     ran = cell(f"%%gradwalk{LOOP}display('over')")
     cell("cw._SECONDS_BEFORE_PREVIEW = wait")

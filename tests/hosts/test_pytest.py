@@ -15,12 +15,12 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from gradwalk import Report
-from gradwalk._checks import judgement
-from gradwalk._extension import load
-from gradwalk._extension.build import BuildError
-from gradwalk._extension.load import C
-from gradwalk._session import watching
-from gradwalk._torch import patches
+from gradwalk._debug.checks import judgement
+from gradwalk._debug.session import watching
+from gradwalk._debug.torch_ import patches
+from gradwalk._walk import load
+from gradwalk._walk.build import BuildError
+from gradwalk._walk.load import C
 from tests.hosts.support import run
 from tests.support import python
 

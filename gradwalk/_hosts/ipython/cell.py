@@ -1,15 +1,22 @@
-"""Run the body of a cell as IPython would, and name its lines as IPython does."""
-
-from __future__ import annotations
+"""Run the body of a cell under a watch, and name its lines as IPython does."""
 
 import ast
 import linecache
 import os
 import re
+import time
 from typing import Any
 
-from gradwalk._report import storage
-from gradwalk._report.content import Content
+from IPython.display import display
+
+from gradwalk._debug.checks import judgement
+from gradwalk._debug.report import storage
+from gradwalk._debug.report.content import Content
+from gradwalk._debug.report.report import Report
+from gradwalk._debug.session.defaults import DEFAULT_STEPS
+from gradwalk._debug.session.session import Listener, Phase
+from gradwalk._hosts.block import Block
+from gradwalk._hosts.options import Fate, Options
 
 
 class Cell:
@@ -55,3 +62,46 @@ def with_cell_names(content: Content, shell: Any) -> Content:
         return files.sub(lambda found: names[found[0]], value) if isinstance(value, str) else value
 
     return storage.from_document(renamed(storage.to_document(content)))
+
+
+#: A cell that trains on for this long is shown its problems without waiting for its end.
+_SECONDS_BEFORE_PREVIEW = 5.0
+
+
+class CellWatch(Listener):
+    def __init__(self, shell: Any, options: Options) -> None:
+        self._block, self._options = Block(options, self, shares_trace=True), options
+        self.session = self._block.session
+        self._shell = shell
+        self._preview: Any = None  # IPython's handle on it
+        self._wait = _SECONDS_BEFORE_PREVIEW
+        self._next_look = time.monotonic() + self._wait
+
+    def on_step(self) -> None:
+        if self._preview or time.monotonic() < self._next_look:
+            return
+        log = self.session.log
+        if self.session.phase is Phase.WATCHING and (
+            not log.watches_all or log.steps < DEFAULT_STEPS
+        ):
+            return
+        self._wait *= 2
+        self._next_look = time.monotonic() + self._wait
+        content = self._options.applied_to(judgement.of_loop(log, self._options.ignore))
+        if content.groups or content.warnings:
+            self._preview = display(Report(with_cell_names(content, self._shell)), display_id=True)
+
+    def report_on(self, error: BaseException | None) -> Content:
+        """Ends the watch and shows the report. `error` is what the cell raised."""
+        if isinstance(error, SystemExit) and error.code in (None, 0):
+            error = None
+        found, crash = self._block.finish(error)
+        content = with_cell_names(Fate.after(error).applied_to(found, crash), self._shell)
+        # The preview is emptied, not updated: the cell may have cleared its output since. It stays
+        # beside the diagnosis of an error, which says nothing of the steps before.
+        if self._preview and not crash:
+            self._preview.update({"text/plain": ""}, raw=True)
+        # Of a cell that raised before it began to train, the traceback says all.
+        if error is None or self.session.log.passes or self._block.has_fault or content.groups:
+            display(Report(content))
+        return content

@@ -1,7 +1,5 @@
 """`%%gradwalk`: what `gradwalk run` does for a program, for one cell of a notebook."""
 
-from __future__ import annotations
-
 import argparse
 import shlex
 from typing import Any, NoReturn
@@ -9,23 +7,17 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 from IPython.core.magic import output_can_be_silenced
 
-from gradwalk._extension.build import BuildError
-from gradwalk._hosts import files, flags
-from gradwalk._hosts.ipython.cell import Cell
-from gradwalk._hosts.options import Options
-from gradwalk._report.content import Content
-from gradwalk._report.errors import CannotRun
-from gradwalk._report.names import printable
-
-_HELP = """Run the cell, and report what will not learn, or why backward failed.
-
---steps N           steps of each optimizer to watch, or 'all' (default: 3)
---ignore PATTERN    parameters that are unused on purpose, such as 'pooler.*'; may be repeated
---json FILE         write the report as JSON
---html FILE         write the report as one web page
---strict            fail the cell if there are findings, or if the report is not complete
---fail-on-warnings  fail the cell if there are warnings
-"""
+from gradwalk._debug.report.content import Content
+from gradwalk._debug.report.names import CannotRun, printable
+from gradwalk._hosts import output
+from gradwalk._hosts.options import (
+    Options,
+    add_for_files,
+    add_for_reports,
+    add_for_watching,
+    options_of,
+)
+from gradwalk._walk.build import BuildError
 
 
 class ReportFailed(AssertionError):
@@ -45,25 +37,30 @@ def register(shell: Any) -> None:
         __tracebackhide__ = True
         return _run(shell, _options(line), cell)
 
-    gradwalk.__doc__ = _HELP
+    gradwalk.__doc__ = _parser().format_help()
     shell.register_magic_function(output_can_be_silenced(gradwalk), "cell", "gradwalk")
 
 
+def _parser() -> argparse.ArgumentParser:
+    summary = "Run the cell, and report what will not learn, or why backward failed."
+    parser = _Parser("%%gradwalk", description=summary, add_help=False, allow_abbrev=False)
+    for add_flags in (add_for_watching, add_for_reports, add_for_files):
+        add_flags(parser.add_argument)
+    return parser
+
+
 def _options(line: str) -> Options:
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    flags.add_for_reports(parser)
-    flags.add_for_watching(parser)
     try:
-        given = parser.parse_args(shlex.split(line, comments=True))
-        files.prepare({"--json": given.json, "--html": given.html})
+        given = _parser().parse_args(shlex.split(line, comments=True))
+        output.prepare_files({"--json": given.json, "--html": given.html})
     except (CannotRun, ValueError, OSError) as error:
         raise UsageError(f"%%gradwalk: {error}") from None
-    return flags.options_of(given)
+    return options_of(given)
 
 
 def _run(shell: Any, options: Options, source: str) -> object:
     __tracebackhide__ = True
-    from gradwalk._hosts.ipython.cell_watch import CellWatch
+    from gradwalk._hosts.ipython.cell import Cell, CellWatch  # which imports torch
 
     cell, watch = Cell(shell, source), CellWatch(shell, options)
     try:
@@ -85,5 +82,5 @@ def _run(shell: Any, options: Options, source: str) -> object:
 
 
 def _write_files(content: Content, options: Options) -> list[str]:
-    errors = files.write(content, options.json, options.html)
+    errors = output.write_files(content, options.json, options.html)
     return [f"%%gradwalk {error}" for error in errors]

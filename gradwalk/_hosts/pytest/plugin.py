@@ -3,11 +3,9 @@
 Every pytest in the environment loads this, so it only declares the options and the marker.
 """
 
-from __future__ import annotations
-
 import pytest
 
-from gradwalk._hosts import flags
+from gradwalk._hosts import options
 
 _MARKER = (
     "gradwalk(enabled=True, ignore=(), steps=3, strict=False, fail_on_warnings=False): "
@@ -22,25 +20,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="watch each test's training, and fail those with findings",
     )
-    add(
-        "--gradwalk-steps",
-        metavar="N",
-        help="steps of each optimizer to watch in each test, or 'all' (default: 3)",
-    )
-    add(
-        "--gradwalk-ignore",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="parameters that are unused on purpose, such as 'pooler.*'; may be repeated",
-    )
-    add(
-        "--gradwalk-strict",
-        action="store_true",
-        help="also fail a test that trains, if its report is not complete",
-    )
-    add("--gradwalk-fail-on-warnings", action="store_true", help="also fail a test with warnings")
-    flags.add_extras(add, "--gradwalk-")
+    options.add_for_reports(add, "--gradwalk-")
+    options.add_for_watching(add, "--gradwalk-")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -49,8 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if int(pytest.__version__.partition(".")[0]) < 8:
         raise pytest.UsageError(f"--gradwalk needs pytest 8 or later, not {pytest.__version__}.")
-    from gradwalk._hosts.pytest.summary import Summary
-    from gradwalk._hosts.pytest.watching import Watching
+    from gradwalk._hosts.pytest.watching import Summary, Watching
 
     config.pluginmanager.register(Watching(config), "gradwalk-watching")
     config.pluginmanager.register(Summary(), "gradwalk-summary")

@@ -1,20 +1,19 @@
-"""`pytest --gradwalk`: watch each test by itself, and fail it with its diagnosis."""
+"""`pytest --gradwalk`: watch each test by itself, fail it with its diagnosis, and sum up."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Generator
-from typing import TYPE_CHECKING
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from gradwalk._extension.build import BuildError
-from gradwalk._hosts.options import Options
-from gradwalk._hosts.pytest import settings as pytest_settings
-from gradwalk._hosts.pytest import summary as pytest_summary
-from gradwalk._report import text
-from gradwalk._report.content import Content
-from gradwalk._report.errors import CannotRun
+from gradwalk._debug.report import text
+from gradwalk._debug.report.content import Content
+from gradwalk._debug.report.names import CannotRun, counted
+from gradwalk._hosts.options import SWITCHES, Options, options_of
+from gradwalk._walk.build import BuildError
 
 if TYPE_CHECKING:
     from gradwalk._hosts.block import Block
@@ -63,7 +62,7 @@ class _Test:
 
 class Watching:
     def __init__(self, config: pytest.Config) -> None:
-        self._options = pytest_settings.of_command_line(config)
+        self._options = options_of(config.option, "gradwalk_")
         self._test: _Test | None = None
 
     @pytest.hookimpl(tryfirst=True)
@@ -88,7 +87,7 @@ class Watching:
         __tracebackhide__ = True
         self._drop_test()
         try:
-            options, mistake = pytest_settings.of_test(item, self._options), ""
+            options, mistake = of_test(item, self._options), ""
         except CannotRun as error:
             options, mistake = None, f"@pytest.mark.gradwalk: {error}"
         if options:
@@ -135,7 +134,7 @@ class Watching:
             _attach(report, _shown(problems))
         elif report.passed and failures:
             report = _failed(item, call, f"{_shown(failures)}\n\n{_IF_MEANT}")
-        pytest_summary.record(report, test.contents)
+        record(report, test.contents)
         return report
 
     def _drop_test(self) -> None:
@@ -145,7 +144,7 @@ class Watching:
 
 
 def _load_extension() -> None:
-    from gradwalk._extension.load import extension
+    from gradwalk._walk.load import extension
 
     try:
         extension()
@@ -177,3 +176,103 @@ def _failed(item: pytest.Item, call: pytest.CallInfo[None], diagnosis: str) -> p
     except pytest.fail.Exception:
         call.excinfo = pytest.ExceptionInfo.from_current()
     return pytest.TestReport.from_item_and_call(item, call)
+
+
+_USAGE = 'Pass enabled=False, ignore="pooler.*", steps=10, strict=True or fail_on_warnings=True.'
+
+
+def of_test(item: pytest.Item, common: Options) -> Options | None:
+    """None if it has opted out. The nearest marker wins, except that patterns add up."""
+    chosen: dict[str, Any] = {}
+    ignore = list(common.ignore)
+    for marker in item.iter_markers("gradwalk"):
+        if marker.args:
+            raise CannotRun(f"it takes only keyword arguments. {_USAGE}")
+        for name, value in marker.kwargs.items():
+            if name == "ignore":
+                ignore += _patterns(value)
+            else:
+                chosen.setdefault(name, _checked(name, value))
+    is_enabled = chosen.pop("enabled", True)
+    return dataclasses.replace(common, ignore=ignore, **chosen) if is_enabled else None
+
+
+def _patterns(value: object) -> list[str]:
+    patterns = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise CannotRun(f'ignore is {value!r}. Pass name patterns, as in ignore=["pooler.*"].')
+    return list(map(str, patterns))
+
+
+def _checked(name: str, value: object) -> object:
+    if name in ("enabled", *SWITCHES):
+        if not isinstance(value, bool):
+            raise CannotRun(f"{name} is {value!r}. Pass True or False.")
+        return value
+    if name != "steps":
+        raise CannotRun(f"it has no argument {name!r}. {_USAGE}")
+    if value is None or value == "all":
+        return None
+    if type(value) is not int or value < 1:
+        raise CannotRun(f'steps is {value!r}. Pass an int of at least 1, or "all".')
+    return value
+
+
+if TYPE_CHECKING:
+    import pytest
+
+_FINDINGS, _INCOMPLETE, _WARNINGS, _CLEAN = _RESULTS = (
+    "with findings",
+    "incomplete",
+    "with warnings",
+    "clean",
+)
+_NAMED_TESTS = 5
+
+
+def record(report: pytest.TestReport, contents: Sequence[Content]) -> None:
+    """As plain strings on the report, which xdist then carries from its workers."""
+    result = min(map(_result, contents), key=_RESULTS.index)
+    if result == _CLEAN and report.failed:  # it may have stopped short of its training
+        result = _INCOMPLETE
+    unsaid = [c for c in contents if report.passed and _result(c) != _CLEAN]
+    vars(report)["gradwalk"] = [result, *(text.plain(text.lines(c)) for c in unsaid)]
+
+
+def _result(content: Content) -> str:
+    if content.groups:
+        return _FINDINGS
+    return _INCOMPLETE if content.missing else _WARNINGS if content.warnings else _CLEAN
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._records: dict[str, list[str]] = {}  # by test; of one that is run again, the last
+        self._tests: set[str] = set()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._tests.add(report.nodeid)
+        if found := getattr(report, "gradwalk", None):
+            self._records[report.nodeid] = found
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not self._tests:
+            return
+        tests_by_text: dict[str, list[str]] = {}
+        for test, (_, *texts) in sorted(self._records.items()):
+            for each in texts:
+                tests_by_text.setdefault(each, []).append(test)
+        terminalreporter.section("gradwalk")
+        for each, tests in tests_by_text.items():
+            more = len(tests) - _NAMED_TESTS
+            for name in tests[:_NAMED_TESTS] + [f"and {counted(more, 'more test')}"] * (more > 0):
+                terminalreporter.line(name, bold=True)
+            terminalreporter.line(f"{each}\n")
+        terminalreporter.line(self._totals())
+
+    def _totals(self) -> str:
+        if not self._records:
+            return "Nothing was audited, since no watched test ran backward() through a model."
+        counts = collections.Counter(found[0] for found in self._records.values())
+        parts = ", ".join(f"{counts[result]:,} {result}" for result in _RESULTS if counts[result])
+        return f"Audited {len(self._records):,} of {counted(len(self._tests), 'test')}: {parts}."

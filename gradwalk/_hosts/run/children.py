@@ -3,13 +3,11 @@
 Each of those runs this at start-up, so it imports next to nothing until torch has been imported.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable
 
-from gradwalk._torch.imports import after_import
+from gradwalk._debug.torch_.imports import after_import
 
 _FOLDER, _ROOT, _PREFIX = "GRADWALK_RUN_FOLDER", "GRADWALK_RUN_ROOT", "GRADWALK_RUN_PREFIX"
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")

@@ -1,7 +1,5 @@
 """`gradwalk run`: start a program as python would, and join it once it has imported torch."""
 
-from __future__ import annotations
-
 import argparse
 import builtins
 import importlib.machinery
@@ -14,12 +12,12 @@ import zipfile
 from typing import Any
 
 import gradwalk
-from gradwalk._hosts import files, flags, shadowing
+from gradwalk._debug.report.names import CannotRun
+from gradwalk._debug.torch_.imports import after_import
+from gradwalk._hosts import options, output, shadowing
 from gradwalk._hosts.run import children
 from gradwalk._hosts.run.folder import RunFolder
 from gradwalk._hosts.run.process import Process
-from gradwalk._report.errors import CannotRun
-from gradwalk._torch.imports import after_import
 
 _PACKAGE = os.path.join(gradwalk.__path__[0], "")
 
@@ -35,14 +33,11 @@ class Launch:
             usage = "name a program: gradwalk run train.py, or gradwalk run -m package."
             slips = [f"{flag} took {path} as its file." for flag, path in outputs.items() if path]
             raise CannotRun(" ".join([usage, *slips]))
-            raise CannotRun(
-                f"name a program: gradwalk run train.py, or gradwalk run -m package.{''.join(slips)}"
-            )
         if not self._is_module and not os.path.exists(self._argv[0]):
             raise CannotRun(f"there is no file {self._argv[0]!r}. To run a module, use -m.")
-        # An argument of the program may be spelt as --config=FILE.
-        files.prepare(outputs, [*self._argv, *(word.partition("=")[2] for word in self._argv)])
-        folder = RunFolder.create(flags.options_of(given))
+        values = [word.partition("=")[2] for word in self._argv]  # as in --config=FILE
+        output.prepare_files(outputs, self._argv + values)
+        folder = RunFolder.create(options.options_of(given))
         self._process = Process(folder, is_root=True)
         children.lead(str(folder.path))
 

@@ -14,14 +14,14 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from gradwalk._debug.report.content import NOTHING_AUDITED, Content
+from gradwalk._debug.report.names import first_line
 from gradwalk._hosts import shadowing
 from gradwalk._hosts.options import Fate
 from gradwalk._hosts.output import ErrorStream
 from gradwalk._hosts.run import report as run_report
 from gradwalk._hosts.run.folder import RunFolder, State, Status
 from gradwalk._hosts.run.sigterm import Sigterm
-from gradwalk._report.content import NOTHING_AUDITED, Content
-from gradwalk._report.errors import first_line
 
 if TYPE_CHECKING:
     from gradwalk._hosts.run.supervisor import Supervisor
@@ -60,7 +60,7 @@ class Process:
 
     def on_torch(self) -> None:
         with self._contained(), shadowing.own_imports():
-            from gradwalk._torch import patches
+            from gradwalk._debug.torch_ import patches
 
             self._patches.enter_context(patches.after_new_group(self._start_if_new))
             self._patches.enter_context(patches.around_backward(lambda _: self._start_if_new(None)))
@@ -77,8 +77,8 @@ class Process:
         self._started_in, self._supervisor = os.getpid(), None
         self._error, self._has_failed = None, False
         with self._contained(), shadowing.own_imports():
-            from gradwalk._extension.load import C
             from gradwalk._hosts.run.supervisor import Supervisor
+            from gradwalk._walk.load import C
 
             self._patch_exits()
             supervisor = Supervisor(self._folder, self.stream)
@@ -126,7 +126,7 @@ class Process:
 
     def _patch_exits(self) -> None:
         """To hear how the process ends, where no `except` of ours is around the program."""
-        from gradwalk._torch.wrapping import wrapped
+        from gradwalk._debug.torch_.wrapping import wrapped
 
         def exit_at_once(original: Any, /, status: int) -> None:
             try:

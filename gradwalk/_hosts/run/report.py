@@ -1,18 +1,16 @@
 """One report and one exit code, from all the processes of a run."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
 
-from gradwalk._hosts import files, output
+from gradwalk._debug.report import grouping, storage
+from gradwalk._debug.report.content import Content
+from gradwalk._debug.report.names import counted
+from gradwalk._hosts import output
 from gradwalk._hosts.options import Fate
 from gradwalk._hosts.run.folder import RunFolder, State, Status
-from gradwalk._report import merging, storage
-from gradwalk._report.content import Content
-from gradwalk._report.names import counted
 
 
 def jobs(statuses: Sequence[Status]) -> list[dict[int, Status]]:
@@ -35,7 +33,7 @@ def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate) -> Conte
     for job in jobs([status for status in statuses if not status.fault]):
         if unheard := unheard_ranks(job):
             any_rank = next(iter(job.values()))
-            who = merging.named_ranks(unheard) if any_rank.size > 1 else f"process {any_rank.pid}"
+            who = grouping.named_ranks(unheard) if any_rank.size > 1 else f"process {any_rank.pid}"
             missing.append(
                 f"No report came from {who}, which may have been killed, or have run no backward "
                 "pass. Each process must run under `gradwalk run`, and end by itself."
@@ -45,8 +43,8 @@ def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate) -> Conte
     crash = None
     if reported := [status for status in statuses if status.log]:
         # These import torch, which a run that has no log may never have done.
-        from gradwalk._checks import judgement
-        from gradwalk._log import log
+        from gradwalk._debug.checks import judgement
+        from gradwalk._debug.log import log
 
         part = functools.cache(lambda key: log.load(folder.get(key)))
         logs = {
@@ -61,7 +59,7 @@ def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate) -> Conte
         if fate is Fate.DIED and any(log.Gap.RUNS_TESTS in each.gaps for each in logs.values()):
             fate = Fate.DONE
     by_name = {f"process{number}": content for number, content in enumerate(contents, 1)}
-    content = merging.side_by_side(by_name) if contents else Content((), "parameter")
+    content = grouping.side_by_side(by_name) if contents else Content((), "parameter")
     content = folder.options.applied_to(content.lacking(*dict.fromkeys(missing)))
     return fate.applied_to(content, crash)
 
@@ -99,7 +97,7 @@ def write_files(folder: RunFolder, content: Content, stream: output.ErrorStream)
         return True
     if not folder.swap_mark("written", storage.dump(content)):
         return True
-    errors = files.write(content, options.json, options.html)
+    errors = output.write_files(content, options.json, options.html)
     for error in filter(folder.claim, errors):
         stream.say(error)
     if errors:

@@ -3,8 +3,6 @@
 Our handler stays in place, and the `signal` module is made to show and set the program's own.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import contextlib
 import os

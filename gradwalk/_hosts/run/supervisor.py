@@ -1,7 +1,5 @@
 """The watch that `gradwalk run` keeps in each process that trains."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os
@@ -11,20 +9,18 @@ import time
 import traceback
 import uuid
 
-from gradwalk._checks import judgement
-from gradwalk._checks.check import is_later_look
+from gradwalk._debug.checks import judgement
+from gradwalk._debug.checks.check import is_later_look
+from gradwalk._debug.evidence import frameworks
+from gradwalk._debug.log.log import Alarm, Gap
+from gradwalk._debug.session.defaults import DEFAULT_STEPS
+from gradwalk._debug.session.finders import Everywhere
+from gradwalk._debug.session.schedule import Schedule
+from gradwalk._debug.session.session import Listener, Phase, Session
 from gradwalk._hosts.options import Fate
 from gradwalk._hosts.output import ErrorStream
 from gradwalk._hosts.run import report as run_report
-from gradwalk._hosts.run.folder import RunFolder, State, Status
-from gradwalk._hosts.run.store_exchange import StoreExchange
-from gradwalk._log.log import Gap
-from gradwalk._log.records import Alarm
-from gradwalk._session.defaults import DEFAULT_STEPS
-from gradwalk._session.finders import Everywhere
-from gradwalk._session.schedule import Schedule
-from gradwalk._session.session import Listener, Phase, Session
-from gradwalk._torch import distributed
+from gradwalk._hosts.run.folder import RunFolder, State, Status, StoreExchange
 
 #: That all is well is said at the end, or once the program has trained on for this long.
 _SECONDS_BEFORE_ALL_CLEAR = 30
@@ -60,7 +56,7 @@ class Supervisor(Listener):
         if self._has_begun and not has_woken:
             return
         status = self._status
-        if world := distributed.world():
+        if world := frameworks.world():
             status.rank, status.size = world.rank, world.size
             status.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
             self._exchange = StoreExchange(status.attempt, self._folder) if world.size > 1 else None
@@ -106,7 +102,7 @@ class Supervisor(Listener):
         if self._has_begun:
             self.session.guard(self._hand_over, State.ENDED, False)
             with contextlib.suppress(RuntimeError):
-                if self._exchange and (world := distributed.world()):
+                if self._exchange and (world := frameworks.world()):
                     self._status.is_passed_on |= self._exchange.has_crashed(world.store)
                     self._folder.put_status(self._status)
 
@@ -114,17 +110,12 @@ class Supervisor(Listener):
         """The process is about to end, by `error` if there is one."""
         self.session.end(error, has_died)  # but go on listening: a step may run on another thread
         log, status = self._log, self._status
-        if not (
-            self._has_begun
-            or log.gaps
-            or log.idle_steps
-            or log.crash
-            or any(issubclass(k, Alarm) for k in log.sightings)
-        ):
+        has_alarm = any(issubclass(kind, Alarm) for kind in log.sightings)
+        if not (self._has_begun or log.gaps or log.idle_steps or log.crash or has_alarm):
             return
         status.has_died = has_died
         if has_died and judgement.of_crash(log) and self._remote_ranks():
-            status.is_passed_on, world = False, distributed.world()
+            status.is_passed_on, world = False, frameworks.world()
             with contextlib.suppress(RuntimeError):
                 if self._exchange and world:
                     status.is_passed_on = not self._exchange.is_first_to_crash(world.store)
@@ -161,13 +152,13 @@ class Supervisor(Listener):
     def _send(self, exchange: StoreExchange) -> None:
         status, sent = self._status, self._sent
         with contextlib.suppress(RuntimeError):  # rank 0 may be gone by now, with its store
-            if (world := distributed.world()) and status != sent:
+            if (world := frameworks.world()) and status != sent:
                 exchange.send(world.store, status)
                 status.is_passed_on = exchange.has_listener(world.store)
                 self._sent = dataclasses.replace(status)
 
     def _receive(self) -> bool:
-        if self._exchange is None or self._status.rank or not (world := distributed.world()):
+        if self._exchange is None or self._status.rank or not (world := frameworks.world()):
             return False
         try:
             return self._exchange.receive(world.store, self._remote_ranks())

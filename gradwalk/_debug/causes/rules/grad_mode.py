@@ -1,0 +1,123 @@
+"""Its values pass through ops that ran with grad mode off."""
+
+import dataclasses
+
+from gradwalk._debug.causes.cuts import Cuts
+from gradwalk._debug.causes.verdict import Cut, Verdict, at, label
+from gradwalk._debug.evidence.case import Case
+from gradwalk._debug.evidence.trace import Op, Site
+from gradwalk._debug.report.finding import Cause
+
+
+def optimizer_step(cut: Cut) -> Verdict | None:
+    op = cut.op
+    block = op.grad_mode_off.site if op.grad_mode_off else Site()
+    if not op.grad_off or not (block.called("step", "optim") or op.site.called("wrapper", "optim")):
+        return None
+    fix = "Write the update out of place, as `w - lr * grad`, and use it through functional_call."
+    return _off(cut, block, "optimizer", "An optimizer's step is not differentiable.", fix)
+
+
+def no_grad(cut: Cut) -> Verdict | None:
+    op, off = cut.op, cut.op.grad_mode_off
+    if not (op.grad_off or op.inference):
+        return None
+    if off and off.is_bare and off.lasted and not op.inference:
+        return _left_off(off.site)
+    block = off.site if off else Site()
+    words = _in_library(op, block) if block.package else _in_own(op, block)
+    return _off(
+        cut, block, *words, may_be_meant=bool(op.grad_off or block.package or block.decorates)
+    )
+
+
+def _off(
+    cut: Cut, block: Site, variant: str, origin: str, fix: str, may_be_meant: bool = False
+) -> Verdict:
+    through = "ops that ran with grad mode off"
+    verdict = cut.verdict(Cause.NO_GRAD, through, fix, variant, origin, may_be_meant=may_be_meant)
+    return dataclasses.replace(verdict, root=block.nearest, suits_caller=True)
+
+
+def _left_off(site: Site) -> Verdict:
+    fix = (
+        "Use `with torch.no_grad():` or `with torch.set_grad_enabled(...):`, which restore the "
+        "mode when the block ends."
+    )
+    return Verdict(
+        Cause.NO_GRAD,
+        "This line turns grad mode off, and it was still off when the output was computed.",
+        "Call torch.set_grad_enabled(True) after this call." if site.package else fix,
+        site,
+        "set_grad_enabled(False)",
+        variant="left-off",
+        suits_caller=True,
+    )
+
+
+def _mode(op: Op) -> str:
+    return "torch.inference_mode()" if op.inference else "torch.no_grad()"
+
+
+def _in_own(op: Op, block: Site) -> tuple[str, str, str]:
+    """The variant, a sentence on who switched grad mode off, and the fix."""
+    mode = _mode(op)
+    if block.decorates:
+        origin = f"{block.decorates}(){at(block, quote=False)} is decorated with @{mode}."
+        return "decorator", origin, "Remove the decorator."
+    unplaced = " around this line" if op.grad_mode_off else " before the trace began"
+    origin = f"Grad mode was switched off{at(block) or unplaced}."
+    if not op.grad_off:
+        origin += " enable_grad() does not undo inference mode."
+        return mode, origin, _OUT_OF_INFERENCE
+    return mode, origin, f"Move this computation out of {mode}."
+
+
+_OUT_OF_INFERENCE = (
+    "Use torch.no_grad() in the place of torch.inference_mode(); enable_grad() does undo that."
+)
+
+
+def _in_library(op: Op, block: Site) -> tuple[str, str, str]:
+    function = block.nearest.function if block.nearest else ""
+    start = f"{function}() is decorated" if block.decorates else f"from {block.nearest}"
+    origin = f"The library runs this under {_mode(op)}: {start}."
+    if not op.grad_off:
+        origin += " enable_grad() does not undo that."
+        fix = (
+            "Run this under `with torch.inference_mode(False):`, on a .clone() of each tensor that "
+            "was made outside it, or turn off the library's option for inference mode."
+        )
+    elif not op.site.package or (op.site.place != block.place and block.library):
+        fix = "Run this under `with torch.enable_grad():`."
+        if op.inference:
+            fix = (
+                "Run this under `with torch.inference_mode(False), torch.enable_grad():`, on a "
+                ".clone() of each tensor that was made outside it."
+            )
+    elif function.rpartition(".")[2] == "generate":
+        fix = "Call the model itself on what generate() returned, and use those logits."
+    elif block.decorates:
+        fix = (
+            f"Call the function without its decorators, as `inspect.unwrap({function})`, or call "
+            "the modules that it runs yourself."
+        )
+    else:
+        fix = "Compute it outside that call, by calling the modules that it runs yourself."
+    return "library", origin, fix
+
+
+def inference_tensor(case: Case, cuts: Cuts) -> Verdict | None:
+    """Autograd passes over a tensor that was made in inference mode, even after that has ended."""
+    history, is_inference = case.history, getattr(case.subject.value, "is_inference", None)
+    use = case.op(history.first_use) if history else None
+    if use is None or use.inference or use.grad_off or not (is_inference and is_inference()):
+        return None
+    return Verdict(
+        Cause.NO_GRAD,
+        "It was made under torch.inference_mode(), so autograd does not record its use here.",
+        "Make it outside inference mode, or under torch.no_grad().",
+        use.site,
+        label(use),
+        variant="inference-tensor",
+    )

@@ -1,0 +1,67 @@
+"""The loop trains, yet looks mistaken: it keeps old graphs, or squashes its scores twice."""
+
+from gradwalk._debug.causes.verdict import Verdict, places
+from gradwalk._debug.evidence.trace import Op, Site
+from gradwalk._debug.report.finding import Cause
+from gradwalk._debug.report.names import counted, in_bytes
+
+
+def kept(name: str, site: Site, is_container: bool, nodes: int, size: int, steps: int) -> Verdict:
+    """`nodes` and `size`, in bytes, are what that many steps have added."""
+    growth = counted(nodes, "node") + (f" and {in_bytes(size)} of tensors" if size > 0 else "")
+    if is_container:
+        how = "collects tensors that still have their graphs"
+        fix = "Store `tensor.detach()`, or `loss.item()` for a number."
+    else:
+        how = "is computed from itself and from a tensor that has a graph"
+        fix = "Put .detach() on the tensor that goes into it, or use .item() for a number."
+    reason = (
+        f"`{name}` {how}, so the graph of every earlier step stays alive. It grows by {growth} "
+        + ("at each step." if steps == 1 else f"in {steps:,} steps.")
+    )
+    return Verdict(Cause.KEPT_GRAPH, reason, fix, site, variant=name)
+
+
+def unused(name: str, site: Site, nodes: int, size: int) -> Verdict:
+    """`nodes` and `size`, in bytes, are what it held when it was found."""
+    held = counted(nodes, "node") + (f" and {in_bytes(size)} of saved tensors" if size else "")
+    reason = (
+        f"`{name}` keeps the graph of one forward pass after another, and no backward pass uses "
+        f"them. It was found at {held}, and still growing."
+    )
+    fix = "Run this loop under `torch.no_grad()`, or put .detach() on what is kept."
+    return Verdict(Cause.KEPT_GRAPH, reason, fix, site, variant=name)
+
+
+#: By their names on the tape: what the user calls them.
+SQUASHES = {
+    "softmax": "softmax",
+    "special_softmax": "softmax",
+    "sigmoid": "sigmoid",
+    "sigmoid_": "sigmoid",
+    "special_expit": "sigmoid",
+}
+_WANT_LOGITS = {
+    "cross_entropy_loss": "cross_entropy",
+    "binary_cross_entropy_with_logits": "binary_cross_entropy_with_logits",
+    "soft_margin_loss": "soft_margin_loss",
+}
+_WANT_LOGARITHMS = {"nll_loss_nd": "nll_loss", "kl_div": "kl_div", "ctc_loss": "ctc_loss"}
+LOSSES = _WANT_LOGITS | _WANT_LOGARITHMS
+
+
+def squashed_twice(squash: Op, loss: Op) -> Verdict:
+    name = SQUASHES[squash.name]
+    if loss.name in _WANT_LOGITS:
+        wants = "logits and squashes them itself"
+        fix = f"Give the loss the values from before this {name}(). Keep that for predictions only."
+    else:
+        wants = "their logarithms"
+        logarithm = "log_softmax" if name == "softmax" else "logsigmoid"
+        fix = f"Give the loss the result of {logarithm}() in the place of this {name}()."
+    reason = (
+        f"The probabilities from {name}() are the input of {LOSSES[loss.name]}(), which wants "
+        f"{wants}. A confident mistake then gets almost no gradient."
+    )
+    lines = places(loss=loss.site) if loss.site.place != squash.site.place else ()
+    return Verdict(Cause.SQUASHED_TWICE, reason, fix, squash.site, variant=loss.name, places=lines)

@@ -1,0 +1,208 @@
+"""A gradient arrives, and is not applied: the weight stays as it is, or its replicas part."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from gradwalk._debug.causes.verdict import Verdict
+from gradwalk._debug.evidence.trace import Site
+from gradwalk._debug.report.finding import Cause, Rule
+
+
+def _unapplied(variant: str, reason: str, fix: str, step: int | None = None) -> Verdict:
+    cause = Cause.NOT_IN_OPTIMIZER
+    return Verdict(cause, reason, fix, status="reachable", variant=variant, step=step)
+
+
+def not_held(step: int | None = None) -> Verdict:
+    return _unapplied(
+        Rule.NOT_HELD,
+        "A gradient arrives, but no optimizer applies it.",
+        "Give it to the optimizer, building that after the last change to the model. If it is "
+        "not meant to train, freeze it.",
+        step,
+    )
+
+
+def dropped_by_new_optimizer(step: int | None) -> Verdict:
+    return _unapplied(
+        "dropped",
+        "A gradient arrives, but the optimizer that took over from its first one does not hold it.",
+        "Give it to the new optimizer too. A generator or filter() of parameters is used up by "
+        "the first optimizer, so make it a list. If it is no longer meant to train, freeze it.",
+        step,
+    )
+
+
+def cleared_before_step(site: Site) -> Verdict:
+    verdict = _unapplied(
+        "cleared",
+        "A gradient arrived in its .grad, and by the step was gone again.",
+        "Call zero_grad() before backward(), not between that and step().",
+    )
+    return dataclasses.replace(verdict, site=site, so_far=True)
+
+
+def outside_tensor(described: str) -> str:
+    return (
+        f"The loss also reaches a {described} that no optimizer holds. "
+        "That is right for an input, and wrong for a weight."
+    )
+
+
+def outside_models(names: Iterable[str]) -> str:
+    return (
+        f"Not counted: {', '.join(names)}, which the loss reaches and no optimizer holds. Give "
+        "that to an optimizer if it is meant to train, and freeze it if not."
+    )
+
+
+def left_out() -> Verdict:
+    return Verdict(
+        Cause.LEFT_OUT,
+        "Its optimizer stepped, but no backward pass had it among its `inputs`.",
+        "Add it to `inputs`, or leave that argument out. If it is not meant to train, freeze it.",
+    )
+
+
+def made_plain(cast: Site) -> Verdict:
+    verdict = _unapplied(
+        "made-plain",
+        "This line casts or moves a Parameter, and the result is a plain tensor. The model keeps "
+        "that, so model.parameters() leaves the weight out, and no optimizer applies its gradient.",
+        "Cast or move the data first, and wrap it last: `nn.Parameter(data.to(...))`.",
+    )
+    return dataclasses.replace(verdict, site=cast)
+
+
+def unregistered() -> Verdict:
+    return _unapplied(
+        "unregistered",
+        "A gradient arrives, but no optimizer applies it. The model has not registered it, so "
+        "model.parameters() leaves it out.",
+        "Keep layers in nn.ModuleList or nn.ModuleDict, and tensors in nn.Parameter with no "
+        ".to() after it; or pass it to the optimizer yourself. If it is not meant to train, "
+        "freeze it.",
+    )
+
+
+HELD_STILL = "It stands still, since its parameter group has a learning rate of 0."
+WARMING_UP = "It has not moved so far, while the learning rate is still rising."
+TOO_SMALL = "It has not moved: its gradient is too small to change it, as before a norm."
+MAY_BE_ROUNDED = (
+    "It has not moved so far. In 16 bits, small updates show only once they have added up in a "
+    "master copy, or in the optimizer's state."
+)
+
+
+def _still(variant: str, reason: str, fix: str, site: Site | None = None) -> Verdict:
+    op = site and "step()"
+    return Verdict(Cause.NO_UPDATE, reason, fix, site or Site(), op, "reachable", variant)
+
+
+def rate_is_zero(step: Site) -> Verdict:
+    return _still(
+        "rate",
+        "The learning rate was 0 at each step that was looked at, so the weights stand still.",
+        "Give the optimizer a rate above 0. In a schedule, scale the first rate, and not the "
+        "current one: once that is 0, it stays 0.",
+        step,
+    )
+
+
+def rounded_away(step: Site, is_half: bool) -> Verdict:
+    if not is_half:
+        reason = "Each update is too small to change the weight's value, and no weight moves."
+        return _still("small", reason, "Raise the learning rate, or scale the loss up.", step)
+    return _still(
+        "rounded",
+        "The weight has 16 bits, and each update is below half the gap to the next value of that "
+        "type. So it is rounded away, and the weight stays as it is.",
+        "Keep the weights in float32, and run the forward pass under torch.autocast. Or step "
+        "master copies in float32.",
+        step,
+    )
+
+
+def left_unchanged(step: Site) -> Verdict:
+    return _still(
+        "unchanged",
+        "This step is given a gradient that is large enough, yet at the next forward pass the "
+        "weight is as it was.",
+        "Make step() write every parameter of every group, in place, and look for code that puts "
+        "the old values back.",
+        step,
+    )
+
+
+def left_out_by_hand() -> Verdict:
+    return _still(
+        "by-hand",
+        "The program updates other weights of its model by hand, and this one stays as it is.",
+        "Update it too, in place and under no_grad(). If it is not meant to train, freeze it.",
+    )
+
+
+def not_copied_back(step: Site) -> Verdict:
+    return _still(
+        "masters",
+        "This step moves its master copy, and the model's own weight never gets the new values.",
+        "Copy each master back after the step: `parameter.data.copy_(master)`.",
+        step,
+    )
+
+
+def not_given_to_master() -> Verdict:
+    return _still(
+        "master-grad",
+        "The optimizer holds a master copy of it, whose .grad is empty at the step.",
+        "Hand the gradient over before the step: `master.grad = parameter.grad.float()`.",
+    )
+
+
+def never_reduced() -> Verdict:
+    return _still(
+        "never-reduced",
+        "A gradient arrives at the gathered weight, and is never reduced: the share that the "
+        "optimizer holds has no .grad at the step.",
+        "Turn gradient sync on for the last micro-batch, with set_requires_gradient_sync(True) or "
+        "outside no_sync(), and call zero_grad() before backward().",
+    )
+
+
+def stale(names: str, step: Site) -> Verdict:
+    return Verdict(
+        Cause.STALE_GRADIENT,
+        f"This step applies again what the last one applied, since nothing cleared .grad in "
+        f"between, and backward() adds to it: {names}.",
+        "Call optimizer.zero_grad() once for each step, before its first backward().",
+        step,
+        "step()",
+    )
+
+
+_DIFFER = "The replicas on different ranks were equal, and now differ."
+
+
+def _diverged(variant: str, why: str, fix: str, site: Site) -> Verdict:
+    return Verdict(Cause.RANKS_DIVERGED, f"{_DIFFER} {why}", fix, site, None, "reachable", variant)
+
+
+def around_ddp(call: Site) -> Verdict:
+    why = "This line calls the module inside DDP, so no gradient is averaged."
+    fix = "Call the DDP wrapper itself, and move any other method's work into forward()."
+    return _diverged("around-ddp", why, fix, call)
+
+
+def never_synced(no_sync: Site) -> Verdict:
+    why = "The step's last forward pass ran under this no_sync(), so no gradient is averaged."
+    fix = "Run the last micro-batch of each step, forward and backward, outside no_sync()."
+    return _diverged("no-sync", why, fix, no_sync)
+
+
+def stepped_apart(step: Site) -> Verdict:
+    why = "They should have had the same gradient, and this step moved them apart."
+    fix = (
+        "Clip, scale and clear their gradients alike on every rank, and give each the same rate "
+        "and optimizer state."
+    )
+    return _diverged("step", why, fix, step)

@@ -1,0 +1,201 @@
+"""A gradient arrives, but it is all zeros."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+from gradwalk._debug.causes.cuts import Cuts
+from gradwalk._debug.causes.verdict import Verdict, label, node_label, site_of
+from gradwalk._debug.evidence.case import Arrival, Case
+from gradwalk._debug.evidence.trace import Op
+from gradwalk._debug.report.finding import Cause, Rule
+from gradwalk._debug.report.names import ranges
+from gradwalk._walk.load import C
+
+
+def zero_gradient(case: Case, cuts: Cuts) -> Verdict | None:
+    facts, observed = case.facts, case.observed
+    if not case.arrives:
+        return None
+    if facts.opaque and case.evidence.has_regions and case.history:
+        is_refuted = observed is not None and observed.gradient == "values"
+        if not is_refuted and case.gap is None and (op := case.op(case.history.zeroed_by)):
+            return always(label(op), op)
+    if observed and observed.cancelled_at:
+        return _cancelled(observed.cancelled_at, case.op_of(observed.cancelled_at))
+    is_zero = facts.fed and not facts.live
+    # Behind a norm over one element, the engine may give rounding noise for zeros.
+    if observed and not (is_zero and facts.zeroer and "Norm" in facts.zeroer.name):
+        is_zero = observed.gradient == "zeros" and not observed.awaits_factor
+    if not is_zero and case.arrival is not Arrival.ZEROS_FOR_NONE:
+        return None
+    if (facts.opaque or not is_zero) and (cut := cuts.first(case)):
+        return dataclasses.replace(cut, cause=Cause.ZERO_GRADIENT, status="reachable").noting(
+            "A checkpoint or custom Function turns the missing gradient into zeros, so .grad is "
+            "not None."
+        )
+    node = observed.ended_at if observed and facts.live else facts.zeroer
+    if observed and observed.underflows:
+        return _underflow(node, case.op_of(node))
+    if node is None:
+        return _zeros(
+            "A gradient is sent to it, and arrives as zeros.",
+            "Look for a hook on the tensor that sets its gradient to zero.",
+            "hook",
+        )
+    if node.role == C.FunctionRole.REENTRANT:
+        return _inside_checkpoint(case.hidden_functions, case.op_of(node))
+    op = case.op_of(node)
+    name = label(op) if op else node_label(node.name)
+    if not facts.live:
+        return always(name, op)
+    return _on_this_batch(node, name, op, observed is not None and observed.has_zero_factor)
+
+
+def _cancelled(node: C.NodeInfo, op: Op | None) -> Verdict:
+    name = label(op) if op else node_label(node.name)
+    reason = (
+        f"The gradient that {name} sends back cancels against another for the same tensor, down to "
+        "rounding noise. So the output does not change with that tensor."
+    )
+    fix = (
+        "Detach one of the two uses. If the tensor is divided by its own sum or norm, take that "
+        "over more than one element, or leave the division out."
+        if node.name.startswith("Div")
+        else "Detach one of the uses that undo each other, or leave one out."
+    )
+    return _zeros(reason, fix, "cancelled", name, op)
+
+
+def _underflow(node: C.NodeInfo | None, op: Op | None) -> Verdict:
+    name = label(op) if op else node_label(node.name) if node else None
+    reason = (
+        f"The gradient underflows to zero in float16{f', at {name}' if name else ''}. With the "
+        "loss scaled up, it arrives."
+    )
+    fix = (
+        "Scale the loss with torch.amp.GradScaler, under autocast and with the weights in float32. "
+        "Or use bfloat16."
+    )
+    return _zeros(reason, fix, "underflow", name, op)
+
+
+def suspect(case: Case) -> Verdict | None:
+    """What is to blame if its .grad stays empty or zero, though a path to it seems sound."""
+    if calls := case.hidden_functions:
+        return _inside_checkpoint(calls, None)
+    node = case.facts.withholder
+    if node is None or node.role != C.FunctionRole.CUSTOM:
+        return None
+    op = case.op_of(node)
+    return _from_function(label(op) if op else node_label(node.name), op)
+
+
+def _inside_checkpoint(calls: list[Op], checkpoint: Op | None) -> Verdict:
+    if len(calls) == 1:
+        return _from_function(label(calls[0]), calls[0])
+    reason = "Its gradient is lost inside a reentrant checkpoint, whose nodes the graph hides."
+    fix = "Pass use_reentrant=False, and audit() with verify=True names the op."
+    return _zeros(reason, fix, Rule.OPAQUE_NODE, "checkpoint()", checkpoint)
+
+
+def _from_function(name: str, op: Op | None) -> Verdict:
+    reason = f"The backward of {name} got a gradient, and returned only zeros or None for it."
+    fix = (
+        "Return this argument's true gradient from backward. If that is computed by running "
+        "a model inside, audit the model by itself: a cut in it comes out as zeros."
+    )
+    return _zeros(reason, fix, Rule.OPAQUE_NODE, name, op)
+
+
+def _zeros(
+    reason: str, fix: str, variant: str, name: str | None = None, op: Op | None = None
+) -> Verdict:
+    return Verdict(Cause.ZERO_GRADIENT, reason, fix, site_of(op), name, "reachable", variant)
+
+
+def always(name: str, op: Op | None) -> Verdict:
+    if re.match("softmax|log_softmax|cross_entropy", name.lstrip("_")):
+        reason = f"{name} runs over one element here, so its result is the same for any input."
+        fix = (
+            "Take the softmax over all the scores, before selecting any, and check its dim. For "
+            "one score that means yes or no, use torch.sigmoid."
+        )
+        if not name.lstrip("_").startswith("softmax"):
+            fix = (
+                "For one logit, use F.binary_cross_entropy_with_logits (nn.BCEWithLogitsLoss), "
+                "with float targets. Otherwise give it a logit for each class, and check its dim."
+            )
+        return _zeros(reason, fix, "softmax", name, op)
+    if re.search("(layer|group)_norm", name):
+        reason = f"{name} runs over one element here, so its result is its bias for any input."
+        fix = "Leave the norm out, or take it over more than one element."
+        return _zeros(reason, fix, "norm", name, op)
+    if name.startswith("grid_sampler"):
+        reason = f'With mode="nearest", the derivative of {name} by the grid is zero everywhere.'
+        return _zeros(reason, 'Pass mode="bilinear".', "nearest", name, op)
+    if re.match("normal|bernoulli|poisson|uniform", name):
+        variant = "noise"
+        fix = "Draw the noise apart, as in `mean + std * torch.randn_like(std)`, or use rsample()."
+    elif re.match(r"(copy|fill|zero)_?\(", name):
+        variant, fix = (
+            "overwritten",
+            "This op overwrites the tensor. Write into another one, or add to it.",
+        )
+    else:
+        variant = "flat"
+        fix = (
+            "Use a smooth stand-in such as sigmoid or tanh, or pass the gradient straight "
+            "through with `x + (hard - x).detach()`."
+        )
+    reason = f"Every path crosses {name}, whose derivative is zero everywhere."
+    return _zeros(reason, fix, variant, name, op)
+
+
+def ended_at(node: C.NodeInfo, op: Op | None) -> Verdict:
+    return _on_this_batch(node, label(op) if op else node_label(node.name), op, False)
+
+
+def _on_this_batch(node: C.NodeInfo, name: str, op: Op | None, has_zero_factor: bool) -> Verdict:
+    if node.role == C.FunctionRole.COMPILED:
+        reason = f"The backward of {name} got a gradient, and returned only zeros for it."
+        fix = "Audit the model uncompiled, with verify=True, to find the op that gives zeros."
+        return _zeros(reason, fix, Rule.OPAQUE_NODE, name, op)
+    if node.role is not None:
+        return _from_function(name, op)
+    if node.rearrangement == C.Rearrangement.PART:
+        reason = f"It went into a joined tensor, of which {name} takes only other parts here."
+        fix = "Check the index. If its part is not needed, remove or freeze what computes that."
+        return _zeros(reason, fix, "part", name, op)
+    if has_zero_factor:
+        reason = (
+            f"The gradient turns to zeros at {name}, where the other factor is zero and gets no "
+            "gradient either."
+        )
+        fix = (
+            "Start one of the factors at values other than zero, and check masks and loss weights."
+        )
+        return _zeros(reason, fix, "factor", name, op)
+    reason = f"On this batch, the gradient turns to zeros at {name}."
+    fix = "Look at that op's inputs: they may be saturated, clamped, masked or never selected."
+    return _zeros(reason, fix, "batch", name, op)
+
+
+def at_every_step() -> Verdict:
+    return _zeros(
+        "At every step, each gradient that its optimizer had was all zeros.",
+        "Check for a loss that is constant, or multiplied by zero. audit() with verify=True names "
+        "the op.",
+        "every-step",
+    )
+
+
+def starved(names: str, experts: Sequence[int], total: int) -> Verdict:
+    return _zeros(
+        f"In {names}, up to {len(experts)} of {total} experts ({ranges(experts)}) have had a "
+        "gradient of zeros at every step so far: no token was sent to them.",
+        "Check the router's scores and bias, or add a loss that balances the load.",
+        "experts",
+    )

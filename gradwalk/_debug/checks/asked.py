@@ -1,0 +1,136 @@
+"""The tensors that a program asks about, other than its weights. Does each get its gradient?
+
+They are the inputs of autograd.grad and torch.func.grad, the leaves of a backward pass that reaches
+no weight, and any tensor that fed the last pass and whose .grad is then read and found empty.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from gradwalk._debug.causes import failures
+from gradwalk._debug.causes.decide import Diagnosis
+from gradwalk._debug.causes.findings import Draft
+from gradwalk._debug.causes.rules import reached
+from gradwalk._debug.causes.verdict import REACHED, Verdict
+from gradwalk._debug.checks.check import Check, Loop, is_later_look
+from gradwalk._debug.evidence.case import Case, Evidence
+from gradwalk._debug.evidence.finite import FiniteCheck
+from gradwalk._debug.evidence.subjects import Identity, Subject
+from gradwalk._debug.evidence.variables import Variables
+from gradwalk._debug.log.log import Log, Sighting
+from gradwalk._debug.report.finding import Cause
+from gradwalk._debug.torch_ import frames
+from gradwalk._debug.torch_.patches import BackwardCall
+from gradwalk._walk.arguments import Endpoint, find_endpoints
+from gradwalk._walk.load import C
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer(Sighting):
+    name: str
+    verdict: Verdict
+    is_hidden: bool = False  # torch.func.grad gives zeros, so the program cannot tell
+
+
+@dataclasses.dataclass(frozen=True)
+class SpoiltAnswer(Sighting):
+    verdict: Verdict
+
+
+class Asked(Check):
+    """Each line that asks is looked into at its 1st, 2nd, 3rd, 4th, 6th time and so on."""
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._times = collections.Counter[tuple[str, int]]()
+
+    def _is_due(self) -> bool:
+        line = frames.calling_line()
+        self._times[line] += 1
+        return is_later_look(self._times[line]) and not self.loop.log.is_model_given
+
+    def around_call(self, call: BackwardCall) -> Callable[[], Iterable[Sighting]] | None:
+        loop, outputs = self.loop, find_endpoints(call.outputs)
+        trains = bool(loop.roster.holders() or loop.roster.models())
+        if (call.fills_grad and trains) or not (loop.recorders() and self._is_due()):
+            return None
+        if frames.is_called_by_gradwalk():
+            return None
+        try:
+            graph = C.GraphQuery(outputs)
+            asked = [*graph.leaves()] if call.fills_grad else find_endpoints(call.inputs)
+            # A weight is judged with the steps of its optimizer.
+            asked = [t for t in asked if isinstance(t, Tensor) and not _is_stepped(t, loop)]
+            evidence = Evidence(outputs, _named(asked), loop.recorders()[0], True, graph=graph)
+        except ValueError:  # inside vmap, which hides the graph
+            return None
+        is_hidden = torch._C._functorch.peek_interpreter_stack() is not None
+        by_user = is_hidden or frames.is_called_by_user(("torch.autograd", "torch._tensor"))
+        answers = []
+        for subject, verdict in zip(evidence.subjects, Diagnosis(evidence).verdicts(), strict=True):
+            if verdict.cause is Cause.NON_LEAF:  # autograd.grad may well be asked about one
+                verdict = REACHED
+            # A library asks about all that it is given, and expects some to be unused.
+            if by_user or verdict.status == "reachable" or verdict.is_cut:
+                answers.append(Answer(subject.name, verdict.stripped(), is_hidden))
+        # In training, a NaN matters only if it reaches a weight. NonFinite sees any backward().
+        if trains or is_hidden or call.fills_grad:
+            return lambda: answers
+        probe = C.EdgeProbe(graph, False)
+        return lambda: (*answers, *self._spoilt(evidence, probe))
+
+    def _spoilt(self, asked: Evidence, probe: C.EdgeProbe) -> Iterator[Sighting]:
+        probe.finish()
+        self.loop.batch.add(probe.checks())
+        check = FiniteCheck(asked.graph, asked.outputs, asked.recorder, True, self.loop.batch)
+        self.loop.read(1)
+        for failure in failures.of_origins(check.origins(probe, asked.inputs), asked.subjects):
+            yield SpoiltAnswer(failure.verdict.stripped())
+
+    def on_empty_grad(self, tensor: Tensor) -> Iterator[Sighting]:
+        if not (self.loop.last_pass and frames.is_called_by_user(()) and self._is_due()):
+            return
+        recording = self.loop.last_pass.about([tensor])
+        evidence = Evidence([], _named([tensor]), recording.recorder, True, recording=recording)
+        case = Case(evidence, 0)
+        history, name = case.history, case.subject.name
+        if history is None or history.first_use is None:  # it did not feed that pass
+            return
+        if not history.has_uncut_path:
+            yield Answer(name, Diagnosis(evidence).decide(case).stripped())
+        elif (node := case.facts.maker) and not tensor.retains_grad:
+            yield Answer(name, reached.not_retained(node, case.op_of(node)).stripped())
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        """With no weights, these are the report's findings. Beside weights, they are warnings."""
+        is_alone = not any(draft.verdict_on(w.record.identity) for w in log.weights.values())
+        by_name = collections.defaultdict(list)
+        for answer in log.seen(Answer):
+            by_name[answer.name].append(answer)
+        for name, answers in by_name.items():
+            answer = min(answers, key=lambda a: (not a.verdict.is_cut, not a.verdict.is_sound))
+            verdict = answer.verdict
+            if is_alone and (verdict.is_sound or (answer.is_hidden and verdict.is_cut)):
+                draft.noun = "input"
+                draft.add(Identity(name), verdict)
+            elif not verdict.is_sound and verdict.status != "unknown":
+                reason = f"The program asks for the gradient of `{name}`. {verdict.reason}"
+                draft.warnings.append(dataclasses.replace(verdict, reason=reason))
+        if not log.steps:
+            draft.failures += (each.verdict for each in list(log.seen(SpoiltAnswer))[:1])
+
+
+def _is_stepped(tensor: Tensor, loop: Loop) -> bool:
+    is_weight = loop.roster.weight_of(tensor) is not None
+    return loop.roster.is_held(tensor) or (is_weight and loop.log.passes > 0)
+
+
+def _named(tensors: Sequence[Endpoint]) -> list[Subject]:
+    return Variables(reversed(frames.stack())).subjects(tensors)

@@ -1,0 +1,108 @@
+"""Tell why a backward pass raised, or would."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.utils.checkpoint import CheckpointError
+
+from gradwalk._debug.causes import failures
+from gradwalk._debug.causes.findings import Draft
+from gradwalk._debug.causes.rules import errors
+from gradwalk._debug.causes.verdict import label, site_of
+from gradwalk._debug.checks.check import Check, Loop, Pass
+from gradwalk._debug.evidence import faults
+from gradwalk._debug.evidence.faults import Fault
+from gradwalk._debug.evidence.trace import Recording
+from gradwalk._debug.log.log import Alarm, Log, Sighting
+from gradwalk._debug.torch_.patches import BackwardCall
+from gradwalk._walk.arguments import find_endpoints
+from gradwalk._walk.load import C
+
+
+@dataclasses.dataclass(frozen=True)
+class Raised(Alarm):
+    pass
+
+
+def foresee(call: BackwardCall, loop: Loop) -> list[Fault]:
+    """Call before the pass, since one that fails frees nodes too."""
+    inputs = find_endpoints(call.inputs)
+    demand = C.Demand.FILLING_INPUTS if call.fills_grad else C.Demand.GRAD_OF_INPUTS
+    try:
+        obstacles = C.Obstacles(
+            find_endpoints(call.outputs), inputs, demand if inputs else C.Demand.EVERYTHING
+        )
+    except ValueError:  # inside a transform, which hides the graph
+        return []
+    if not obstacles:
+        return []
+    # The trace may have started again since the forward pass, so the one that knows most counts.
+    names = faults.TensorNames((), list(loop.roster.models().values()))
+    views = [faults.find(obstacles, recorder, names) for recorder in loop.recorders()]
+    best = max(views, key=lambda view: sum(bool(f.write or f.reuse) for f in view), default=None)
+    return faults.find(obstacles, None, names) if best is None else best
+
+
+class Errors(Check):
+    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+        """For a pass that is only predicted."""
+        evidence, weights = running.evidence, list(running.bound)
+        if running.demand is None:
+            return
+        obstacles = C.Obstacles(evidence.outputs, evidence.inputs, running.demand)
+        names = faults.TensorNames(evidence.subjects, evidence.models)
+        # To ask about a loss after its own backward() is ordinary use.
+        listed = faults.find(obstacles, evidence.recorder, names, not evidence.whole)
+        # What the engine has just run through is no obstacle, whatever a custom Function saves.
+        certain = (
+            f for f in listed if f.obstacle.is_certain and evidence.verified.isdisjoint(f.inputs)
+        )
+        for verdict, inputs in failures.of_faults(certain):
+            yield Raised(verdict.stripped(), frozenset(weights[index].number for index in inputs))
+        kind = failures.kind_of_error(evidence.engine_error)
+        if not listed and kind is not None and kind != C.ObstacleKind.FREED:
+            yield Raised(failures.of_error_alone(evidence.engine_error))
+
+    def after_error(
+        self, error: BaseException, call: BackwardCall, foreseen: list[Fault]
+    ) -> Iterator[Sighting]:
+        kind = failures.kind_of_error(error)
+        if kind is None:
+            yield from self._of_any_error(error)
+            return
+
+        def of_this_kind(listed: Sequence[Fault]) -> list[Fault]:
+            return [fault for fault in listed if fault.obstacle.kind == kind]
+
+        found = [fault for fault in foreseen if fault.obstacle.is_certain]
+        if not of_this_kind(found):
+            # A Function did read its freed tensors, the watch rested, or a hook wrote in the pass.
+            is_freed = kind == C.ObstacleKind.FREED
+            found += of_this_kind(foreseen if is_freed else foresee(call, self.loop))
+        yield from (Raised(failure.verdict.stripped()) for failure in failures.of_faults(found))
+        if not of_this_kind(found):
+            yield Raised(failures.of_error_alone(error))
+
+    def _of_any_error(self, error: BaseException) -> Iterator[Sighting]:
+        """The tape knows which node was running. A cut, which the engine refuses, is no node's."""
+        is_nodes = isinstance(error, RuntimeError | NotImplementedError | TypeError | ValueError)
+        if not is_nodes or isinstance(error, torch.OutOfMemoryError) or failures.is_refusal(error):
+            return
+        recording = next(map(Recording, self.loop.recorders()), None)
+        op = recording.last_differentiated() if recording else None
+        if isinstance(error, CheckpointError):
+            parting = recording.partings()[-1:] if recording else []
+            verdict = (
+                errors.recomputed(*parting[0]) if parting else errors.recomputed_by_error(error, op)
+            )
+        else:
+            sources = recording.sources(op) if recording and op else []
+            verdict = errors.raised(error, label(op) if op else None, site_of(op), sources)
+        yield Raised(verdict.stripped())
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        for raised, span in log.seen(Raised).items():
+            verdict = dataclasses.replace(raised.verdict, step=log.shown_step(span.first))
+            draft.fail(verdict, log.identities(raised.weights))

@@ -1,0 +1,169 @@
+"""The list of checks, and the way from their logs to a report."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from gradwalk._debug.causes.findings import Draft, Ignore
+from gradwalk._debug.checks.asked import Answer, Asked
+from gradwalk._debug.checks.check import Check
+from gradwalk._debug.checks.errors import Errors
+from gradwalk._debug.checks.gradient import Gradient
+from gradwalk._debug.checks.idle_terms import IdleTerms
+from gradwalk._debug.checks.kept_graphs import KeptGraphs, UnusedGraphs
+from gradwalk._debug.checks.non_finite import NonFinite
+from gradwalk._debug.checks.outside import FrozenGroups, Outsiders
+from gradwalk._debug.checks.partial_cuts import PartialCuts
+from gradwalk._debug.checks.replicas import Replicas
+from gradwalk._debug.checks.squashed import SquashedTwice
+from gradwalk._debug.checks.stage_edges import StageEdges
+from gradwalk._debug.checks.stale_gradients import StaleGradients
+from gradwalk._debug.checks.starved_experts import StarvedExperts
+from gradwalk._debug.checks.update import Update
+from gradwalk._debug.checks.verified import Verified
+from gradwalk._debug.log.log import Gap, Log, Sighting, Warned, WeightLog
+from gradwalk._debug.report import grouping
+from gradwalk._debug.report.content import NOTHING_AUDITED, Content
+from gradwalk._debug.report.finding import Cause
+from gradwalk._debug.report.names import counted
+
+#: They judge in this order. The first gives each weight a verdict, which later ones may overrule.
+CHECKS: tuple[type[Check], ...] = (
+    Gradient,
+    StageEdges,
+    Update,
+    Replicas,
+    NonFinite,
+    Errors,
+    IdleTerms,
+    StaleGradients,
+    StarvedExperts,
+    KeptGraphs,
+    UnusedGraphs,
+    FrozenGroups,
+    PartialCuts,
+    SquashedTwice,
+    Verified,
+    Asked,
+    Outsiders,
+)
+
+
+_GAPS = {
+    Gap.FAULT: "gradwalk stopped watching after a fault of its own ({}). Please report it; "
+    "audit() may work meanwhile.",
+    Gap.LOST_MODEL: "The loss reaches a model that no longer existed at backward(), as in "
+    "`Model()(x).backward()`, so that model was not audited. Keep it in a variable.",
+    Gap.RUNS_TESTS: "`gradwalk run` takes all of pytest for one program, and does not watch each "
+    "test. Run `pytest --gradwalk`, which does.",
+}
+
+
+def judged(log: Log, draft: Draft) -> Draft:
+    log.catch_up()
+    log = _as_shown(log, draft)
+    for warned, span in log.seen(Warned).items():
+        draft.warnings.append(dataclasses.replace(warned.verdict, step=log.shown_step(span.first)))
+    # Masks and indices are mostly meant, so they come last.
+    draft.warnings.sort(key=lambda warning: warning.cause is Cause.NON_DIFFERENTIABLE)
+    for check in CHECKS:
+        check.judge(log, draft)
+    return draft
+
+
+def of_loop(log: Log, ignore: Iterable[str]) -> Content:
+    draft = judged(log, Draft(ignore=Ignore(ignore), scope=_scope(log)))
+    if Gap.NEW_WEIGHTS in log.gaps:
+        draft.notes.append("New parameters came too often; later ones were not watched.")
+    is_explained = Gap.FAULT in log.gaps or Gap.LOST_MODEL in log.gaps
+    draft.missing[:0] = gaps_of(log) + [NOTHING_AUDITED] * (draft.is_empty and not is_explained)
+    return draft.finish()
+
+
+def gaps_of(log: Log) -> list[str]:
+    return [_GAPS[gap].format(detail) for gap, detail in log.gaps.items() if gap in _GAPS]
+
+
+def of_crash(log: Log) -> Content | None:
+    """The diagnosis of the last error, unless the program has run a pass since."""
+    draft = Draft()
+    Errors.judge(log, draft)
+    return draft.finish() if draft.failures else log.crash
+
+
+def of_ranks(logs: Mapping[int, Log], ignore: Iterable[str]) -> Content:
+    """Ranks whose logs share their `weights` have seen the same, and are judged only once."""
+    added = collections.defaultdict[int, list[Sighting]](list)
+    for check in CHECKS if len(logs) > 1 else ():
+        for rank, sightings in check.compare(logs).items():
+            added[rank] += sightings
+    contents: dict[object, Content] = {}
+    stages = collections.defaultdict[str, dict[int, Content]](dict)
+    for rank, log in logs.items():
+        key = id(log.weights), tuple(added[rank])
+        if key not in contents:
+            contents[key] = of_loop(log.with_sightings(added[rank]), ignore)
+        stages[log.stage][rank] = contents[key]
+    return grouping.side_by_side({name: grouping.of_ranks(own) for name, own in stages.items()})
+
+
+def _scope(log: Log) -> str:
+    if log.idle_steps and not log.passes:
+        return f"Watched {counted(log.idle_steps, 'optimizer step')} and no backward pass."
+    so_far = " so far" * (log.watches_all and not log.has_ended)
+    if log.steps:
+        return f"Watched {counted(log.steps, 'optimizer step')}{so_far}."
+    if not log.passes and log.seen(Answer):
+        return "Watched the calls of autograd.grad."
+    passes = "pass" if log.passes == 1 else "passes"
+    return f"Watched {log.passes:,} backward {passes} and no optimizer step{so_far}."
+
+
+def _as_shown(log: Log, draft: Draft) -> Log:
+    """With several models, each name gets its model's in front. The short one stays a spelling."""
+    weights = _taking_part(log) if log.has_bystanders else log.weights
+    numbers = {weight.record.model for weight in weights.values()}
+    models = {number: model for number, model in log.models.items() if number in numbers}
+    shown, uses = {}, collections.Counter[str]()
+    for number, weight in weights.items():
+        own, model = weight.record.identity, models.get(weight.record.model or -1)
+        prefix = f"{model.label}." if model and len(models) > 1 else ""
+        name = prefix + own.name
+        uses[name] += 1  # the loose tensors of different optimizers may share a name
+        if prefix or uses[name] > 1:
+            identity = dataclasses.replace(
+                own,
+                name=name if uses[name] == 1 else f"{name}#{uses[name]}",
+                aliases=[prefix + alias for alias in own.aliases],
+                spellings=[prefix + each for each in own.spellings] + own.names * bool(prefix),
+            )
+            weight = dataclasses.replace(weight, record=weight.record._replace(identity=identity))
+        shown[number] = weight
+    if draft.ignore and len(models) == 1 and (label := next(iter(models.values())).label):
+        names = [name for weight in shown.values() for name in weight.record.identity.names]
+        draft.ignore = draft.ignore.without_prefix(f"{label}.", names)
+    return dataclasses.replace(log, weights=shown, models=models)
+
+
+def _taking_part(log: Log) -> dict[int, WeightLog]:
+    """A weight takes part with all of its model, and with all that its optimizer holds.
+
+    The others are *bystanders*: the models of earlier cells, or a test's reference.
+    """
+
+    def feeds_a_loss(weight: WeightLog) -> bool:
+        miss, model = weight.since_step, log.models.get(weight.record.model or -1)
+        may_feed = model and model.has_run and miss and miss.verdict.cause is Cause.UNDETERMINED
+        return bool(
+            weight.outcomes or weight.was_reached or may_feed or (miss and miss.verdict.is_cut)
+        )
+
+    own = {number for number, weight in log.weights.items() if feeds_a_loss(weight)}
+    holders = {log.weights[number].record.optimizer for number in own} - {None}
+    own |= {number for number, weight in log.weights.items() if weight.record.optimizer in holders}
+    # If no model feeds the loss, that is the thing to report of those that ran.
+    models = {log.weights[number].record.model for number in own} - {None}
+    models = models if own else {number for number, each in log.models.items() if each.has_run}
+    return {n: w for n, w in log.weights.items() if n in own or w.record.model in models}

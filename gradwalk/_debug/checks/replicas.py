@@ -1,0 +1,226 @@
+"""Do the replicas of a weight agree? Each rank logs checksums, and the logs are compared."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwalk._debug.causes.findings import Draft
+from gradwalk._debug.causes.rules import updates
+from gradwalk._debug.causes.verdict import Verdict
+from gradwalk._debug.checks.check import Check, Loop, Pass, Step, is_later_look
+from gradwalk._debug.evidence import frameworks, optimizers, source
+from gradwalk._debug.evidence.trace import Recording, Site
+from gradwalk._debug.log.log import Holding, Log, Sighting
+from gradwalk._debug.log.weight import Bound, Holder, Weight, grad_of, memory_of
+from gradwalk._debug.torch_ import frames, patches
+from gradwalk._walk.arguments import Endpoint, requires_grad
+from gradwalk._walk.load import C
+
+_LOOKS_KEPT, _STEPS_OF_WITNESS = 3, 512
+
+
+@dataclasses.dataclass
+class RankSums:
+    """One rank's checksums. Its size depends on the model alone."""
+
+    #: By weight: its values at the first look, and its DDP group or else its first two gradients.
+    #: Ranks on which these are equal hold replicas of it.
+    origins: dict[int, tuple[int | None, ...]] = dataclasses.field(default_factory=dict)
+    #: By the number of steps taken, and then by weight.
+    looks: dict[int, dict[int, int | None]] = dataclasses.field(default_factory=dict)
+    #: One small weight at every step, which shows if the replicas meet now and then.
+    witness: dict[int, int | None] = dataclasses.field(default_factory=dict)
+    blame: Verdict | None = None  # if they turn out to differ
+
+
+@dataclasses.dataclass(frozen=True)
+class Diverged(Sighting):
+    weights: frozenset[int]
+    verdict: Verdict
+
+
+class Replicas(Check):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._sums = RankSums()
+        self._weights: dict[Weight, bool] = {}  # whether each is under DDP
+        self._witness: Weight | None = None
+        self._no_sync = Site()
+
+    def begin(self, hooks: contextlib.ExitStack) -> None:
+        hooks.enter_context(patches.after_no_sync(self._note_no_sync))
+
+    def _note_no_sync(self, wrapper: object) -> None:
+        if self._no_sync.place is None and (users := frames.users_first(frames.stack())[0]):
+            self._no_sync = Site(source.place_at(users[0].f_code.co_filename, users[0].f_lineno))
+
+    def before_pass(self, running: Pass) -> None:
+        if self.loop.log.ranks == 1:
+            return
+        self._look({w: s for w, s in running.bound.items() if w in self._weights}, is_later_look)
+        new = {
+            weight: subject
+            for weight, subject in running.bound.items()
+            if weight not in self._weights
+            and weight.holding in (Holding.ITSELF, Holding.MASTER)
+            and requires_grad(subject.value)
+        }
+        if not new:
+            return
+        groups = {
+            key: hash(tuple(torch.distributed.get_process_group_ranks(wrapper.process_group)))
+            for model in self.loop.models_of(new)
+            for wrapper in frameworks.wrappers_in(model)
+            for key in frameworks.averaged_by(wrapper)
+        }
+        for weight in new:
+            self._weights[weight] = weight.tensor_id in groups
+            self._sums.origins[weight.number] = (groups.get(weight.tensor_id, 0),)
+        self._add_to_origins(new, map(memory_of, new.values()))
+        self._witness = self._witness or min(
+            new, key=lambda w: (not self._weights[w], new[w].values)
+        )
+        self.loop.log.of_rank[__name__] = self._sums
+        self.loop.each_step.add(self)
+
+    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+        is_first = running.step <= 2 and self.loop.log.passes <= self.loop.log.stepped_after
+        if self._weights and is_first and running.may_read_grads:
+            own = {w: s for w, s in running.bound.items() if self._weights.get(w) is False}
+            self._add_to_origins(own, (grad_of(subject.held) for subject in own.values()))
+        return ()
+
+    def _add_to_origins(self, bound: Bound, tensors: Iterable[Tensor | None]) -> None:
+        numbers, listed = [weight.number for weight in bound], list(tensors)
+        checks, origins = self.loop.batch.check(listed), self._sums.origins
+
+        def receive(sums: C.Checksums) -> Iterable[Sighting]:
+            for index, (number, checksum) in enumerate(zip(numbers, sums.results, strict=True)):
+                # Gradients of zeros are equal on shards too.
+                is_telling = len(origins[number]) == 1 or checks.is_nonzero(index)
+                origins[number] += (checksum if is_telling else None,)
+            return ()
+
+        self.loop.batch.add(C.Checksums(listed), receive)
+
+    def before_step(self, step: Step) -> Iterable[Sighting]:
+        if self._weights and step.number <= 2:
+            step_site = Site.of_caller()
+            self._sums.blame = (
+                self._unaveraged(step.bound) or self._sums.blame or updates.stepped_apart(step_site)
+            )
+        return ()
+
+    def _unaveraged(self, bound: Bound) -> Verdict | None:
+        recording = Recording(self.loop.recorders()[0])
+        ran = {id(reference()): number for number, reference in enumerate(recording.modules)}
+        for wrapper in (
+            w for model in self.loop.models_of(bound) for w in frameworks.wrappers_in(model)
+        ):
+            inner = (ran[id(module)] for module in wrapper.module.modules() if id(module) in ran)
+            if id(wrapper) not in ran and (number := next(inner, None)) is not None:
+                return updates.around_ddp(Site(recording.place(recording.query.caller_of(number))))
+            if not wrapper.require_forward_param_sync and self._no_sync.place:
+                return updates.never_synced(self._no_sync)
+        return None
+
+    def at_each_step(self, holder: Holder, optimizer: Optimizer) -> None:
+        witness = self._witness
+        if witness and witness.holder is holder:
+            tensors = [t for t in optimizers.held_by(optimizer) if id(t) == witness.tensor_id]
+            self.loop.batch.add(C.Checksums(tensors), functools.partial(self._attest, holder.calls))
+
+    def _attest(self, steps: int, sums: C.Checksums) -> Iterable[Sighting]:
+        self._sums.witness[steps] = next(iter(sums.results), None)
+        self._sums.witness.pop(steps - _STEPS_OF_WITNESS, None)
+        return ()
+
+    def later_pass(self, outputs: list[Endpoint]) -> Iterable[Sighting]:
+        self._look(self.loop.roster.binding(self._weights), is_later_look if outputs else bool)
+        return ()
+
+    def at_end(self, has_died: bool) -> Iterable[Sighting]:
+        return () if has_died else self.later_pass([])
+
+    def _look(self, bound: Bound, is_due: Callable[[int], bool]) -> None:
+        looks = self._sums.looks
+        steps = {w: w.holder.calls for w in bound if w.holder and is_due(w.holder.calls)}
+        due = [w for w, count in steps.items() if w.number not in looks.get(count, ())]
+
+        def receive(sums: C.Checksums) -> Iterable[Sighting]:
+            for weight, checksum in zip(due, sums.results, strict=True):
+                looks.setdefault(steps[weight], {})[weight.number] = checksum
+            for count in sorted(looks)[:-_LOOKS_KEPT]:
+                del looks[count]
+            return ()
+
+        if due:
+            self.loop.batch.add(C.Checksums([memory_of(bound[w]) for w in due]), receive)
+
+    @staticmethod
+    def compare(logs: Mapping[int, Log]) -> Mapping[int, Iterable[Sighting]]:
+        sums: dict[int, RankSums] = {
+            r: log.of_rank[__name__] for r, log in logs.items() if __name__ in log.of_rank
+        }
+        found = collections.defaultdict[int, set[int]](set)
+        meet_again = functools.cache(lambda ranks: _meet_again([sums[rank] for rank in ranks]))
+        for members in _sets_of_replicas(logs, sums):
+            if _have_parted(members, sums) and not meet_again(tuple(rank for rank, _ in members)):
+                for rank, number in members:
+                    found[rank].add(number)
+        return {
+            rank: [Diverged(frozenset(own), blame)]
+            for rank, own in found.items()
+            if (blame := sums[rank].blame)
+        }
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        for diverged in log.seen(Diverged):
+            for identity in log.identities(diverged.weights):
+                draft.overrule(identity, diverged.verdict)
+
+
+def _sets_of_replicas(
+    logs: Mapping[int, Log], sums: Mapping[int, RankSums]
+) -> Iterator[list[tuple[int, int]]]:
+    """Each as ranks, with the number that the weight has there."""
+    alike = collections.defaultdict(list)
+    for rank, own in sums.items():
+        weights, stage = logs[rank].weights, logs[rank].stage
+        for number, origin in own.origins.items():
+            is_known = None not in origin and len(origin) > (1 if origin[0] else 2)
+            if is_known and number in weights:
+                alike[stage, weights[number].record.identity.name, origin].append((rank, number))
+    return (members for members in alike.values() if len(members) > 1)
+
+
+def _have_parted(members: Sequence[tuple[int, int]], sums: Mapping[int, RankSums]) -> bool:
+    """At the last two looks that all have taken, since the very last may follow a checkpoint."""
+    looks = 0
+    for steps in sorted(sums[members[0][0]].looks, reverse=True):
+        values = {sums[rank].looks.get(steps, {}).get(number) for rank, number in members}
+        if None not in values and looks < 2:
+            if len(values) == 1:
+                return False
+            looks += 1
+    return looks > 0
+
+
+def _meet_again(ranks: Sequence[RankSums]) -> bool:
+    """As under local SGD."""
+    have_parted = False
+    for steps in sorted(ranks[0].witness):
+        values = {each.witness.get(steps) for each in ranks}
+        if None not in values and len(values) == 1 and have_parted:
+            return True
+        have_parted |= None not in values and len(values) > 1
+    return False

@@ -1,0 +1,27 @@
+"""Warn of probabilities that are the input of a loss which wants logits, or their logarithms."""
+
+from collections.abc import Iterator
+
+from gradwalk._debug.causes.rules.suspicious import LOSSES, SQUASHES, squashed_twice
+from gradwalk._debug.checks.check import Check, Pass
+from gradwalk._debug.evidence.trace import Op, Recording
+from gradwalk._debug.log.log import Sighting, Warned
+from gradwalk._walk.load import C
+
+
+class SquashedTwice(Check):
+    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+        recording = running.recording
+        if recording and any(map(recording.recorder.has_run, SQUASHES)):
+            for loss in running.ops_named(*LOSSES):
+                if (maker := _maker_of_input(recording, loss)).name in SQUASHES:
+                    yield Warned(squashed_twice(maker, loss).stripped())
+
+
+def _maker_of_input(recording: Recording, op: Op) -> Op:
+    """Past views, casts and slices. Not past a join, of which a slice may take only the logits."""
+    while sources := recording.sources(op):
+        op = sources[0]
+        if op.kind != C.OpKind.REARRANGE or C.rearrangement_of(op.name) == C.Rearrangement.JOIN:
+            break
+    return op

@@ -1,0 +1,84 @@
+"""Warn of the experts in a stacked weight that get a gradient of zeros at every step."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwalk._debug.causes.findings import Draft
+from gradwalk._debug.causes.rules import zeros
+from gradwalk._debug.checks.check import Check, Loop, Pass, is_later_look
+from gradwalk._debug.log.log import Log, Sighting
+from gradwalk._debug.log.weight import Holder, Weight, grad_of
+from gradwalk._walk.load import C
+
+#: The ops that take a stack apart, or use each of its matrices by itself.
+_UNSTACKS = re.compile("(Index|IndexSelect|Select|Unbind|Bmm|Baddbmm|GroupedMm)Backward")
+#: Up to here each step is looked at, since an expert may get its first token at any.
+_STEPS_OF_GRACE = 100
+_LEAST_STEPS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Starved(Sighting):
+    weight: int
+    experts: tuple[int, ...]  # those that have had only zeros so far
+    total: int
+
+
+class StarvedExperts(Check):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._known: set[Weight] = set()
+        self._starved: dict[Weight, Starved] = {}
+
+    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+        for weight in running.bound.keys() - self._known if running.may_read_grads else ():
+            tensor = running.bound[weight].value
+            is_stack = isinstance(tensor, Tensor) and tensor.dim() == 3 and not tensor.is_nested
+            if not (is_stack and min(tensor.shape) > 1):  # type: ignore[union-attr]
+                self._known.add(weight)
+            elif nodes := running.evidence.graph.nodes_on_path([tensor])[-2::-1]:
+                self._known.add(weight)
+                user = next((n for n in nodes if n.rearrangement != C.Rearrangement.WHOLE), None)
+                if user and _UNSTACKS.match(user.name):
+                    count = len(tensor)
+                    self._starved[weight] = Starved(weight.number, tuple(range(count)), count)
+                    self.loop.each_step.add(self)
+        return ()
+
+    def at_each_step(self, holder: Holder, optimizer: Optimizer) -> None:
+        is_due = holder.steps < _STEPS_OF_GRACE or is_later_look(holder.steps)
+        if not self._starved:
+            self.loop.each_step.discard(self)
+        elif is_due and C.may_run_ops():
+            bound = self.loop.roster.binding({w for w in self._starved if w.holder is holder})
+            for weight, subject in bound.items():
+                grad, before = grad_of(subject.held), self._starved[weight]
+                if type(grad) is Tensor and grad.dim() == 3 and not grad.is_sparse:
+                    checks = C.ValueChecks([grad[expert] for expert in before.experts])
+                    self.loop.batch.add(checks, functools.partial(self._narrow, weight, before))
+
+    def _narrow(self, weight: Weight, asked: Starved, checks: C.ValueChecks) -> Iterator[Sighting]:
+        if before := self._starved.pop(weight, None):
+            idle = {e for n, e in enumerate(asked.experts) if checks.is_nonzero(n) is False}
+            now = dataclasses.replace(before, experts=tuple(e for e in before.experts if e in idle))
+            yield now
+            if now.experts:
+                self._starved[weight] = now
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        latest = {each.weight: each for each in log.seen(Starved) if each.weight in log.weights}
+        # If all get zeros, the fault is the whole weight's.
+        found = [each for each in latest.values() if 0 < len(each.experts) < each.total]
+        found = [each for each in found if log.weights[each.weight].steps >= _LEAST_STEPS]
+        if names := draft.summary(log.identities(each.weight for each in found)):
+            worst = max(found, key=lambda each: len(each.experts))
+            verdict = zeros.starved(names, worst.experts, worst.total)
+            draft.warnings.append(dataclasses.replace(verdict, so_far=not log.has_ended))

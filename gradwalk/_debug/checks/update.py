@@ -1,0 +1,319 @@
+"""Does each weight that gets a gradient move? Its checksum is compared from pass to pass."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradwalk._debug.causes.findings import Draft
+from gradwalk._debug.causes.rules import updates
+from gradwalk._debug.causes.verdict import Verdict
+from gradwalk._debug.checks.check import Check, Loop, Pass, Step, is_later_look
+from gradwalk._debug.evidence import optimizers
+from gradwalk._debug.evidence.trace import Site
+from gradwalk._debug.log.log import Compared, Grad, Holding, Log, Role, Sighting, WeightLog
+from gradwalk._debug.log.weight import Bound, Holder, Weight, grad_of, memory_of
+from gradwalk._debug.torch_.batch import may_read_devices
+from gradwalk._walk.arguments import Endpoint, requires_grad
+from gradwalk._walk.load import C
+
+#: Is assumed of an update that is written by hand.
+_USUAL_RATE = 1e-3
+#: Past this many, those that are gone are forgotten.
+_MOST_OPTIMIZERS = 4096
+
+
+class Rate(enum.Enum):
+    ZERO = enum.auto()
+    ZERO_BY_CHOICE = enum.auto()  # other groups of its optimizer have one
+    RISING = enum.auto()
+    SETTLED = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Offered(Sighting):
+    """What a step had to offer to a weight that has stood still so far."""
+
+    weight: int
+    rate: Rate
+    is_large: bool  # rate times gradient is enough to change the weight, if that has 32 bits
+    is_torchs: bool  # the optimizer
+    master_has_left: bool  # the weight is no longer a cast of its master
+    site: Site
+
+
+class _Look(NamedTuple):
+    checksum: int | None
+    tensor: tuple[int, bool]  # its id, and whether an optimizer held it
+    steps: int  # of that optimizer
+    moves: int = 0
+    has_stood_still: bool = False
+
+
+class Update(Check):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._looks: dict[Weight, _Look] = {}
+        self._doubtful: set[Weight] = set()  # they have yet to be seen to move
+        self._at_steps: dict[Weight, int | None] = {}  # checksums of those that stand still
+        self._rates: dict[Holder, list[float]] = {}
+
+    def before_pass(self, running: Pass) -> None:
+        log = self.loop.log
+        is_due = is_later_look(running.step if log.steps else log.passes)
+        due = {}
+        for weight, subject in running.bound.items():
+            look = self._looks.get(weight)
+            if look is None or look.tensor != _tensor(weight):
+                self._looks.pop(weight, None)
+                if requires_grad(subject.value):
+                    due[weight] = subject
+            elif is_due and weight in self._doubtful:
+                due[weight] = subject
+        self._look(due)
+
+    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+        log = self.loop.log
+        if log.steps or not running.may_read_grads or not is_later_look(log.passes):
+            return ()
+        unheld = {w: s for w, s in running.bound.items() if not w.holder}
+        return self._offers(unheld, {w: memory_of(s) for w, s in unheld.items()}, None)
+
+    def before_step(self, step: Step) -> Iterable[Sighting]:
+        rates = optimizers.rates(step.optimizer)
+        is_due = is_later_look(step.number - 1)
+        offers = list(self._offers(step.bound, step.tensors, step)) if is_due else []
+        if len(self._rates) > _MOST_OPTIMIZERS:
+            self._rates = {holder: own for holder, own in self._rates.items() if holder.get()}
+        self._rates[step.holder] = rates
+        return offers
+
+    def after_step(self, step: Step) -> Iterable[Sighting]:
+        """For a model that is gone by the next look. It cannot show that a weight stood still."""
+        if step.number == 1:
+            self._look({w: s for w, s in step.bound.items() if w in self._doubtful}, is_early=True)
+        return ()
+
+    def later_pass(self, outputs: list[Endpoint]) -> Iterable[Sighting]:
+        self._look(self.loop.roster.binding(self._doubtful))
+        return ()
+
+    def later_step(self, holder: Holder, optimizer: Optimizer) -> Iterable[Sighting]:
+        if not any(weight.holder is holder for weight in self._doubtful):
+            return ()
+        bound, tensors = self.loop.roster.stepped_by(holder, optimizer)
+        return self.before_step(Step(holder.steps + 1, holder, optimizer, bound, tensors))
+
+    def at_end(self, has_died: bool) -> Iterable[Sighting]:
+        return () if has_died else self.later_pass([])
+
+    def _look(self, bound: Bound, is_early: bool = False) -> None:
+        steps = {w: w.holder.steps if w.holder else self._any_steps() for w in bound}
+        due = [
+            w for w in bound if w not in self._looks or self._looks[w].steps != steps[w] or is_early
+        ]
+        if due:
+            self._doubtful.update(due)
+            sums = C.Checksums([memory_of(bound[weight]) for weight in due])
+            looks = [(weight, _Look(None, _tensor(weight), steps[weight])) for weight in due]
+            self.loop.batch.add(sums, functools.partial(self._compare, looks, is_early))
+
+    def _any_steps(self) -> int:
+        """For a weight that no optimizer is seen to hold, any pass may have an update before it."""
+        return self.loop.log.passes + sum(h.steps for h in self._rates)
+
+    def _compare(
+        self, looks: list[tuple[Weight, _Look]], is_early: bool, sums: C.Checksums
+    ) -> Iterator[Sighting]:
+        for (weight, look), checksum in zip(looks, sums.results, strict=True):
+            before, is_held = self._looks.get(weight), look.tensor[1]
+            if (
+                before is None
+                or before.checksum is None
+                or checksum in (None, C.CHECKSUM_OF_NOTHING)
+            ):
+                self._looks[weight] = look._replace(checksum=checksum)
+                if checksum is None:
+                    yield Compared(weight.number, None, is_held)
+                elif checksum == C.CHECKSUM_OF_NOTHING:  # the other ranks have all of it
+                    self._doubtful.discard(weight)
+                    yield Compared(weight.number, True, is_held)
+            elif is_early:
+                if checksum != before.checksum:
+                    yield Compared(weight.number, True, is_held, is_early=True)
+            elif checksum != before.checksum:
+                self._looks[weight] = look._replace(checksum=checksum, moves=before.moves + 1)
+                # One change without an optimizer may be a clamp, or a checkpoint that was loaded.
+                if is_held or before.moves:
+                    self._doubtful.discard(weight)
+                yield Compared(weight.number, True, is_held)
+            else:
+                self._looks[weight] = before._replace(steps=look.steps, has_stood_still=True)
+                yield Compared(weight.number, False, is_held)
+
+    def _compare_at_step(self, still: list[Weight], sums: C.Checksums) -> Iterator[Sighting]:
+        """A pass may be given other values than the step is, such as their signs."""
+        for weight, checksum in zip(still, sums.results, strict=True):
+            if self._at_steps.setdefault(weight, checksum) != checksum:
+                self._doubtful.discard(weight)
+                yield Compared(weight.number, True, is_held=True)
+
+    def _offers(
+        self, bound: Bound, tensors: dict[Weight, Tensor], step: Step | None
+    ) -> Iterator[Sighting]:
+        """Only for weights that stand still, so it may wait for the device."""
+        still = [
+            w
+            for w in bound
+            if w in self._doubtful and w in self._looks and self._looks[w].has_stood_still
+        ]
+        if not still or not (C.may_run_ops() and may_read_devices()):
+            return
+        site = Site.of_caller() if step else Site()
+        if step:
+            sums = C.Checksums([memory_of(bound[weight]) for weight in still])
+            self.loop.batch.add(sums, functools.partial(self._compare_at_step, still))
+        rates = optimizers.rates(step.optimizer) if step else [_USUAL_RATE]
+        before = self._rates.get(step.holder, rates) if step else rates
+        groups = optimizers.group_numbers(step.optimizer) if step else {}
+        for weight in still:
+            own, held = memory_of(bound[weight]), tensors.get(weight)
+            group = groups.get(id(held), rates.index(max(rates)))
+            is_rising = rates[group : group + 1] > before[group : group + 1]
+            rate = Rate.RISING if is_rising else Rate.SETTLED
+            if rates[group] == 0:
+                rate = Rate.ZERO_BY_CHOICE if any(rates) else Rate.ZERO
+            has_left = (
+                weight.holding is Holding.MASTER
+                and held is not None
+                and not torch.equal(held.to(own), own)
+            )
+            is_torchs = step is not None and optimizers.is_torchs(step.optimizer)
+            yield Offered(
+                weight.number, rate, _is_large(rates[group], held), is_torchs, has_left, site
+            )
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        movement = Movement(log)
+        offers: dict[int, list[Offered]] = {}
+        for offer, _ in sorted(log.seen(Offered).items(), key=lambda pair: pair[1].last):
+            offers.setdefault(offer.weight, []).append(offer)
+        sound = {
+            number: weight
+            for number, weight in log.weights.items()
+            if (own := draft.verdict_on(weight.record.identity)) and own.is_sound
+        }
+        moving = {_owner(w) for number, w in log.weights.items() if movement.has_moved(number)}
+        draft.have_moved = bool(sound) and all(map(movement.has_moved, sound))
+        for number, weight in sound.items():
+            if (
+                movement.has_moved(number)
+                or number not in offers
+                or not _has_had_values(weight, movement.last_still(number))
+            ):
+                continue
+            verdict = _why_still(weight, offers[number], _owner(weight) in moving)
+            identity = weight.record.identity
+            if isinstance(verdict, Verdict):
+                draft.overrule(identity, dataclasses.replace(verdict, so_far=not log.has_ended))
+            elif verdict:
+                draft.note_on(identity, verdict)
+        unread = [
+            w.record.identity for n, w in sound.items() if w.outcomes and movement.is_unread(n)
+        ]
+        if names := draft.summary(unread):
+            draft.missing.append(
+                f"The values of {names} could not be read, so it is unknown whether they move."
+            )
+
+
+class Movement:
+    """What a log shows of whether each weight moves."""
+
+    def __init__(self, log: Log) -> None:
+        self._log, self._seen = log, log.seen(Compared)
+
+    def _key(self, number: int, has_moved: bool | None) -> Compared:
+        return Compared(number, has_moved, bool(self._log.weights[number].record.optimizer))
+
+    def has_moved(self, number: int) -> bool:
+        key = self._key(number, True)
+        has_stood_still = self._key(number, False) in self._seen
+        if span := self._seen.get(key):
+            return key.is_held or not has_stood_still or span.times > 1
+        return not has_stood_still and dataclasses.replace(key, is_early=True) in self._seen
+
+    def has_begun_to_move(self, number: int) -> bool:
+        """Having stood still at first."""
+        return self.has_moved(number) and self._key(number, False) in self._seen
+
+    def last_still(self, number: int) -> int:
+        """The last step before which it was seen to be as it had been."""
+        span = self._seen.get(self._key(number, False))
+        return span.last if span else 0
+
+    def is_unread(self, number: int) -> bool:
+        keys = (self._key(number, each) in self._seen for each in (None, False, True))
+        return tuple(keys) == (True, False, False)
+
+
+def _tensor(weight: Weight) -> tuple[int, bool]:
+    return weight.tensor_id, weight.holder is not None
+
+
+def _owner(weight: WeightLog) -> object:
+    return weight.record.optimizer or ("by hand", weight.record.model)
+
+
+def _is_large(rate: float, held: Tensor | None) -> bool:
+    if held is None or (grad := grad_of(held)) is None:
+        return False
+    # The maximum of a DTensor would take a collective.
+    grad, held = (C.attributes_of(each).get("_local_tensor", each) for each in (grad, held))
+    # A sparse or an empty tensor has none, and a subclass may lack it.
+    with contextlib.suppress(RuntimeError, TypeError):
+        size, value = (each.detach().abs().max().float() for each in (grad, held))
+        return bool(size * rate > value * 2**-22)
+    return False
+
+
+def _has_had_values(weight: WeightLog, step: int) -> bool:
+    """Before that step. A gradient of zeros rightly moves nothing."""
+    if weight.record.optimizer or weight.record.role is not Role.PARAMETER:
+        return any(o.grad >= Grad.UNREAD and s.first < step for o, s in weight.outcomes.items())
+    return True
+
+
+def _why_still(weight: WeightLog, offers: list[Offered], others_move: bool) -> Verdict | str | None:
+    """A failure, a note, or nothing."""
+    record, last = weight.record, offers[-1]
+    rates = {offer.rate for offer in offers}
+    if not record.optimizer:
+        is_left_out = others_move and last.is_large and not record.is_half
+        return updates.left_out_by_hand() if is_left_out else None
+    if rates == {Rate.ZERO}:
+        return updates.rate_is_zero(last.site)
+    if rates <= {Rate.ZERO, Rate.ZERO_BY_CHOICE}:
+        return updates.HELD_STILL
+    if last.master_has_left:
+        return updates.not_copied_back(last.site)
+    if last.rate is Rate.RISING:
+        return updates.WARMING_UP
+    if record.is_half:
+        if last.is_torchs and record.holding in (Holding.ITSELF, Holding.SHARE):
+            return updates.rounded_away(last.site, is_half=True)
+        if others_move or not last.is_torchs:
+            return updates.MAY_BE_ROUNDED
+        return updates.rounded_away(last.site, is_half=False)
+    if any(offer.is_large for offer in offers):
+        return updates.left_unchanged(last.site)
+    return updates.TOO_SMALL if others_move else updates.rounded_away(last.site, False)

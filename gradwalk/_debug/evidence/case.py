@@ -1,0 +1,266 @@
+"""All the evidence on one question, and on each of its inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from gradwalk._debug.evidence import observed
+from gradwalk._debug.evidence.finite import FiniteCheck, Origin
+from gradwalk._debug.evidence.observed import Observed
+from gradwalk._debug.evidence.subjects import Subject
+from gradwalk._debug.evidence.trace import Op, Recording, TraceEvidence
+from gradwalk._debug.torch_.batch import Batch
+from gradwalk._debug.torch_.objects import is_lazy, registered
+from gradwalk._walk.arguments import Endpoint
+from gradwalk._walk.load import C
+
+
+class Home(NamedTuple):
+    name: str  # the parameter's, from the outermost module's class on
+    module: nn.Module
+    lineage: tuple[nn.Module, ...]  # from the outermost module to this one
+    ran: bool
+
+
+class Homes:
+    """For each parameter in or under a given model, or a module that ran."""
+
+    def __init__(self, models: Sequence[nn.Module], ran: Iterable[weakref.ref[nn.Module]]) -> None:
+        self._ran = {id(module): module for ref in ran if (module := ref()) is not None}
+        self._by_id: dict[int, Home] = {}
+        self._seen: set[int] = set()
+        inner = {id(member) for module in self._ran.values() for _, member in registered(module)}
+        # Outermost modules first, since theirs are the names that the user knows.
+        for root in (*models, *sorted(self._ran.values(), key=lambda m: id(m) in inner)):
+            self._add(root)
+
+    def of(self, parameter: object) -> Home | None:
+        return self._by_id.get(id(parameter))
+
+    def ran(self, module: nn.Module) -> bool:
+        return id(module) in self._ran
+
+    def _add(self, root: nn.Module) -> None:
+        queue: list[tuple[str, tuple[nn.Module, ...]]] = [(type(root).__name__, (root,))]
+        for path, lineage in queue:
+            module = lineage[-1]
+            if id(module) in self._seen:
+                continue
+            self._seen.add(id(module))
+            # A list of parameters is never called, so the module around it stands for it.
+            is_list = isinstance(module, nn.ParameterList | nn.ParameterDict)
+            ran = self.ran(lineage[-2:][0] if is_list else module)
+            for name, member in registered(module):
+                if isinstance(member, nn.Module):
+                    queue.append((f"{path}.{name}", (*lineage, member)))
+                else:
+                    self._by_id.setdefault(id(member), Home(f"{path}.{name}", module, lineage, ran))
+
+
+class Evidence:
+    """What is known of some outputs and subjects.
+
+    `whole` promises that the trace holds the entire forward pass, and `checked_values` that it has
+    looked for NaN and Inf in it. A `recording` of these subjects stands in for the trace as it is
+    now, and for outputs that are gone.
+    """
+
+    def __init__(
+        self,
+        outputs: list[Endpoint],
+        subjects: Sequence[Subject],
+        recorder: C.Recorder | None,
+        whole: bool = False,
+        models: Sequence[nn.Module] = (),
+        checked_values: bool = False,
+        graph: C.GraphQuery | None = None,
+        recording: Recording | None = None,
+    ) -> None:
+        self._recording = recording
+        self.outputs, self.subjects, self.recorder = outputs, subjects, recorder
+        self.whole, self.models, self.checked_values = whole, models, checked_values
+        #: Of NaN and Inf, once the engine has been asked.
+        self.origins: list[Origin] | None = None
+        self.verified: set[int] = set()  # the inputs that it was asked about
+        self.engine_error = ""  # if it was asked, and raised
+        self.inputs = [subject.value for subject in subjects]
+        self.graph = graph or C.GraphQuery(outputs)
+        names = [s.name for s in subjects] if all(s.is_named for s in subjects) else None
+        self.facts = self.graph.facts(self.inputs, names)
+
+    @functools.cached_property
+    def trace(self) -> TraceEvidence | None:
+        """Read on first need, which a healthy eager model never has."""
+        if self.recorder is None:
+            return None
+        trace = TraceEvidence(
+            self._recording or Recording(self.recorder, self.outputs, self.inputs)
+        )
+        for facts, history in zip(self.facts, trace.histories, strict=True):
+            is_explained = (
+                facts.open and facts.live and not facts.opaque
+            ) or history.has_uncut_path
+            if facts.wants_gradient and not is_explained and history.escape is not None:
+                trace.follow_numbers()
+                break
+        return trace
+
+    @functools.cached_property
+    def homes(self) -> Homes:
+        return Homes(self.models, self.trace.modules) if self.trace else Homes((), ())
+
+    @functools.cached_property
+    def names(self) -> dict[int, str]:
+        return {id(subject.value): subject.name for subject in self.subjects}
+
+    @property
+    def has_regions(self) -> bool:
+        """Whether compiled regions ran under the trace."""
+        return self.recorder is not None and self.recorder.has_regions()
+
+    def ask_engine(self) -> dict[int, Observed]:
+        """What a backward pass brings, by index. Raises EngineUnavailable if none can be run."""
+        asked = [
+            index
+            for index, facts in enumerate(self.facts)
+            if facts.wants_gradient and not facts.stale and not is_lazy(self.inputs[index])
+        ]
+        if not asked:
+            return {}
+        inputs, expected = [self.inputs[i] for i in asked], [self.facts[i].fed for i in asked]
+        seen, probe = observed.observe(self.graph, self.outputs, inputs, expected)
+        batch = Batch()
+        check = FiniteCheck(self.graph, self.outputs, self.recorder, self.checked_values, batch)
+        batch.add(probe.checks())
+        batch.read()
+        self.origins = [
+            dataclasses.replace(origin, inputs=[asked[index] for index in origin.inputs])
+            for origin in check.origins(probe, inputs)
+            if origin.is_in_loss or not all(seen[index].is_finite for index in origin.inputs)
+        ]
+        self.verified = set(asked)
+        return dict(zip(asked, seen, strict=True))
+
+
+class Arrival(enum.Enum):
+    """Whether a gradient arrives, by the graph and, where that cannot tell, by the trace."""
+
+    YES = enum.auto()
+    INSIDE_CHECKPOINT = enum.auto()  # yes, though the graph has no edge to it
+    ZEROS_FOR_NONE = enum.auto()  # it is cut off, and a checkpoint fills in zeros
+    NO = enum.auto()
+    UNKNOWN = enum.auto()  # a checkpoint hides it
+
+
+class Case:
+    """The evidence on one input.
+
+    `facts` are the graph's, `history` is the trace's, and `observed` is what a backward pass
+    brought. The last two may be missing. _C.pyi says what the fields of the first two mean.
+    """
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        index: int,
+        observed: Observed | None = None,
+        facts: C.GraphFacts | None = None,
+    ) -> None:
+        self.evidence, self._index, self.observed = evidence, index, observed
+        self.subject, self.facts = evidence.subjects[index], facts or evidence.facts[index]
+
+    @property
+    def history(self) -> C.InputHistory | None:
+        trace = self.evidence.trace
+        return trace.histories[self._index] if trace else None
+
+    @property
+    def home(self) -> Home | None:
+        value = self.subject.value
+        return self.evidence.homes.of(value) if isinstance(value, nn.Parameter) else None
+
+    @property
+    def is_own(self) -> bool:
+        """False under FSDP, where another tensor stands for it in the graph."""
+        return self.subject.value is self.subject.held
+
+    def op(self, number: int | None) -> Op | None:
+        trace = None if number is None else self.evidence.trace
+        return trace.op(number) if trace and number is not None else None
+
+    def op_of(self, node: C.NodeInfo | None) -> Op | None:
+        return self.evidence.trace.op_of(node) if node and self.evidence.trace else None
+
+    @functools.cached_property
+    def hidden_functions(self) -> list[Op]:
+        """The custom Functions on its path for which the graph has no node, only a checkpoint's."""
+        if not self.evidence.graph.has_checkpoint():
+            return []
+        trace, history = self.evidence.trace, self.history
+        if trace is None or history is None or history.first_step is None:
+            return []
+        return trace.hidden_functions(history.first_step)
+
+    @property
+    def gap(self) -> C.Gap | None:
+        """Why its history cannot prove that something did not happen, if it has one and cannot."""
+        trace, history = self.evidence.trace, self.history
+        if trace is None or history is None:
+            return None
+        if self.evidence.whole:
+            return None if trace.gap == C.Gap.UNTRACED else trace.gap
+        left_no_sign = history.last_result is None and history.before_cut is None
+        if trace.gap is None and self.facts.used_elsewhere and left_no_sign:
+            return C.Gap.UNTRACED
+        return trace.gap
+
+    @property
+    def has_idle_replicas(self) -> bool:
+        """Whether nn.DataParallel copied it, and no gradient reaches any of the copies."""
+        zeroer = self.facts.zeroer
+        return zeroer is not None and zeroer.role == C.FunctionRole.REPLICATE
+
+    @property
+    def is_cut_in_region(self) -> bool:
+        """A compiled region has an edge to every input. The trace shows which of them it cuts."""
+        if not self.facts.opaque or not self.evidence.has_regions:
+            return False
+        if self.observed and self.observed.gradient == "values":
+            return False
+        history = self.history
+        if history is None or not history.was_seen or self.gap is not None:
+            return False
+        return not history.has_uncut_path
+
+    @functools.cached_property
+    def arrival(self) -> Arrival:
+        facts = self.facts
+        if self.has_idle_replicas or self.is_cut_in_region:
+            return Arrival.NO
+        if facts.fed and facts.open:
+            return Arrival.YES
+        if not self.evidence.graph.has_checkpoint():
+            return Arrival.NO
+        # The graph shows neither what a reentrant checkpoint uses nor what it cuts.
+        history = self.history
+        if history is None:
+            return Arrival.YES if facts.fed else Arrival.UNKNOWN
+        is_partial = self.gap is not None
+        if history.gets_gradient and history.before_cut is not None and not is_partial:
+            return Arrival.ZEROS_FOR_NONE
+        if history.through_checkpoint and history.has_uncut_path and not facts.fed:
+            return Arrival.INSIDE_CHECKPOINT
+        if facts.fed and (history.gets_gradient or is_partial or not history.was_seen):
+            return Arrival.YES
+        return Arrival.UNKNOWN if is_partial else Arrival.NO
+
+    @property
+    def arrives(self) -> bool:
+        return self.arrival not in (Arrival.NO, Arrival.UNKNOWN)

@@ -1,0 +1,74 @@
+"""What optimizers hold, beside what a model has."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwalk._debug.torch_ import objects
+from gradwalk._debug.torch_.objects import converted_parameter, own_name, unregistered
+from gradwalk._walk.load import C
+
+
+def listed(optimizer: object) -> list[Optimizer] | None:
+    if optimizer is None:
+        return None
+    given: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+    for each in given or [optimizer]:
+        if not hasattr(each, "param_groups"):
+            raise TypeError(
+                f"optimizer is or holds a {type(each).__name__}. "
+                "Pass a torch.optim.Optimizer, a list of them, or None."
+            )
+    return list(map(_innermost, given))
+
+
+def _innermost(optimizer: Any) -> Any:
+    """Accelerate, Lightning and DeepSpeed put a wrapper around the one that steps."""
+    inner = C.attributes_of(optimizer).get("optimizer")
+    return _innermost(inner) if objects.is_a(inner, Optimizer) else optimizer
+
+
+def is_built(optimizer: Optimizer) -> bool:
+    """False for a wrapper, and for one whose __init__ has not run."""
+    groups = C.attributes_of(optimizer).get("param_groups")
+    return objects.is_a(groups, list) and _innermost(optimizer) is optimizer
+
+
+def is_torchs(optimizer: Optimizer) -> bool:
+    """Whether its step is one of torch's, which applies .grad and does nothing else."""
+    return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim")
+
+
+def rates(optimizer: Optimizer) -> list[float]:
+    """By group. One that is not a Python number would take a device to read, and counts as 1."""
+    found = (group.get("lr") for group in optimizer.param_groups)
+    return [rate if isinstance(rate, float | int) else 1.0 for rate in found] or [1.0]
+
+
+def group_numbers(optimizer: Optimizer) -> dict[int, int]:
+    groups = enumerate(optimizer.param_groups)
+    return {id(tensor): number for number, group in groups for tensor in group["params"]}
+
+
+def held_by(optimizer: Optimizer) -> Iterator[Tensor]:
+    return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+
+
+def held_ids(*optimizers: Optimizer) -> set[int]:
+    return {id(tensor) for optimizer in optimizers for tensor in held_by(optimizer)}
+
+
+def count_frozen(optimizer: Optimizer) -> int:
+    return sum(not tensor.requires_grad for tensor in held_by(optimizer))
+
+
+def attribute_names(model: nn.Module) -> dict[int, str]:
+    """By id, the tensors that the model keeps without having registered them."""
+    names = {}
+    for path, module in model.named_modules():
+        for name, tensor in unregistered(module):
+            names[id(converted_parameter(tensor))] = own_name(model, f"{path}.{name}".lstrip("."))
+    return names

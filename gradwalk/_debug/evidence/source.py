@@ -1,0 +1,207 @@
+"""What the program's source says at a place. A file is parsed once for each change to it."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import executing
+
+from gradwalk._debug.report.finding import Place
+from gradwalk._walk.load import C
+
+_MARK = re.compile(r"#\s*gradwalk:\s*ignore\b")
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_COLLECTS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault")
+_DROPS_GRAPH = ("item", "detach", "tolist", "numpy", "float", "len")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.AugAssign)
+
+
+def lines_of(file: str) -> list[str]:
+    linecache.checkcache(file)
+    # Every exec() goes by this name, and Python 3.13 keeps the text of `python -c` under it.
+    return [] if file == "<string>" else linecache.getlines(file)
+
+
+class _Source(executing.Source):
+    """A parsed file, in which each node knows its `parent`."""
+
+    _parsed: ClassVar[dict[str, tuple[list[str], _Source]]] = {}
+
+    @classmethod
+    def for_filename(cls, filename: Any, *_: Any, **__: Any) -> _Source:
+        """Unlike the base class, this takes constant time for a file that has not changed."""
+        lines = lines_of(filename)
+        if filename not in cls._parsed or cls._parsed[filename][0] is not lines:
+            cls._parsed[filename] = lines, cls(filename, lines)
+        return cls._parsed[filename][1]
+
+
+def _nodes_on(place: Place) -> list[ast.AST]:
+    """Return the statements and expressions that cover the line, outermost first."""
+    found: list[ast.AST] = []
+    for statement in _Source.for_filename(place.file).statements_at_line(place.line):
+        found += [*reversed(list(ancestors(statement))), statement]
+        found += (
+            node
+            for node in _expressions_of(statement)
+            if node.lineno <= place.line <= (node.end_lineno or 0)
+        )
+    return [node for node in dict.fromkeys(found) if not isinstance(node, ast.Module)]
+
+
+def _expressions_of(statement: ast.AST) -> list[ast.expr]:
+    """Leave out those of the statements inside it."""
+    nodes = [statement]
+    for node in nodes:
+        nodes += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt))
+    return [node for node in nodes if isinstance(node, ast.expr)]
+
+
+def statement_at(place: Place) -> ast.AST | None:
+    """The innermost that covers the line, however many lines it has."""
+    return next((node for node in reversed(_nodes_on(place)) if isinstance(node, ast.stmt)), None)
+
+
+def spells(place: Place, word: str) -> bool:
+    """Whether the statement names an attribute or a function with this word in it, or may."""
+    statement = statement_at(place)
+    if statement is None:
+        return True
+    nodes = _expressions_of(statement)
+    return any(isinstance(node, ast.Attribute) and word in node.attr for node in nodes)
+
+
+def nodes_at(frame: C.Frame) -> list[ast.AST]:
+    """The operation that the frame was in or, where Python cannot tell, all that it may be."""
+    as_frame: Any = types.SimpleNamespace(
+        f_code=frame.code, f_lasti=frame.offset, f_lineno=frame.line, f_globals={}
+    )
+    if node := _Source.executing(as_frame).node:
+        return [node] if isinstance(node, _OPERATIONS) else []
+    on_line = _nodes_on(Place(frame.code.co_filename, frame.line))
+    return [node for node in on_line if isinstance(node, _OPERATIONS)]
+
+
+def ancestors(node: ast.AST, up_to: ast.AST | None = None) -> Iterator[ast.AST]:
+    """For a node that `nodes_at` has led to."""
+    while "parent" in vars(node) and node is not up_to:
+        yield (node := vars(node)["parent"])
+
+
+def function_around(node: ast.AST) -> ast.AST:
+    """Or else the module."""
+    return next(each for each in ancestors(node) if isinstance(each, (*_FUNCTIONS, ast.Module)))
+
+
+def nodes_in(function: ast.AST) -> list[ast.AST]:
+    """Without its inner functions."""
+    nodes = [function]
+    for each in nodes:
+        nodes += (n for n in ast.iter_child_nodes(each) if not isinstance(n, _FUNCTIONS))
+    return nodes
+
+
+def _text(file: str, line: int) -> str:
+    return "".join(lines_of(file)[line - 1 : line])
+
+
+def place_at(file: str, line: int, function: str = "") -> Place:
+    function = function.rpartition("<locals>.")[2]
+    source = _text(file, line).strip()[:200]
+    return Place(file, line, "" if function.startswith("<") else function, source)
+
+
+def is_marked_as_meant(place: Place | None) -> bool:
+    return place is not None and bool(_MARK.search(_text(place.file, place.line)))
+
+
+def condition_at(place: Place) -> str | None:
+    """The innermost `if` around a line that tests an argument or an attribute, as it must hold."""
+
+    def holds(nodes: list[ast.stmt]) -> bool:
+        return any(node.lineno <= place.line <= (node.end_lineno or 0) for node in nodes)
+
+    found, settings = None, set[str]()
+    for node in _nodes_on(place):
+        if isinstance(node, ast.FunctionDef) and holds(node.body):
+            settings = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+        elif isinstance(node, ast.If) and holds(node.body + node.orelse):
+            parts = list(ast.walk(node.test))
+            is_plain = not any(isinstance(part, ast.Call) for part in parts)
+            if is_plain and any(getattr(part, "id", None) in settings for part in parts):
+                test = node.test if holds(node.body) else ast.UnaryOp(ast.Not(), node.test)
+                found = ast.unparse(test)
+    return found
+
+
+class Writing(NamedTuple):
+    """How a line spells a write in place."""
+
+    target: str
+    out_of_place: str | None = None  # the same statement, making a new tensor
+
+
+def writing_at(place: Place, op: str) -> Writing | None:
+    """None unless exactly one thing on the line can be a write by this op."""
+    found = []
+    for node in _nodes_on(place):
+        match node:
+            case ast.AugAssign(ast.Subscript(target), _, _) | ast.Assign([ast.Subscript(target)]):
+                found.append(Writing(ast.unparse(target)))
+            case ast.AugAssign(target, operator, value) if type(operator) in _OPERATORS:
+                whole = ast.unparse(ast.BinOp(target, operator, value))
+                found.append(Writing(ast.unparse(target), f"{ast.unparse(target)} = {whole}"))
+            case ast.Call(ast.Attribute(ast.Name() | ast.Attribute() as target, name)) if (
+                name == op
+            ):
+                if ast.unparse(target) not in ("torch", "F"):
+                    found.append(Writing(ast.unparse(target)))
+    return found[0] if len(found) == 1 else None
+
+
+def places_that_add_to(name: str, files: Iterable[str]) -> list[Place]:
+    """The statements that put something with a graph into a container of this name."""
+    trees = {file: _Source.for_filename(file).tree for file in files}
+    return [
+        place_at(file, node.lineno, _scope_of(node))
+        for file, tree in trees.items()
+        for node in (ast.walk(tree) if tree else ())
+        if isinstance(node, ast.stmt | ast.expr) and _adds_to(node, name)
+    ]
+
+
+def _scope_of(node: ast.AST) -> str:
+    """Return the dotted name of the classes and functions around a node."""
+    scopes = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+    return ".".join(reversed([each.name for each in ancestors(node) if isinstance(each, scopes)]))
+
+
+def _adds_to(node: ast.AST, name: str) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(container, method), [*_, value]) if method in _COLLECTS:
+            pass
+        case ast.Assign([ast.Subscript(container)], value) | ast.AugAssign(container, _, value):
+            pass
+        case ast.Assign([container], ast.BinOp(left) as value) if _name(left) == _name(container):
+            pass
+        case _:
+            return False
+    drops_graph = isinstance(value, ast.Call) and _name(value.func, False) in _DROPS_GRAPH
+    return _name(container) == name and not drops_graph
+
+
+def _name(node: ast.AST, of_container: bool = True) -> str:
+    """`self.history["loss"]` is "history", and so is `self.history.setdefault("loss", [])`."""
+    while of_container and isinstance(node, ast.Subscript | ast.Call):
+        node = (
+            node.value
+            if isinstance(node, ast.Subscript)
+            else getattr(node.func, "value", node.func)
+        )
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")

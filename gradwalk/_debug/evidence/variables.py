@@ -1,0 +1,214 @@
+"""What a program calls its tensors, modules and optimizers, and which variables keep graphs."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+import types
+from collections.abc import Iterable, Sequence
+from types import FrameType
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwalk._debug.evidence import source
+from gradwalk._debug.evidence.subjects import Subject, parameters_of
+from gradwalk._debug.evidence.trace import Recording, Site
+from gradwalk._debug.report.finding import Place
+from gradwalk._debug.torch_ import frames, objects
+from gradwalk._debug.torch_.objects import is_module, outermost, own_name, unregistered
+from gradwalk._walk.arguments import Endpoint
+from gradwalk._walk.load import C, W
+
+T = TypeVar("T")
+
+#: How far the search goes into lists, dicts and attributes. It never scans the heap.
+_DEPTH, _OBJECTS = 3, 20_000
+_PLAIN = (int, float, str, type(None))
+#: pytest and IPython run the user's code, and hold much that is no part of it, such as the fixtures
+#: of other tests. A worker of xdist runs its main loop under the name `__channelexec__`.
+_HOSTS = ("_pytest", "pluggy", "xdist", "execnet", "__channelexec__", "IPython", "ipykernel")
+#: The names under which IPython keeps the values of earlier cells.
+_OUTPUTS = re.compile(r"_{1,3}|_\d+|_oh|Out")
+
+
+class Variables:
+    """It holds what it found, so keep it only for a moment."""
+
+    def __init__(self, stack: Iterable[types.FrameType], *more: dict[str, object]) -> None:
+        self._found: dict[int, object] = {}
+        self.names: dict[int, str] = {}  # by id; only names from the user's own code
+        #: Every such name of each tensor, with the class of the object that it was found through.
+        self.paths: list[tuple[str, Tensor, type | None]] = []
+        users, libraries = frames.users_first(
+            f for f in stack if str(f.f_globals.get("__name__")).partition(".")[0] not in _HOSTS
+        )
+        scopes = [
+            *map(frames.variables, users),
+            *{id(f.f_globals): f.f_globals for f in users}.values(),
+            *more,
+        ]
+        self._search(scopes, keeps_names=True)
+        self._search(map(frames.variables, libraries), keeps_names=False)
+
+    def of_type(self, kind: type[T]) -> list[T]:
+        return [found for found in self._found.values() if objects.is_a(found, kind)]  # type: ignore[misc]
+
+    def all_names(self) -> dict[int, str]:
+        """`names`, with those of the named modules' parameters."""
+        names = dict(self.names)
+        for module in filter(is_module, self.of_type(nn.Module)):
+            prefix = self.names.get(id(module))
+            for parameter in parameters_of(module, f"{prefix}.") if prefix else ():
+                # A parameter's own name says more than that of a list which holds it.
+                if "[" in names.get(id(parameter.value), "["):
+                    names[id(parameter.value)] = parameter.name
+        return names
+
+    def subjects(self, tensors: Sequence[Endpoint]) -> list[Subject]:
+        """Name each tensor as the program does, or else by its position."""
+        names, functorch, subjects = self.all_names(), torch._C._functorch, []
+        for index, tensor in enumerate(tensors):
+            inner = tensor
+            while isinstance(inner, Tensor) and functorch.is_gradtrackingtensor(inner):
+                inner = functorch.get_unwrapped(inner)
+            name = names.get(id(inner))
+            subjects.append(Subject.of(name or f"inputs[{index}]", tensor, name is not None))
+        return subjects
+
+    def _search(self, scopes: Iterable[dict[str, object]], keeps_names: bool) -> None:
+        queue: list[tuple[str, object, int, type | None]] = [
+            (name, value, 0, None)
+            for scope in scopes
+            for name, value in list(_without_outputs(scope).items())
+            if type(name) is str and not name.startswith("__")
+        ]
+        entered: set[int] = set()
+        for name, value, depth, owner in queue:
+            self._found[id(value)] = value
+            if objects.is_a(value, (Tensor, nn.Module, Optimizer)):
+                if keeps_names and name != "self":
+                    # `agent.actor` says more than `self.actor`.
+                    known = self.names.setdefault(id(value), name)
+                    if known.startswith("self.") and not name.startswith("self."):
+                        self.names[id(value)] = name
+                    if objects.is_a(value, Tensor):
+                        self.paths.append((name, cast(Tensor, value), owner))
+                if name != "self":
+                    continue
+            if depth < _DEPTH and id(value) not in entered and len(queue) < _OBJECTS:
+                entered.add(id(value))
+                owner = type(value) if objects.attributes(value) else owner
+                queue += [(path, each, depth + 1, owner) for path, each in _members(name, value)]
+
+
+def _members(name: str, value: object) -> list[tuple[str, object]]:
+    members = [(f"{name}[{key!r}]", member) for key, member in objects.items(value)]
+    members += [(f"{name}.{key}", m) for key, m in objects.attributes(value) if key != "_modules"]
+    members += [(f"{name}.{key}", m) for key, m in objects.bound_into(value)]
+    return [pair for pair in members if not objects.is_a(pair[1], _PLAIN)]
+
+
+def _without_outputs(scope: dict[str, object]) -> dict[str, object]:
+    if "_oh" not in scope:
+        return scope
+    return {name: value for name, value in list(scope.items()) if not _OUTPUTS.fullmatch(name)}
+
+
+@dataclasses.dataclass
+class Keeper:
+    """A variable, or a container with all that is in it."""
+
+    name: str
+    owner: type | None  # of the object that has it as an attribute
+    paths: list[str] = dataclasses.field(default_factory=list)
+    tensors: list[Tensor] = dataclasses.field(default_factory=list)
+    slots: int = 0  # its tensors, with or without a graph
+
+    def shares_with(self, other: Keeper) -> bool:
+        return not set(map(id, self.tensors)).isdisjoint(map(id, other.tensors))
+
+    def repeats(self, earlier: Sequence[Keeper], later: Sequence[Keeper]) -> bool:
+        """Whether it is another name for one of these, or follows from one as an average does."""
+        chains: list[Endpoint] = [
+            other.tensors[0]
+            for other in (*earlier, *later)
+            if len(other.tensors) == 1 and not self.shares_with(other)
+        ]
+        is_alias = any(map(self.shares_with, earlier))
+        return is_alias or any(W.reach([*self.tensors], chains, None)[0])
+
+    def culprit(
+        self, is_collecting: bool, stack: list[FrameType], recorder: C.Recorder | None
+    ) -> tuple[str, Site]:
+        """The name to give it, and the line that makes it grow."""
+
+        def made_at(tensor: Tensor) -> Site:
+            maker = Recording(recorder).maker_of(tensor) if recorder else None
+            return maker.site if maker else Site()
+
+        if is_collecting:
+            return self.name, _where_it_is_added(self, stack) or made_at(self.tensors[-1])
+        sizes = [C.HeldGraph([each]).nodes for each in self.tensors]
+        largest = sizes.index(max(sizes))
+        return self.paths[largest], made_at(self.tensors[largest])
+
+
+def distinct(leaks: Sequence[Keeper]) -> list[Keeper]:
+    return [each for n, each in enumerate(leaks) if not each.repeats(leaks[:n], leaks[n + 1 :])]
+
+
+def in_frames(stack: list[FrameType], models: Sequence[nn.Module] = ()) -> dict[str, Keeper]:
+    """With the attributes of `models` or, if there are none, of the modules that are found."""
+    hooks: dict[str, object] = {
+        f"(a hook on {name or type(module).__name__})": hook
+        for model in models
+        for name, module in model.named_modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    }
+    variables, keepers = Variables(stack, hooks), dict[str, Keeper]()
+
+    def add(path: str, tensor: Tensor, owner: type | None) -> None:
+        name = path.partition("[")[0]
+        keeper = keepers.setdefault(name, Keeper(name, owner))
+        keeper.slots += 1
+        if C.has_grad_fn(tensor):
+            keeper.paths.append(path)
+            keeper.tensors.append(tensor)
+
+    for model in models or outermost(list(filter(is_module, variables.of_type(nn.Module)))):
+        label = variables.names.get(id(model), type(model).__name__)
+        for prefix, module in model.named_modules():
+            for name, tensor in unregistered(module):
+                attribute, _, inner = name.partition(".")
+                own = own_name(model, f"{prefix}.{attribute}".lstrip("."))
+                add(f"{label}.{own}" + f"[{inner}]" * bool(inner), tensor, type(module))
+    for path, tensor, owner in variables.paths:
+        add(path, tensor, owner)
+    return {name: keeper for name, keeper in keepers.items() if keeper.tensors}
+
+
+def _file_of(kind: type | None) -> str | None:
+    try:
+        return inspect.getsourcefile(kind) if kind else None
+    except (TypeError, OSError):
+        return None
+
+
+def _where_it_is_added(keeper: Keeper, stack: list[FrameType]) -> Site | None:
+    """No op runs there, so this goes by the source. Of several, the nearest to a running line."""
+    users, _ = frames.users_first(stack)
+    files = dict.fromkeys((*(frame.f_code.co_filename for frame in users), _file_of(keeper.owner)))
+    candidates = source.places_that_add_to(keeper.name.rpartition(".")[2], filter(None, files))
+
+    def distance(place: Place) -> float:
+        own = (f for f in users if f.f_code.co_filename == place.file)
+        inside = (f for f in own if place.function.rpartition(".")[2] in (f.f_code.co_name, ""))
+        return min((abs(frame.f_lineno - place.line) for frame in inside), default=float("inf"))
+
+    ranked = sorted(candidates, key=distance)
+    is_clear = len(ranked) == 1 or (ranked and distance(ranked[0]) < distance(ranked[1]))
+    return Site(ranked[0]) if is_clear else None

@@ -1,0 +1,1 @@
+"""What a watch has seen, as plain data, and the weights that it is about."""

@@ -1,0 +1,324 @@
+"""One process's records. Equal ones are counted together, so it does not grow with the run."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import io
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from gradwalk._debug.causes.verdict import Verdict
+from gradwalk._debug.evidence.subjects import Identity
+from gradwalk._debug.evidence.trace import Site
+from gradwalk._debug.report.content import Content
+
+
+class Grad(enum.IntEnum):
+    """What a .grad held. More is better, and what was not read is never blamed."""
+
+    NONE = 0
+    ZEROS = 1
+    UNREAD = 2
+    VALUES = 3
+
+
+class Role(enum.Enum):
+    PARAMETER = enum.auto()  # of a model
+    UNREGISTERED = enum.auto()  # a leaf of the loss that model.parameters() leaves out
+    LOOSE = enum.auto()  # only an optimizer has it
+    INPUT = enum.auto()  # it was asked about, and need not learn
+
+
+class Holding(enum.Enum):
+    """How an optimizer holds a weight."""
+
+    NOT = enum.auto()
+    ITSELF = enum.auto()
+    SHARE = enum.auto()  # this rank's part of it, as under FSDP
+    MASTER = enum.auto()  # a copy of its own, mostly in float32
+    FLAT_MASTER = enum.auto()  # a copy among those of others, as under ZeRO
+
+
+class ModelRecord(NamedTuple):
+    label: str  # goes before its parameters' names, if the program has several models
+    has_run: bool = False
+
+
+class WeightRecord(NamedTuple):
+    identity: Identity
+    role: Role
+    model: int | None = None
+    optimizer: int | None = None
+    holding: Holding = Holding.NOT
+    is_trainable: bool = True
+    is_half: bool = False  # it has 16 bits
+
+
+class Arrival(NamedTuple):
+    """What one pass, or several, brought to a weight."""
+
+    verdict: Verdict
+    grad: Grad = Grad.NONE  # after the pass
+    suspect: Verdict | None = None  # may explain why .grad stayed empty or zero, though reached
+
+    def then(self, later: Arrival) -> Arrival:
+        """One pass that reaches it is enough. Of two misses, the more telling counts."""
+        keeps = self.verdict.is_sound or self.verdict.vagueness < later.verdict.vagueness
+        verdict = self.verdict if keeps and not later.verdict.is_sound else later.verdict
+        return Arrival(verdict, max(self.grad, later.grad), self.suspect or later.suspect)
+
+
+class Outcome(NamedTuple):
+    """What one step of its optimizer found of a weight."""
+
+    arrival: Arrival
+    grad: Grad  # as the step began
+    phase: int = 0  # of training; a new one begins when the optimizer gets new weights
+    is_read_by_step: bool = True  # the optimizer is known to apply .grad, and nothing else
+    awaits_factor: bool = False  # its zeros may be due to a weight that starts at zero
+    cleared_at: Site = Site()
+
+
+@dataclasses.dataclass(frozen=True)
+class Sighting:
+    """What a check has seen. A log counts equal ones together, so leave out what always differs."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Alarm(Sighting):
+    """One that a user should hear of without delay."""
+
+    verdict: Verdict
+    weights: frozenset[int] = frozenset()  # those that it concerns
+
+
+@dataclasses.dataclass(frozen=True)
+class Warned(Alarm):
+    """A warning that needs no more judging. It goes into the report with its first step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Compared(Sighting):
+    """A weight's values, against those at the last look."""
+
+    weight: int
+    has_moved: bool | None  # None if they could not be read
+    is_held: bool
+    is_early: bool = False  # straight after a step, so that the old values may yet be put back
+
+
+@dataclasses.dataclass(frozen=True)
+class PassRecord:
+    step: int  # the one that it leads up to
+    arrivals: Mapping[int, Arrival]
+    sightings: Sequence[Sighting] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class StepRecord:
+    step: int
+    outcomes: Mapping[int, Outcome]
+    sightings: Sequence[Sighting] = ()
+
+
+S = TypeVar("S", bound=Sighting)
+
+
+class Span(NamedTuple):
+    """When something was seen."""
+
+    first: int  # these two are steps
+    last: int
+    first_pass: int
+    last_pass: int
+    times: int = 1
+    longest_pause: int = 0  # the most steps in a row without it, between those two
+
+
+def _count(spans: dict[Any, Span], key: object, step: int, passes: int, times: int = 1) -> None:
+    """`times` in a row, up to `step`."""
+    first = step - times + 1
+    if before := spans.get(key):
+        pause = max(before.longest_pause, first - before.last - 1)
+        last, times = max(before.last, step), before.times + times
+        spans[key] = Span(before.first, last, before.first_pass, passes, times, pause)
+    else:
+        spans[key] = Span(first, step, passes, passes, times)
+
+
+class _Entry(NamedTuple):
+    """A record, with what the log's own counts were when it last came."""
+
+    record: PassRecord | StepRecord
+    step: int
+    passes: int
+    stepped_after: int
+    times: int
+
+
+@dataclasses.dataclass
+class WeightLog:
+    record: WeightRecord
+    outcomes: dict[Outcome, Span] = dataclasses.field(default_factory=dict)
+    since_step: Arrival | None = None
+    last_pass: int = 0  # that it had an arrival in
+    stepped_after: int = 0  # the pass that its last step followed
+
+    @property
+    def was_reached(self) -> bool:
+        arrivals = (self.since_step, *(outcome.arrival for outcome in self.outcomes))
+        return any(arrival and arrival.verdict.is_sound for arrival in arrivals)
+
+    @property
+    def steps(self) -> int:
+        return sum(span.times for span in self.outcomes.values())
+
+
+class Gap(enum.Enum):
+    """What a watch could not see."""
+
+    FAULT = enum.auto()  # of gradwalk's own
+    LOST_MODEL = enum.auto()
+    RUNS_TESTS = enum.auto()  # it takes a whole run of pytest for one program
+    NEW_WEIGHTS = enum.auto()  # they came too often to be watched each time
+
+
+class Extras(NamedTuple):
+    """The checks that run only on request."""
+
+    all_cuts: bool = False
+    verify: bool = False
+
+
+@dataclasses.dataclass
+class Log:
+    # What kind of log it is.
+    is_predicted: bool = False  # from the graph of one pass that has not run
+    watches_all: bool = False  # every step
+    is_model_given: bool = False
+    has_bystanders: bool = False  # models may belong to other tests or cells
+    extras: Extras = Extras()  # noqa: RUF009
+    ranks: int = 1
+    stage: str = ""  # the name of this rank's part of a pipeline
+
+    models: dict[int, ModelRecord] = dataclasses.field(default_factory=dict)
+    weights: dict[int, WeightLog] = dataclasses.field(default_factory=dict)
+    sightings: dict[type, dict[Any, Span]] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(dict)
+    )
+    #: By check, what only serves to compare ranks. Without it, the logs of most ranks are equal.
+    of_rank: dict[str, Any] = dataclasses.field(default_factory=dict)
+    gaps: dict[Gap, str] = dataclasses.field(default_factory=dict)  # with any details
+    crash: Content | None = None  # the diagnosis of an error that no pass has followed
+
+    passes: int = 0
+    steps: int = 0  # the most that were watched of one optimizer or weight
+    idle_steps: int = 0  # before the first pass
+    stepped_after: int = 0  # the pass that the last step followed
+    has_ended: bool = False
+    _repeats: dict[int, _Entry] = dataclasses.field(default_factory=dict)  # by the record's id
+
+    def add_pass(self, record: PassRecord) -> None:
+        self.repeat(record)
+        self.catch_up()
+        self.see(record.step, *record.sightings)
+
+    def add_step(self, record: StepRecord) -> None:
+        self.repeat(record, record.step)
+        self.catch_up()
+        self.see(record.step, *record.sightings)
+
+    def repeat(self, record: PassRecord | StepRecord, step: int = 0) -> None:
+        """Counts it in constant time. Call `catch_up` before you read `weights`."""
+        if isinstance(record, PassRecord):
+            self.passes += 1
+        else:
+            self.stepped_after = self.passes
+        times = earlier.times + 1 if (earlier := self._repeats.pop(id(record), None)) else 1
+        self._repeats[id(record)] = _Entry(record, step, self.passes, self.stepped_after, times)
+
+    def catch_up(self) -> None:
+        entries, self._repeats = self._repeats.values(), {}
+        for entry in entries:
+            if isinstance(entry.record, PassRecord):
+                self._add_arrivals(entry.record, entry)
+            else:
+                self._add_outcomes(entry.record, entry)
+
+    def _add_arrivals(self, record: PassRecord, entry: _Entry) -> None:
+        for number in record.arrivals.keys() & self.weights.keys():
+            weight, arrival = self.weights[number], record.arrivals[number]
+            if earlier := weight.since_step:
+                # What a pass for another optimizer left in .grad may be cleared with good reason.
+                is_stale = weight.last_pass <= entry.stepped_after
+                arrival = (earlier._replace(grad=Grad.NONE) if is_stale else earlier).then(arrival)
+            weight.since_step, weight.last_pass = arrival, entry.passes
+
+    def _add_outcomes(self, record: StepRecord, entry: _Entry) -> None:
+        weights = [
+            (self.weights[n], each) for n, each in record.outcomes.items() if n in self.weights
+        ]
+        for weight, outcome in weights:
+            _count(weight.outcomes, outcome, entry.step, entry.passes, entry.times)
+            weight.since_step, weight.stepped_after = None, entry.passes
+        if weights:
+            self.steps = max(self.steps, weights[0][0].steps)
+
+    def see(self, step: int, *sightings: Sighting) -> None:
+        for sighting in sightings:
+            _count(self.sightings[type(sighting)], sighting, step, self.passes)
+
+    def seen(self, kind: type[S]) -> dict[S, Span]:
+        return self.sightings.get(kind, {})
+
+    def note_run(self, model: int) -> None:
+        self.models[model] = self.models[model]._replace(has_run=True)
+
+    def forget_error(self, kind: type[Sighting]) -> None:
+        self.sightings.pop(kind, None)
+        self.crash = None
+
+    def with_sightings(self, more: Sequence[Sighting]) -> Log:
+        kinds = collections.defaultdict(dict, {k: dict(own) for k, own in self.sightings.items()})
+        log = dataclasses.replace(self, sightings=kinds)
+        log.see(0, *more)
+        return log
+
+    def identities(self, numbers: Iterable[int]) -> list[Identity]:
+        return [self.weights[n].record.identity for n in sorted(numbers) if n in self.weights]
+
+    def shown_step(self, step: int) -> int | None:
+        return None if self.is_predicted else step
+
+    def dated(self, verdict: Verdict, span: Span) -> Verdict:
+        """With its first step or, in a loop that takes none, its first pass."""
+        if not self.steps and span.first_pass > 1:
+            return verdict.noting(f"First seen in backward pass {span.first_pass:,}.")
+        return dataclasses.replace(verdict, step=self.shown_step(span.first))
+
+    def dump(self) -> tuple[bytes, bytes]:
+        """What many ranks have in common, and the rest."""
+        self.catch_up()
+        common = dataclasses.replace(self, sightings=dict(self.sightings), of_rank={})
+        return pickle.dumps(common), pickle.dumps(self.of_rank)
+
+
+def load(part: bytes) -> Any:
+    """One part of what `Log.dump` gave."""
+    return _Records(io.BytesIO(part)).load()
+
+
+class _Records(pickle.Unpickler):
+    """It comes through a store that anyone on the network may write to, so it may run nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        homes = ("log.", "checks.", "report.", "causes.verdict", "evidence.")
+        is_ours = module.startswith(tuple(f"gradwalk._debug.{home}" for home in homes))
+        found = super().find_class(module, name) if is_ours else None
+        is_class = isinstance(found, type) and found.__module__ == module
+        if is_class and (dataclasses.is_dataclass(found) or issubclass(found, tuple | enum.Enum)):  # type: ignore[arg-type]
+            return found
+        raise pickle.UnpicklingError(f"{module}.{name} is no part of a log")

@@ -1,0 +1,268 @@
+"""All the weights, models and optimizers that a watch knows of. It keeps their records in a log.
+
+Each question costs time in proportion to what it is about, however many other models there are.
+"""
+
+import collections
+import itertools
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwalk._debug.evidence import optimizers
+from gradwalk._debug.evidence.subjects import Identity, Subject, parameters_of
+from gradwalk._debug.log.log import Holding, Log, ModelRecord, Role, WeightLog, WeightRecord
+from gradwalk._debug.log.weight import (
+    Bound,
+    Holder,
+    Model,
+    Weight,
+    grad_of,
+    masters_by_size,
+    masters_by_values,
+)
+from gradwalk._walk.arguments import requires_grad
+
+_HALVES = (torch.float16, torch.bfloat16)
+#: A loop may make weights for every sample. Past this many, healthy ones that are gone are dropped.
+_MOST_LOGGED = 100_000
+
+
+class Roster:
+    def __init__(self, log: Log) -> None:
+        self._log, self._numbers = log, itertools.count(1)
+        self._models: dict[int, Model] = {}  # by id, as are the next two
+        self._holders: dict[int, Holder] = {}
+        self.weights_by_id: dict[int, Weight] = {}  # of each of its tensors, and of its master
+        self._held: dict[int, tuple[Holder, Holding]] = {}  # by the tensor
+        self._labels = collections.Counter[str]()
+
+    # Models and optimizers.
+
+    def models(self) -> dict[Model, nn.Module]:
+        """Those that are still alive."""
+        alive = {
+            model: module for model in self._models.values() if (module := model.get()) is not None
+        }
+        if len(alive) < len(self._models):
+            self._forget({*self._models.values()} - alive.keys())
+        return alive
+
+    def holders(self) -> dict[Holder, Optimizer]:
+        alive = {
+            each: found for each in self._holders.values() if (found := each.get()) is not None
+        }
+        self._holders = {id(optimizer): holder for holder, optimizer in alive.items()}
+        return alive
+
+    def holder_of(self, optimizer: Optimizer) -> Holder | None:
+        holder = self._holders.get(id(optimizer))
+        return holder if holder and holder.get() is optimizer else None
+
+    def add_model(self, module: nn.Module, label: str) -> Model:
+        self.models()  # so that no id of a dead one is taken for this one's
+        model = self._models[id(module)] = Model(next(self._numbers), weakref.ref(module))
+        self._labels[label] += 1
+        count = self._labels[label]
+        self._log.models[model.number] = ModelRecord(f"{label}{count}" if count > 1 else label)
+        self.bind(model)
+        return model
+
+    def add_optimizer(self, optimizer: Optimizer) -> Holder:
+        """Call again when it has been given more."""
+        holder = self.holder_of(optimizer) or Holder(next(self._numbers), weakref.ref(optimizer))
+        self._holders[id(optimizer)] = holder
+        if not holder.behind_masters:
+            self.hold(holder, map(id, optimizers.held_by(optimizer)), Holding.ITSELF)
+        return holder
+
+    def hold(self, holder: Holder, tensor_ids: Iterable[int], holding: Holding) -> None:
+        for key in tensor_ids:
+            self._held[key] = holder, holding
+            if (weight := self.weights_by_id.get(key)) and weight.role is Role.LOOSE:
+                weight.holder = holder if self._is_alive(weight) else weight.holder
+
+    def is_held(self, tensor: object) -> bool:
+        holder, _ = self._held.get(id(tensor), (None, None))
+        return holder is not None and holder.get() is not None
+
+    def _forget(self, dead: set[Model]) -> None:
+        self._models = {key: model for key, model in self._models.items() if model not in dead}
+        self.weights_by_id = {
+            key: w for key, w in self.weights_by_id.items() if w.model not in dead
+        }
+        for weight in (weight for model in dead for weight in model.weights.values()):
+            if (
+                len(self._log.weights) > _MOST_LOGGED
+                and self._log.weights[weight.number].was_reached
+            ):
+                del self._log.weights[weight.number]
+
+    # Weights.
+
+    def weight_of(self, tensor: object) -> Weight | None:
+        weight = self.weights_by_id.get(id(tensor))
+        return weight if weight and self._is_alive(weight) else None
+
+    def _is_alive(self, weight: Weight) -> bool:
+        """Only its owner vouches for the id of a tensor."""
+        owner = weight.model or weight.holder
+        return owner is not None and owner.get() is not None
+
+    def next_step(self, weights: Iterable[Weight | None]) -> int:
+        """The number of the step that they are waiting for."""
+        holders = (weight.holder for weight in weights if weight and weight.holder)
+        return 1 + min((holder.steps for holder in holders), default=self._log.steps)
+
+    def bind(self, model: Model) -> Bound:
+        """Also brings the records up to date, since a model may change at any time."""
+        module, bound = model.get(), {}
+        for subject in parameters_of(module) if module is not None else ():
+            other = self.weight_of(subject.held)
+            if other and other.role is Role.PARAMETER and other.model is not model:
+                continue  # two models share it
+            weight = model.weights.get(subject.name)
+            if weight is None:
+                # What was known of it without its model holds on: a pass may be under way.
+                is_bare = other is not None and other.role is not Role.PARAMETER
+                weight = other if other and is_bare else Weight(next(self._numbers), Role.PARAMETER)
+                weight.role, weight.model = Role.PARAMETER, model
+                model.weights[subject.name] = weight
+            if other and other.role is not Role.PARAMETER:
+                self._log.weights.pop(other.number, None)
+            self._update(weight, subject)
+            bound[weight] = subject
+        return bound
+
+    def add_bare(self, subject: Subject, role: Role, model: Model | None = None) -> Weight:
+        """For a tensor that is no parameter of a model."""
+        weight = Weight(next(self._numbers), role, model)
+        self._update(weight, subject)
+        return weight
+
+    def _update(self, weight: Weight, subject: Subject) -> None:
+        held = subject.held
+        if self.is_held(held):
+            weight.holder, weight.holding = self._held[id(held)]
+            if weight.holding is Holding.ITSELF and subject.value is not held:
+                weight.holding = Holding.SHARE
+        elif weight.tensor_id != id(held):  # else an optimizer that is gone has stepped it
+            weight.holder, weight.holding = None, Holding.NOT
+        if weight.tensor_id != id(held) and self.weights_by_id.get(weight.tensor_id) is weight:
+            del self.weights_by_id[weight.tensor_id]
+        weight.tensor_id = id(held)
+        self.weights_by_id[id(held)] = weight
+        if getattr(subject.value, "is_leaf", False):
+            self.weights_by_id[id(subject.value)] = weight
+        record = WeightRecord(
+            subject.identity,
+            weight.role,
+            weight.model.number if weight.model else None,
+            weight.holder.number if weight.holder else None,
+            weight.holding,
+            requires_grad(subject.value),
+            getattr(held, "dtype", None) in _HALVES,
+        )
+        self._log.weights.setdefault(weight.number, WeightLog(record)).record = record
+
+    def everything(self) -> Bound:
+        bound = {w: s for model in self.models() for w, s in self.bind(model).items()}
+        for optimizer in self.holders().values():
+            bound |= self._bare(optimizers.held_by(optimizer))
+        return bound
+
+    def binding(self, weights: Collection[Weight]) -> Bound:
+        """Those of them that still exist."""
+        owners = {weight.model or weight.holder for weight in weights}
+        bound: Bound = {}
+        for owner in filter(None, owners):
+            if isinstance(owner, Model):
+                bound |= self.bind(owner)
+            elif (optimizer := owner.get()) is not None:
+                bound |= self._bare(optimizers.held_by(optimizer))
+        return {weight: subject for weight, subject in bound.items() if weight in weights}
+
+    def owning(self, leaves: Iterable[Tensor]) -> Bound:
+        """These weights, with all others of their models."""
+        leaves = list(leaves)
+        weights = filter(None, map(self.weight_of, leaves))
+        models = dict.fromkeys(w.model for w in weights if w.model and w.role is Role.PARAMETER)
+        return {w: s for model in models for w, s in self.bind(model).items()} | self._bare(leaves)
+
+    def _bare(self, tensors: Iterable[Tensor]) -> Bound:
+        pairs = ((self.weight_of(tensor), tensor) for tensor in tensors)
+        return {w: self._subject(w, t) for w, t in pairs if w and w.role is not Role.PARAMETER}
+
+    def _subject(self, weight: Weight, tensor: Tensor) -> Subject:
+        identity: Identity = self._log.weights[weight.number].record.identity
+        return Subject(**vars(identity), value=tensor, held=tensor)
+
+    def stepped_by(
+        self, holder: Holder, optimizer: Optimizer
+    ) -> tuple[Bound, dict[Weight, Tensor]]:
+        """Its weights and, where it holds a tensor for one alone, that tensor."""
+        bound, tensors, models = Bound(), {}, set(holder.behind_masters)
+        own = [] if models else list(optimizers.held_by(optimizer))
+        for tensor in own:
+            if (weight := self.weight_of(tensor)) is None:
+                continue
+            tensors[weight] = tensor
+            if weight.holding is not Holding.MASTER:
+                self._held[id(tensor)] = holder, Holding.ITSELF
+            if weight.model is None or weight.role is not Role.PARAMETER:
+                self._update(weight, bound.setdefault(weight, self._subject(weight, tensor)))
+            elif weight.holding is Holding.ITSELF and weight.holder is holder:
+                bound[weight] = self._subject(weight, tensor)
+            else:
+                models.add(weight.model)
+        by_id = {id(tensor): tensor for tensor in own}
+        for model in models:
+            for weight, subject in self.bind(model).items():
+                if weight.holder is holder:
+                    bound[weight] = subject
+                    if id(subject.held) in by_id:  # under FSDP1, many share one
+                        tensors[weight] = by_id[id(subject.held)]
+        return bound, tensors
+
+    def add_loose(self, optimizer: Optimizer, label: str, names: Mapping[int, str]) -> None:
+        """The trainable tensors that it holds, and that are no weights yet."""
+        holder = self.holder_of(optimizer)
+        for g, group in enumerate(
+            () if not holder or holder.behind_masters else optimizer.param_groups
+        ):
+            for p, tensor in enumerate(group["params"]):
+                if tensor.requires_grad and not self.weight_of(tensor):
+                    name = names.get(id(tensor), f"{label}.param_groups.{g}.params.{p}")
+                    self.add_bare(Subject.of(name, tensor), Role.LOOSE)
+
+    def match_masters(self, holder: Holder, optimizer: Optimizer) -> None:
+        """A tensor that no loss has reached, and that has the values of a weight, is its master."""
+        copies = [t for t in optimizers.held_by(optimizer) if self._may_be_master(t)]
+        # Parameters that a model has replaced by equal ones get no gradient by hand.
+        is_fed = any(not isinstance(t, nn.Parameter) or grad_of(t) is not None for t in copies)
+        if holder.behind_masters or not is_fed:
+            return
+        unheld = {
+            weight: subject
+            for weight, subject in self.everything().items()
+            if not weight.holder and requires_grad(subject.value)
+        }
+        pairs = masters_by_values(copies, unheld)
+        flat = [] if pairs else masters_by_size(copies, unheld)
+        self.hold(holder, (weight.tensor_id for weight in pairs.values()), Holding.MASTER)
+        self.hold(holder, (weight.tensor_id for weight in flat), Holding.FLAT_MASTER)
+        holder.behind_masters.update(weight.model for weight in flat if weight.model)
+        for key in map(id, copies) if flat else pairs:
+            if loose := self.weights_by_id.pop(key, None):
+                self._log.weights.pop(loose.number, None)
+        self.weights_by_id |= pairs
+        self.everything()
+
+    def _may_be_master(self, tensor: Tensor) -> bool:
+        weight = self.weight_of(tensor)
+        if weight is None:
+            return True
+        return weight.role is Role.LOOSE and not self._log.weights[weight.number].was_reached

@@ -1,0 +1,111 @@
+"""Handles on a loop's weights, models and optimizers, and the matching of masters to them."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwalk._debug.evidence import frameworks
+from gradwalk._debug.evidence.subjects import Subject
+from gradwalk._debug.log.log import Holding, Role
+from gradwalk._debug.torch_.batch import Batch
+from gradwalk._walk.load import C
+
+
+@dataclasses.dataclass(eq=False)
+class Model:
+    number: int
+    get: weakref.ref[nn.Module]
+    weights: dict[str, Weight] = dataclasses.field(default_factory=dict)  # its parameters, by name
+
+
+@dataclasses.dataclass(eq=False)
+class Holder:
+    """An optimizer."""
+
+    number: int
+    get: weakref.ref[Optimizer]
+    steps: int = 0  # watched or not, with those of the optimizer that it took over from
+    calls: int = 0  # of step(). Unlike `steps`, equal on all ranks, whatever a scaler skips
+    stepped_after: int = 0  # the pass that its last watched step followed
+    has_new_group: bool = True  # since that step
+    steps_in_backward: bool = False
+    #: The models whose weights it steps through flat masters, which are all that it holds.
+    behind_masters: set[Model] = dataclasses.field(default_factory=set)
+
+
+@dataclasses.dataclass(eq=False)
+class Weight:
+    """One thing that should learn.
+
+    It has no reference to its tensors, since torch.utils.swap_tensors refuses even a weak one. The
+    Roster *binds* it to them for a moment, and under FSDP they are others each time.
+    """
+
+    number: int
+    role: Role
+    model: Model | None = None
+    holder: Holder | None = None
+    holding: Holding = Holding.NOT
+    last_holder: Holder | None = None  # the last to step it
+    phase: int = 0  # see Outcome
+    tensor_id: int = 0  # of what an optimizer would hold, if it had no master
+
+
+#: For each weight, its names and its tensors as they are now.
+Bound: TypeAlias = dict[Weight, Subject]
+
+
+def memory_of(subject: Subject) -> Tensor:
+    """The values that must change on this rank."""
+    held = subject.held
+    assert isinstance(held, Tensor)
+    share = frameworks.share_of(held)
+    return held if share is None else share
+
+
+def grad_of(tensor: object) -> Tensor | None:
+    return tensor.grad if isinstance(tensor, Tensor) and tensor.is_leaf else None
+
+
+def masters_by_values(masters: Sequence[Tensor], unheld: Bound) -> dict[int, Weight]:
+    """By the master's id. Weights with equal values, as norms have at first, are taken in order."""
+    tensors = {weight: memory_of(subject) for weight, subject in unheld.items()}
+    dtypes = collections.defaultdict(set)
+    for tensor in tensors.values():
+        dtypes[tensor.shape].add(tensor.dtype)
+    batch = Batch()
+    of_weights = batch.add(C.Checksums([*tensors.values()]))
+    of_masters = [
+        (master, dtype, batch.add(C.Checksums([master.detach().to(dtype)])))
+        for master in masters
+        for dtype in dtypes[master.shape]
+    ]
+    batch.read()
+    alike = collections.defaultdict[object, list[Weight]](list)
+    for (weight, tensor), checksum in zip(tensors.items(), of_weights.results, strict=True):
+        if checksum is not None:
+            alike[tensor.shape, tensor.dtype, checksum].append(weight)
+    found, last = {}, -1
+    for master, dtype, checksums in of_masters:
+        if equal := alike[master.shape, dtype, checksums.results[0]]:
+            weight = next((each for each in equal if each.number > last), equal[0])
+            equal.remove(weight)
+            found[id(master)], last = weight, weight.number
+    return found
+
+
+def masters_by_size(masters: Sequence[Tensor], unheld: Bound) -> list[Weight]:
+    """The weights, of all the models or of one, that these flat tensors have exactly room for."""
+    room = sum(master.numel() for master in masters if master.dim() == 1)
+    by_model = collections.defaultdict(list)
+    for weight in unheld:
+        by_model[weight.model].append(weight)
+    choices = (list(unheld), *by_model.values())
+    return next((them for them in choices if sum(unheld[w].values for w in them) == room), [])

@@ -1,0 +1,101 @@
+"""A report as one self-contained page, from the templates in page/."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import html
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gradwalk._debug.report import memory, names
+from gradwalk._debug.report.content import Content
+from gradwalk._debug.report.finding import Finding
+from gradwalk._debug.report.names import printable_lines
+
+if TYPE_CHECKING:
+    import jinja2
+
+
+def page(content: Content) -> str:
+    return _templates().get_template("page.html").render(content=content, tree=_tree(content))
+
+
+def framed(content: Content) -> str:
+    """Put the page into an iframe, so that its styles and a notebook's do not meet."""
+    height = 320 + 330 * len(content.groups + content.warnings)
+    if content.terms or content.memory:
+        height += 400
+    return (
+        f'<iframe title="gradwalk report" sandbox="allow-scripts" '
+        f'srcdoc="{html.escape(page(content))}" '
+        f'style="width:100%;height:{min(height, 720)}px;border:0;resize:vertical"></iframe>'
+    )
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    import jinja2
+
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+        autoescape=True,
+        # A page may be piped to a terminal, and a bidi mark would reorder the code that it shows.
+        finalize=lambda value: printable_lines(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(memory=memory, names=names)
+    templates.filters.update(bytes=names.in_bytes, state=_state, shorten=textwrap.shorten)
+    return templates
+
+
+def _state(finding: Finding) -> str:
+    if not finding.ok:
+        return "unknown" if finding.status == "unknown" else "failed"
+    return "ok" if finding.status == "reachable" and not finding._detail.ignored else "idle"
+
+
+@dataclasses.dataclass
+class _Branch:
+    """A module or a parameter, with the findings on all that is below it."""
+
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    children: dict[str, _Branch] = dataclasses.field(default_factory=dict)
+
+    def outline(self) -> object:
+        """Return a value that is equal for branches which would be drawn alike."""
+        if not self.children:
+            return _state(self.findings[0]), self.findings[0].cause
+        return tuple((name, child.outline()) for name, child in self.children.items())
+
+    def absorb(self, other: _Branch) -> None:
+        self.findings += other.findings
+        for name, child in self.children.items():
+            child.absorb(other.children[name])
+
+    def folded(self) -> dict[str, _Branch]:
+        """Return the children by label. Numbered ones that are alike become one."""
+        alike: dict[object, list[str]] = {}
+        for name, child in self.children.items():
+            key = child.outline() if name.isascii() and name.isdigit() else name
+            alike.setdefault(key, []).append(name)
+        by_label = {}
+        for first, *others in alike.values():
+            for name in others:
+                self.children[first].absorb(self.children[name])
+            label = "{" + names.ranges(map(int, [first, *others])) + "}" if others else first
+            by_label[label] = self.children[first]
+        return by_label
+
+
+def _tree(content: Content) -> _Branch:
+    root = _Branch()
+    for finding in content.findings:
+        branch = root
+        for part in finding.name.split(".", 32):
+            branch = branch.children.setdefault(part, _Branch())
+            branch.findings.append(finding)
+    return root

@@ -1,0 +1,206 @@
+"""A report as JSON. Whatever a release has written, every later one must read."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from gradwalk._debug.report.content import NOTHING_AUDITED, Content
+from gradwalk._debug.report.finding import Cause, Detail, Finding, Group, Place
+from gradwalk._debug.report.grouping import Member, by_root_cause
+from gradwalk._debug.report.memory import Curve, Memory, MemoryPlan
+
+SCHEMA_VERSION = 3
+
+Document: TypeAlias = dict[str, Any]
+
+_FINDING = ("name", "status", "ok", "cause", "op", "file", "line", "message", "fix", "verified")
+_GROUP = ("cause", "file", "line", "fix", "message", "step")
+_PLACES = ("place", "library", "root")
+_LISTS = ("notes", "way", "aliases", "spellings")
+
+
+def dump(content: Content) -> str:
+    return json.dumps(to_document(content), indent=1)
+
+
+def to_document(content: Content) -> Document:
+    numbers = _numbers(content.all_findings)
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "ok": content.ok,
+        "complete": not content.missing,
+        "missing": content.missing,
+        "noun": content.noun,
+        "scope": content.scope,
+        "have_moved": content.have_moved,
+        "notes": content.all_notes,
+        "groups": [_dump_group(group, numbers) for group in content.groups],
+        "warnings": [_dump_group(group, numbers) for group in content.warnings],
+        "memory": _dump_memory(content.memory) if content.memory else None,
+        "terms": dict(content.terms),
+        "failed_terms": [_dump_finding(finding) for finding in content.failed_terms],
+        "findings": [_dump_finding(finding) for finding in content.findings],
+    }
+
+
+def _numbers(findings: tuple[Finding, ...]) -> dict[int, int]:
+    """A loss term may have a parameter's name, so a group's members also go by position."""
+    return {id(finding): number for number, finding in enumerate(findings)}
+
+
+def _dump_memory(memory: Memory | MemoryPlan) -> Document:
+    return {
+        key.lstrip("_"): _dump_memory(value) if isinstance(value, MemoryPlan) else value
+        for key, value in vars(memory).items()
+    }
+
+
+def _dump_detail(detail: Detail) -> Document:
+    return {
+        key: vars(value) if isinstance(value, Place) else value
+        for key, value in vars(detail).items()
+        if value
+    }
+
+
+def _dump_finding(finding: Finding) -> Document:
+    fields = {field: getattr(finding, field) for field in _FINDING}
+    return fields | {"detail": _dump_detail(finding._detail)}
+
+
+def _dump_group(group: Group, numbers: dict[int, int]) -> Document:
+    return {field: getattr(group, field) for field in _GROUP} | {
+        "places": {role: dataclasses.asdict(place) for role, place in group.places.items()},
+        "findings": [finding.name for finding in group.findings],
+        "members": [numbers[id(finding)] for finding in group.findings],
+        "variant": group._variant,
+        "detail": _dump_detail(group._detail),
+    }
+
+
+def load(text: str | bytes) -> Content:
+    remedy = "Pass the string that Report.to_json() returned, or the content of a --json file."
+    if not isinstance(text, str | bytes):
+        raise TypeError(f"text is of type {type(text).__name__}. {remedy}")
+    try:
+        document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        version = document["schema_version"]
+        if not isinstance(version, int):
+            raise ValueError(f"its schema_version, {version!r}, is not an integer")
+        if 1 <= version <= SCHEMA_VERSION:
+            for older in range(version, SCHEMA_VERSION):
+                document = _MIGRATIONS[older](document)
+            return from_document(document)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"text is not a gradwalk report ({problem}). {remedy}") from None
+    raise ValueError(
+        f"text has schema_version {version!r}, and this gradwalk reads up to {SCHEMA_VERSION}. "
+        "Upgrade gradwalk."
+    )
+
+
+def from_document(document: Document) -> Content:
+    findings = tuple(map(_load_finding, document["findings"]))
+    failed_terms = tuple(map(_load_finding, document["failed_terms"]))
+    members = findings + failed_terms
+    return Content(
+        findings=findings,
+        noun=document["noun"],
+        groups=tuple(_load_group(group, members) for group in document["groups"]),
+        warnings=tuple(_load_group(group, members) for group in document["warnings"]),
+        terms={term: tuple(names) for term, names in document["terms"].items()},
+        failed_terms=failed_terms,
+        scope=document["scope"],
+        have_moved=document["have_moved"],
+        notes=tuple(document["notes"][bool(document["scope"]) :]),
+        missing=tuple(document["missing"]),
+        memory=_load_memory(document["memory"]) if document["memory"] else None,
+    )
+
+
+def _load_memory(stored: Document) -> Memory:
+    def fields(kind: type[Memory | MemoryPlan], stored: Document) -> Document:
+        found = {name: stored[name.lstrip("_")] for name in kind.__dataclass_fields__}
+        return found | {
+            "notes": tuple(found["notes"]),
+            "_curve": Curve(*map(tuple, found["_curve"])),
+        }
+
+    plan = MemoryPlan(**fields(MemoryPlan, stored["plan"])) if stored["plan"] else None
+    return dataclasses.replace(Memory(**fields(Memory, stored)), plan=plan)
+
+
+def _load_cause(name: str | None) -> Cause | str | None:
+    """A later release may have written a cause that this one does not know."""
+    try:
+        return Cause(name)
+    except ValueError:
+        return name
+
+
+def _load_detail(stored: Document) -> Detail:
+    detail = {key: value for key, value in stored.items() if key in Detail.__dataclass_fields__}
+    detail |= {key: Place(**detail[key]) for key in _PLACES if key in detail}
+    detail |= {key: tuple(detail[key]) for key in _LISTS if key in detail}
+    for key, value in detail.items():
+        if key not in _PLACES and type(value) is not type(getattr(Detail, key)):
+            raise ValueError(f"the {key} of a finding is of type {type(value).__name__}")
+    return Detail(**detail)
+
+
+def _load_finding(stored: Document) -> Finding:
+    fields = {field: stored[field] for field in _FINDING}
+    fields["cause"] = _load_cause(fields["cause"])
+    return Finding(**fields, _detail=_load_detail(stored["detail"]))
+
+
+def _load_group(stored: Document, members: tuple[Finding, ...]) -> Group:
+    fields = {field: stored[field] for field in _GROUP}
+    fields["cause"] = _load_cause(fields["cause"])
+    return Group(
+        **fields,
+        places={role: Place(**place) for role, place in stored["places"].items()},
+        findings=tuple(members[number] for number in stored["members"]),
+        _detail=_load_detail(stored["detail"]),
+        _variant=stored["variant"],
+    )
+
+
+def _from_version_1(document: Document) -> Document:
+    """Version 1 grouped findings by their fix, and told only in a note of what it had not seen."""
+    findings = tuple(map(_load_finding, (*document["findings"], *document["failed_terms"])))
+    variants: dict[str | None, int] = {}
+    groups = by_root_cause(
+        Member(finding, str(variants.setdefault(finding.fix, len(variants))))
+        for finding in findings
+        if not finding.ok
+    )
+    signs = ("gradwalk stopped watching after a fault", "ranks reported.")
+    missing = [note for note in document["notes"] if any(sign in note for sign in signs)]
+    numbers = _numbers(findings)
+    return document | {
+        "missing": missing or ([] if findings else [NOTHING_AUDITED]),
+        "scope": "",
+        "groups": [_dump_group(group, numbers) for group in groups],
+        "warnings": [],
+        "memory": None,
+    }
+
+
+def _from_version_2(document: Document) -> Document:
+    """Version 2 told by a group's cause or variant whether backward raises."""
+    members = [*document["findings"], *document["failed_terms"]]
+    for group in document["groups"]:
+        is_sure = group["cause"] in (Cause.MODIFIED_IN_PLACE, Cause.FREED_GRAPH)
+        if is_sure or group["variant"].startswith("raises "):
+            for each in (group, *(members[number] for number in group["members"])):
+                each["detail"]["raises"] = True
+    if document["memory"]:
+        document["memory"] |= {"peak": None, "peak_line": None, "plan": None, "curve": []}
+    return document | {"have_moved": False}
+
+
+#: Each takes a document of its version to the next.
+_MIGRATIONS: dict[int, Callable[[Document], Document]] = {1: _from_version_1, 2: _from_version_2}

@@ -1,0 +1,174 @@
+"""Diagnose the error that a program died of."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwalk._debug.causes import failures
+from gradwalk._debug.causes.decide import Diagnosis
+from gradwalk._debug.causes.findings import Draft
+from gradwalk._debug.causes.rules import errors
+from gradwalk._debug.causes.verdict import Verdict, label, site_of
+from gradwalk._debug.checks import judgement
+from gradwalk._debug.checks.check import Loop
+from gradwalk._debug.evidence import finite, frameworks, source
+from gradwalk._debug.evidence.case import Evidence
+from gradwalk._debug.evidence.subjects import Subject, parameters_of
+from gradwalk._debug.evidence.trace import Recording, Site
+from gradwalk._debug.evidence.variables import Variables
+from gradwalk._debug.explain import explained
+from gradwalk._debug.log.log import Arrival, Log, WeightLog
+from gradwalk._debug.log.weight import Weight
+from gradwalk._debug.report.content import Content
+from gradwalk._debug.session.finders import Finder, Scene
+from gradwalk._debug.session.passes import PastPass
+from gradwalk._debug.torch_ import frames
+from gradwalk._debug.torch_.patches import BackwardCall
+from gradwalk._walk.arguments import Endpoint, find_endpoints
+from gradwalk._walk.load import C
+
+#: torch raises RuntimeError for all, so only these words tell autograd's from a kernel's.
+_FORWARD_ERRORS = re.compile(
+    "leaf Variable|[Ii]nference tensor|is a view and|view was created|grad can be implicitly"
+)
+_TOO_LATE = "This happened after the watched steps. To get the line, run again with --steps all."
+
+
+def of_engine_error(
+    error: BaseException, call: BackwardCall, loop: Loop, finder: Finder
+) -> Content | None:
+    """Call where the engine raised: what catches the error later may reword it, or drop it."""
+    if not failures.is_refusal(error):
+        return None
+    variables, outputs = Variables(frames.stack()), find_endpoints(call.outputs)
+    recorder = loop.recorder
+    # torch stops at the first output without grad, whatever the others reach.
+    outputs = [o for o in outputs if isinstance(o, Tensor) and not o.requires_grad] or outputs
+    if recorder and (spoilt := _dropped_loss(recorder, loop)):
+        return spoilt
+    if inputs := find_endpoints(call.inputs):
+        content = explained(
+            outputs, variables.subjects(inputs), recorder, whole=True, honours_comments=False
+        )
+    else:
+        ran = [reference() for reference in (recorder.modules() if recorder else ())]
+        finder.search(Scene(variables, ran, []))
+        if bound := loop.roster.everything():
+            for model, module in loop.roster.models().items():
+                if not set(map(id, ran)).isdisjoint(map(id, module.modules())):
+                    loop.log.note_run(model.number)
+            verdicts = Diagnosis(Evidence(outputs, [*bound.values()], recorder, True)).verdicts()
+            content = _of_one_pass(loop, dict(zip(bound, verdicts, strict=True)))
+        # If a model ran and is gone, the tensors that are left are only its data.
+        elif subjects := _loose(variables, None not in ran):
+            content = _audited(outputs, subjects, recorder)
+        else:
+            return None
+    if content.ok:
+        return None
+    return content.noting(_TOO_LATE) if recorder is None else content
+
+
+def _dropped_loss(recorder: C.Recorder, loop: Loop) -> Content | None:
+    """A guard may have put a constant in the place of a loss that was not finite."""
+    loop.batch.add(recorder.checks())
+    loop.read(loop.log.steps + 1)
+    if origin := finite.dropped_loss(recorder, has_died=True):
+        return Draft(failures=[failures.of_dropped_loss(origin)]).finish()
+    return None
+
+
+def outside_engine(error: BaseException, loop: Loop) -> Content | None:
+    """For what autograd raises in an op of the forward pass, or before it starts the engine."""
+    raised = next((each for each in _chain(error) if _FORWARD_ERRORS.search(str(each))), None)
+    stack = list(traceback.walk_tb(raised.__traceback__))[::-1] if raised else []
+    if raised is None or not stack:
+        return None
+    recorder, innermost = loop.recorder, stack[0][0]
+    outputs = frames.variables(innermost).get("out")
+    if recorder and innermost.f_globals.get("__name__") == "torch.autograd" and outputs is not None:
+        recording = Recording(recorder)
+        op = recording.maker_of(outputs)
+        verdict = errors.raised(raised, label(op) if op else None, site_of(op), [])
+    elif recorder and (failed := Recording(recorder).failed_op()):
+        verdict = errors.raised(raised, *failed)
+    else:
+        users = frames.users_first(frame for frame, _ in stack)[0]
+        lines = (source.place_at(f.f_code.co_filename, line) for f, line in stack if f in users)
+        verdict = errors.raised(raised, None, Site(next(lines, None)), [])
+    return Draft(failures=[verdict]).finish()
+
+
+def of_ddp_error(error: BaseException, loop: Loop, last_pass: PastPass | None) -> Content | None:
+    """DDP complains at the next forward pass. `last_pass` is None if that one was not watched."""
+    for raised in _chain(error):
+        stack = [frame for frame, _ in traceback.walk_tb(raised.__traceback__)][::-1]
+        if isinstance(raised, RuntimeError) and stack and frameworks.raised_by_ddp(stack[0]):
+            verdicts = last_pass and last_pass.judge(loop.roster.everything(), loop)
+            content = _of_one_pass(loop, verdicts) if verdicts else _from_last_loss(stack)
+            if content and any(f.status != "reachable" and not f.ok for f in content.findings):
+                return content.noting(
+                    "DDP waits for a gradient for every trainable parameter. If these are unused "
+                    "on purpose, freeze them, or pass find_unused_parameters=True.",
+                    *([] if last_pass else [_TOO_LATE]),
+                )
+    return None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """A framework may have raised an error of its own, or exited, while it handled torch's."""
+    for _ in range(16):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _of_one_pass(loop: Loop, verdicts: dict[Weight, Verdict]) -> Content:
+    weights = {
+        weight.number: WeightLog(
+            loop.log.weights[weight.number].record, since_step=Arrival(verdict)
+        )
+        for weight, verdict in verdicts.items()
+    }
+    log = Log(is_model_given=True, has_bystanders=loop.log.has_bystanders, weights=weights)
+    log.models = loop.log.models
+    return judgement.judged(log, Draft(honours_comments=False)).finish()
+
+
+def _loose(variables: Variables, may_be_frozen: bool) -> list[Subject]:
+    """For a program with neither a model nor an optimizer."""
+    named = (tensor for tensor in variables.of_type(Tensor) if id(tensor) in variables.names)
+    leaves = [tensor for tensor in named if tensor.is_leaf and tensor.is_floating_point()]
+    trainable = [tensor for tensor in leaves if tensor.requires_grad]
+    return variables.subjects(trainable or (leaves if may_be_frozen else []))
+
+
+def _from_last_loss(stack: list[FrameType]) -> Content | None:
+    """The edges outlast the backward pass, and the program mostly still holds its last loss."""
+    variables = Variables(stack)
+    losses: list[Endpoint] = [
+        tensor
+        for tensor in variables.of_type(Tensor)
+        if id(tensor) in variables.names and tensor.grad_fn and tensor.numel() == 1
+    ]
+    model = frames.variables(stack[0]).get("self")
+    if not losses or not isinstance(model, DistributedDataParallel):
+        return None
+    return _audited(losses, parameters_of(model), None)
+
+
+def _audited(
+    outputs: list[Endpoint], subjects: list[Subject], recorder: C.Recorder | None
+) -> Content:
+    diagnosis = Diagnosis(Evidence(outputs, subjects, recorder, whole=True))
+    draft = Draft(notes=diagnosis.notes, honours_comments=False)
+    for subject, verdict in zip(subjects, diagnosis.verdicts(), strict=True):
+        draft.add(subject, verdict)
+    return draft.finish()

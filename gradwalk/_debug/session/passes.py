@@ -1,0 +1,201 @@
+"""Observe one backward pass: which weights it reaches, and what it delivers to them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from gradwalk._debug.causes.decide import Diagnosis
+from gradwalk._debug.causes.rules import updates, zeros
+from gradwalk._debug.causes.verdict import REACHED, Verdict
+from gradwalk._debug.checks.check import Loop, Pass
+from gradwalk._debug.evidence import observed
+from gradwalk._debug.evidence.case import Case, Evidence
+from gradwalk._debug.evidence.finite import FiniteCheck
+from gradwalk._debug.evidence.trace import Recording
+from gradwalk._debug.log.log import Arrival, Grad, Holding
+from gradwalk._debug.log.weight import Bound, Weight, grad_of
+from gradwalk._debug.torch_.batch import Batch
+from gradwalk._debug.torch_.patches import BackwardCall
+from gradwalk._walk.arguments import find_endpoints, leaf_behind
+from gradwalk._walk.compiler import compiles_autograd
+from gradwalk._walk.load import C
+
+
+@dataclasses.dataclass
+class PastPass:
+    """What is needed to tell later why a pass missed a weight. It keeps no graph."""
+
+    number: int
+    recording: Recording  # the trace as it was when the pass began
+    is_whole: bool  # that holds the entire forward pass
+    size: tuple[int, int, int]  # of the graph
+    #: At first, only on the weights for which it took the graph to tell.
+    verdicts: dict[Weight, Verdict]
+
+    def judge(self, bound: Bound, loop: Loop) -> dict[Weight, Verdict]:
+        absent = [weight for weight in bound if weight not in self.verdicts]
+        if absent:
+            subjects, recorder = [bound[weight] for weight in absent], self.recording.recorder
+            recording = self.recording.about([subject.value for subject in subjects])
+            evidence = Evidence(
+                [], subjects, recorder, self.is_whole, loop.models_of(absent), recording=recording
+            )
+            # They are kept, since the trace forgets a weight at its step.
+            self.verdicts |= zip(absent, Diagnosis(evidence).verdicts(), strict=True)
+        return {weight: self.verdicts[weight] for weight in bound}
+
+
+class Probed:
+    """The part of watching a pass that takes no Python for each weight. Make it before the pass."""
+
+    def __init__(
+        self,
+        call: BackwardCall,
+        graph: C.GraphQuery,
+        recorder: C.Recorder,
+        is_whole: bool,
+        may_spare: bool,
+    ) -> None:
+        self.call, self.graph, self.is_whole = call, graph, is_whole
+        self.outputs = find_endpoints(call.outputs)
+        self.recording = Recording(recorder, self.outputs)
+        self.signature: int | None = None  # of the graph, if the pass may become routine
+        self.fills_all = call.fills_grad and not call.inputs
+        recorder.check_spared()
+        # Compiled autograd cannot trace a hook of ours.
+        self.probe = (
+            None if compiles_autograd() else C.EdgeProbe(graph, may_spare and self.fills_all)
+        )
+
+    def cancel(self) -> None:
+        if self.probe:
+            self.probe.finish()
+
+    def finish(self, batch: Batch) -> None:
+        """Read the batch before anything below."""
+        # Another thread's pass may be writing .grad.
+        self.may_read_grads = self.call.fills_grad and not C.is_another_pass_running()
+        if self.probe:
+            self.probe.finish(self.may_read_grads)
+            batch.add(self.probe.checks())
+        self.finite = FiniteCheck(self.graph, self.outputs, self.recording.recorder, True, batch)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether it was seen to have no NaN, no Inf and no gradient that is about to overflow."""
+        if self.probe is None or not self.may_read_grads:
+            return False
+        checks = self.probe.checks()
+        return not (checks.found() or checks.has_large()) and self.finite.is_finite
+
+    def delivery(self) -> int:
+        """The signature of what it has delivered."""
+        return self.probe.signature(self.graph) if self.probe else 0
+
+
+class PassObserver:
+    """The rest of it. Make it before the engine runs or, for a pass that seemed routine, after."""
+
+    def __init__(self, loop: Loop, running: Pass, probed: Probed) -> None:
+        self._loop, self.running, self.probed = loop, running, probed
+        chosen = {id(leaf_behind(each)) for each in find_endpoints(probed.call.inputs)}
+        self._weights = list(running.bound)
+        self._chosen = [not chosen or id(x) in chosen for x in running.evidence.inputs]
+        size = probed.graph.size()
+        self.past = PastPass(loop.log.passes + 1, probed.recording, probed.is_whole, size, {})
+
+    def finish(self, known: PastPass | None) -> dict[Weight, Arrival]:
+        """`known` is an earlier pass whose verdicts may be used again, if its graph is alike."""
+        loop, running, probed = self._loop, self.running, self.probed
+        evidence, probe, fills_grad = running.evidence, probed.probe, probed.call.fills_grad
+        running.probe, running.finite = probe, probed.finite
+        running.may_read_grads = probed.may_read_grads
+        grads = [grad_of(s.held) if running.may_read_grads else None for s in evidence.subjects]
+        sees_all = probe and probe.has_seen_pass() and not evidence.graph.has_checkpoint()
+        running.grads = loop.batch.check(
+            grad if not sees_all or weight not in loop.with_values else None
+            for weight, grad in zip(self._weights, grads, strict=True)
+        )
+        loop.read(running.step)
+
+        delivered = evidence.facts
+        has_doubts = not loop.with_values.issuperset(self._weights)
+        if probe and (has_doubts or any(facts.opaque for facts in evidence.facts)):
+            probe.correct(evidence.graph)
+            delivered = evidence.graph.facts(evidence.inputs, None)
+        earlier = known.verdicts if known and known.size == self.past.size else {}
+        self.past.verdicts = dict(self._verdicts(delivered, earlier))
+        arrivals = {}
+        for index, weight in enumerate(self._weights):
+            if (verdict := self.past.verdicts.get(weight)) and verdict.is_sound:
+                grad = grad_state(grads[index], running.grads.is_nonzero(index))
+                if fills_grad and (not running.may_read_grads or weight.holding is Holding.SHARE):
+                    grad = Grad.UNREAD
+                is_suspect = grad < Grad.UNREAD and weight not in loop.with_values and not earlier
+                case = Case(evidence, index, facts=delivered[index]) if is_suspect else None
+                suspect = zeros.suspect(case) if case else None
+                arrivals[weight] = Arrival(REACHED, grad, suspect and suspect.stripped())
+        if probe and self._was_read() and {a.grad for a in arrivals.values()} == {Grad.ZEROS}:
+            return (
+                self._with_endings(arrivals, probe)
+                if not (earlier or probe.is_sparing())
+                else arrivals
+            )
+        return arrivals
+
+    def _with_endings(
+        self, arrivals: dict[Weight, Arrival], probe: C.EdgeProbe
+    ) -> dict[Weight, Arrival]:
+        """Nothing but zeros has arrived anywhere, as behind a softmax that is saturated."""
+        evidence = self.running.evidence
+        for index, ending in enumerate(probe.endings(evidence.graph, evidence.inputs)):
+            arrival = arrivals.get(weight := self._weights[index])
+            if arrival and ending.node and not arrival.suspect:
+                suspect = zeros.ended_at(ending.node, Case(evidence, index).op_of(ending.node))
+                arrivals[weight] = arrival._replace(suspect=suspect.stripped())
+        return arrivals
+
+    def _verdicts(
+        self, delivered: list[C.GraphFacts], earlier: dict[Weight, Verdict]
+    ) -> Iterator[tuple[Weight, Verdict]]:
+        """A weight that is simply not in the graph is left for later, as it may not matter."""
+        evidence, frozen = self.running.evidence, self._loop.frozen
+        diagnosis, has_checkpoint = Diagnosis(evidence), evidence.graph.has_checkpoint()
+        for index, weight in enumerate(self._weights):
+            facts, now = evidence.facts[index], delivered[index]
+            if not facts.wants_gradient:
+                if weight not in frozen:
+                    frozen[weight] = diagnosis.decide(Case(evidence, index))
+                yield weight, frozen[weight]
+            elif not self._chosen[index] and (facts.fed or has_checkpoint):
+                yield weight, updates.left_out()
+            elif self._is_plain(facts, now, index):
+                yield weight, REACHED
+            elif facts.fed or facts.dropper or facts.maker or has_checkpoint:
+                seen = observed.delivered(now) if facts.opaque and facts.fed else None
+                if seen and seen.gradient == "values" and not self._was_read():
+                    seen = None  # a tensor arrived, but it may be all zeros
+                verdict = earlier.get(weight)
+                # The same graph may deliver less than it did.
+                if verdict is None or (verdict.is_sound and seen and seen.gradient != "values"):
+                    verdict = diagnosis.decide(Case(evidence, index, seen))
+                yield weight, verdict
+
+    def _is_plain(self, facts: C.GraphFacts, now: C.GraphFacts, index: int) -> bool:
+        subject = self.running.evidence.subjects[index]
+        if not (now.fed and now.live and now.open) or (
+            facts.maker and subject.value is subject.held
+        ):
+            return False
+        return not facts.opaque or self._was_read()
+
+    def _was_read(self) -> bool:
+        probe = self.running.probe
+        return probe is not None and probe.has_seen_pass() and self._loop.batch.has_read
+
+
+def grad_state(grad: object, is_nonzero: bool | None) -> Grad:
+    if grad is None:
+        return Grad.NONE
+    return Grad.UNREAD if is_nonzero is None else Grad.VALUES if is_nonzero else Grad.ZEROS

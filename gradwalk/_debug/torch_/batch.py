@@ -1,0 +1,65 @@
+"""Read small facts about many tensors, and wait for their devices only once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradwalk._walk.load import C
+
+Reader = TypeVar("Reader", "C.ValueChecks", "C.Checksums")
+
+
+def may_read_devices() -> bool:
+    """A read would ruin a CUDA graph's capture, and raise or warn under set_sync_debug_mode."""
+    if not torch.cuda.is_initialized():
+        return True
+    return not torch.cuda.is_current_stream_capturing() and torch.cuda.get_sync_debug_mode() == 0
+
+
+class Batch:
+    """What is on the CPU is known at once. Where a device may not be read, results stay unknown."""
+
+    def __init__(self) -> None:
+        self.has_read = False  # the last `read` could
+        self._readers: list[tuple[Any, Callable[[Any], Iterable[Any]] | None]] = []
+
+    def add(self, reader: Reader, then: Callable[[Reader], Iterable[Any]] | None = None) -> Reader:
+        self._readers.append((reader, then))
+        return reader
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def check(self, tensors: Iterable[object]) -> C.ValueChecks:
+        return self.add(C.ValueChecks(list(tensors)))
+
+    def read(self) -> list[Any]:
+        """Returns all that the readers' `then` functions give."""
+        readers, self._readers = self._readers, []
+        self.has_read = C.may_run_ops() and may_read_devices()
+        if readers and self.has_read:
+            unread = [reader.unread() for reader, _ in readers]
+            elements = iter(_read([tensor for tensors in unread for tensor in tensors]))
+            for (reader, _), tensors in zip(readers, unread, strict=True):
+                reader.resolve(list(itertools.islice(elements, sum(map(Tensor.numel, tensors)))))
+        return [result for reader, then in readers if then for result in then(reader)]
+
+
+def checked(tensors: Iterable[object]) -> C.ValueChecks:
+    """By position. It waits for the device, if it may."""
+    batch = Batch()
+    checks = batch.check(tensors)
+    batch.read()
+    return checks
+
+
+def _read(tensors: Sequence[Tensor]) -> list[int]:
+    if not tensors:
+        return []
+    first = tensors[0].device
+    return torch.cat([each.reshape(-1).to(first) for each in tensors]).cpu().tolist()

@@ -1,0 +1,376 @@
+"""Every patch of torch's Python side. Each is undone when its block ends.
+
+docs/limits.md lists them, together with those of csrc/record/tensor_hooks.cpp.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import _named_member_accessor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradwalk._debug.torch_ import frames, regions
+from gradwalk._debug.torch_.imports import after_import
+from gradwalk._debug.torch_.objects import child
+from gradwalk._debug.torch_.wrapping import AfterCalls, Listeners, Shared, wrapped
+from gradwalk._walk.compiler import never_compile, uncompiled
+from gradwalk._walk.load import C
+from gradwalk._walk.parameters import named_parameters
+
+# While a trace is open.
+
+
+def _turns_grad_off(block: Any) -> bool:
+    return not getattr(block, "mode", False) or isinstance(block, torch.inference_mode)
+
+
+def _enter_block(original: Any, block: Any) -> Any:
+    was_on = block.prev if isinstance(block, torch.set_grad_enabled) else torch.is_grad_enabled()
+    result = original(block)
+    if _turns_grad_off(block):
+        C.note_no_grad_block(+1)
+        if was_on and not torch.is_grad_enabled():
+            user = sys._getframe(2)  # past the wrapper that calls this
+            frames.call_from_decorator(user, functools.partial(C.note_grad_mode_off, False))
+    return result
+
+
+def _exit_block(original: Any, block: Any, *exception: object) -> Any:
+    if _turns_grad_off(block):
+        C.note_no_grad_block(-1)
+    return original(block, *exception)
+
+
+def _set_grad_enabled(original: Any, setter: Any, mode: bool) -> None:
+    original(setter, mode)
+    if setter.prev and not mode:
+        C.note_grad_mode_off(True)
+
+
+def _note_swap(module: nn.Module, old: object, new: object) -> None:
+    if torch.compiler.is_dynamo_compiling():  # a call into the extension would break the graph
+        return
+    if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
+        C.note_swap(old, new, module)
+
+
+def _swap_member(
+    original: Any, module: nn.Module, name: str, new: Tensor, *rest: Any, **more: Any
+) -> Any:
+    old = original(module, name, new, *rest, **more)
+    if torch.compiler.is_dynamo_compiling():
+        _keep_noting_swaps()
+    elif name in module._parameters:
+        _note_swap(module, old, new)
+    return old
+
+
+_swaps_noted = Shared(lambda: wrapped(_named_member_accessor, "swap_tensor", _swap_member))
+
+
+def _keep_noting_swaps() -> bool:
+    """Code that was compiled through this patch is guarded on it, and would be compiled again."""
+    _swaps_noted.__enter__()
+    return True
+
+
+# As torch.compiler.assume_constant_result does, without importing Dynamo: it is run, not compiled.
+vars(_keep_noting_swaps)["_dynamo_marked_constant"] = True
+
+
+def _register_parameter(module: nn.Module, name: str, new: Tensor | None) -> None:
+    _note_swap(module, module._parameters.get(name), new)
+
+
+def _register_module(module: nn.Module, name: str, new: nn.Module | None) -> None:
+    old = child(module, name)
+    if old is None or new is None or old is new:
+        return
+    fresh = dict(zip(*named_parameters(new), strict=True))
+    kept = set(map(id, fresh.values()))
+    for inner, parameter in zip(*named_parameters(old), strict=True):
+        if id(parameter) not in kept:
+            _note_swap(module, parameter, fresh.get(inner))
+
+
+def _replicate(original: Any, module: nn.Module) -> Any:
+    replica = original(module)
+    C.note_replica(replica, module)
+    return replica
+
+
+@contextlib.contextmanager
+def _replicas_noted() -> Iterator[None]:
+    """nn.Module is patched only once `replicate` runs: changing that class makes Python forget
+    where the attributes of every module are, which slows the next forward pass.
+    """
+    home = sys.modules["torch.nn.parallel.replicate"]
+    with contextlib.ExitStack() as stack:
+        pending = [wrapped(nn.Module, "_replicate_for_data_parallel", _replicate)]
+
+        def patch_modules() -> None:
+            with contextlib.suppress(IndexError):
+                stack.enter_context(pending.pop())
+
+        def check(original: Any, *args: Any, **kwargs: Any) -> Any:
+            patch_modules()
+            return original(*args, **kwargs)
+
+        if hasattr(home, "_replicatable_module"):  # the first thing that `replicate` calls
+            stack.enter_context(wrapped(home, "_replicatable_module", check))
+        else:
+            patch_modules()
+        yield
+
+
+_capturing: set[int] = set()  # the ids of CUDA graphs
+
+
+def _begin_capture(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A check for NaN must not become part of the graph, which would run it at every replay."""
+    original(graph, *args, **kwargs)
+    _capturing.add(id(graph))
+    C.ban_kernels(True)
+
+
+def _end_capture(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> None:
+    _capturing.discard(id(graph))
+    C.ban_kernels(bool(_capturing))
+    original(graph, *args, **kwargs)
+
+
+def _allow_kernels() -> None:
+    _capturing.clear()
+    C.ban_kernels(False)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Tell the traces of grad mode, swapped parameters, compiled regions and CUDA graphs."""
+    registry = nn.modules.module
+    never_compile(_register_parameter.__code__, _register_module.__code__, _note_swap.__code__)
+    never_compile(frames.call_from_decorator.__code__, frames.is_torchs_decorator.__code__)
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context
+        for block in (torch.no_grad, torch.set_grad_enabled, torch.inference_mode):
+            patch(wrapped(block, "__enter__", _enter_block))
+            patch(wrapped(block, "__exit__", _exit_block))
+        patch(wrapped(torch.set_grad_enabled, "__init__", _set_grad_enabled))
+        patch(wrapped(torch.cuda.CUDAGraph, "capture_begin", _begin_capture))
+        patch(wrapped(torch.cuda.CUDAGraph, "capture_end", _end_capture))
+        stack.callback(_allow_kernels)
+        patch(_swaps_noted)
+        patch(_replicas_noted())
+        patch(registry.register_module_parameter_registration_hook(_register_parameter))
+        patch(registry.register_module_module_registration_hook(_register_module))
+        stack.callback(after_import("torch._dynamo", lambda: patch(_regions_intercepted())))
+        yield
+
+
+@contextlib.contextmanager
+def _regions_intercepted() -> Iterator[None]:
+    """Dynamo's code calls each region through a global variable, on which nothing is guarded."""
+    dynamo: Any = sys.modules["torch._dynamo"]
+    replaced: list[tuple[dict[str, Any], str]] = []
+
+    def intercept(scope: dict[str, Any], name: str, graph: object = None) -> None:
+        if name.startswith("__compiled_fn") and callable(scope.get(name)):
+            scope[name] = regions.intercepting(scope[name], graph)
+            replaced.append((scope, name))
+
+    def compile_graph(original: Any, output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        output.gradwalk_graph = graph
+        return original(output, graph, *args, **kwargs)
+
+    def install(original: Any, output: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        result = original(output, name, *args, **kwargs)
+        intercept(output.global_scope, name, vars(output).pop("gradwalk_graph", None))
+        return result
+
+    with contextlib.ExitStack() as stack:
+        # If this torch lacks any of these, its regions stay opaque, and cuts in them undetermined.
+        with contextlib.suppress(AttributeError):
+            output_graph = dynamo.output_graph.OutputGraph
+            stack.enter_context(wrapped(output_graph, "call_user_compiler", compile_graph))
+            stack.enter_context(wrapped(output_graph, "install_global_unsafe", install))
+            for installed in list(dynamo.utils.CleanupManager.instance.values.values()):
+                for variable in installed:
+                    intercept(variable.scope, variable.name)
+        try:
+            yield
+        finally:
+            for scope, name in replaced:
+                if name in scope:
+                    scope[name] = regions.intercepted(scope[name])
+
+
+# While a trace exists, open or closed.
+
+
+def _swap_tensors(original: Any, first: Tensor, second: Tensor) -> None:
+    C.swap_unpinned(first, second, original)
+
+
+swaps_allowed = Shared(lambda: wrapped(torch._C, "_swap_tensor_impl", _swap_tensors))
+
+
+# While a loop is watched.
+
+
+class BackwardCall(NamedTuple):
+    outputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]
+    fills_grad: bool  # it is backward(), and not autograd.grad()
+
+
+Ending: TypeAlias = Callable[[BaseException | None], None]
+
+_ENGINE_ARGUMENTS = (
+    "tensors",
+    "grad_tensors",
+    "keep_graph",
+    "create_graph",
+    "inputs",
+    "allow_unreachable",
+    "accumulate_grad",
+)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@uncompiled
+def _before_engine(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Ending:
+    given = dict(zip(_ENGINE_ARGUMENTS, args, strict=False)) | (kwargs or {})
+    call = BackwardCall(
+        given.get("tensors", ()), given.get("inputs", ()), bool(given.get("accumulate_grad"))
+    )
+    # Not over a copy: a listener may add another, which should hear of this very pass.
+    endings = [ending for listener in around_backward.listeners if (ending := listener(call))]
+
+    def after_engine(error: BaseException | None) -> None:
+        for ending in endings:
+            ending(error)
+
+    return after_engine
+
+
+def _hook_engine() -> contextlib.AbstractContextManager[None]:
+    never_compile(*(c for c in _before_engine.__wrapped__.__code__.co_consts if inspect.iscode(c)))  # type: ignore[attr-defined]
+    return _listening(C.listen_to_engine, _before_engine)
+
+
+@contextlib.contextmanager
+def _listening(listen: Callable[[Any], None], listener: object) -> Iterator[None]:
+    listen(listener)
+    try:
+        yield
+    finally:
+        listen(None)
+
+
+def _hook_grads() -> contextlib.AbstractContextManager[None]:
+    return _listening(C.listen_to_empty_grads, after_empty_grad.tell)
+
+
+@contextlib.contextmanager
+def _hook_functions() -> Iterator[None]:
+    function = torch.autograd.Function
+    original = inspect.getattr_static(function, "apply")
+
+    def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and not torch.compiler.is_dynamo_compiling():
+            before_functions.tell(kind, args)
+        return original.__get__(None, kind)(*args, **kwargs)
+
+    function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        function.apply = original  # type: ignore[method-assign]
+
+
+def _train(original: Any, self: nn.Module, mode: bool = True) -> Any:
+    was_training = vars(self).get("training")
+    result = original(self, mode)
+    if was_training and not mode and not torch.compiler.is_dynamo_compiling():
+        after_eval.tell(self)
+    return result
+
+
+#: For each backward pass that is not part of another, on any thread, with a BackwardCall. If
+#: the listener returns an Ending, that is called after the pass, with the error if there is one.
+around_backward = Listeners(_hook_engine)
+#: With the tensor; see csrc/record/tensor_hooks.h.
+after_empty_grad = Listeners(_hook_grads)
+#: With the class of an autograd.Function, and the arguments of its `apply`.
+before_functions = Listeners(_hook_functions)
+#: When an optimizer is given parameters: as it is made, or later.
+after_new_group = AfterCalls(Optimizer, "add_param_group")
+#: When a module is put into eval mode.
+after_eval = Listeners(lambda: wrapped(nn.Module, "train", _train))
+#: When DDP is asked for a block in which it averages no gradients.
+after_no_sync = AfterCalls(DistributedDataParallel, "no_sync")
+
+
+def before_group_ends(notify: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """While the default process group's store is still there."""
+
+    def update(original: Any, group: object) -> None:
+        if group is None:
+            notify()
+        original(group)
+
+    if not torch.distributed.is_available():
+        return contextlib.nullcontext()
+    return wrapped(torch.distributed.distributed_c10d, "_update_default_pg", update)
+
+
+@contextlib.contextmanager
+def around_steps(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Do not leave this block from inside a step: torch is then iterating over the hooks."""
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield
+
+
+# While an audit runs the model.
+
+_bypassing: list[int] = []  # threads
+
+
+def _ddp_forward(original: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if threading.get_ident() not in _bypassing:
+        return original(ddp, *args, **kwargs)
+    if ddp.device_ids:
+        device = torch.device(ddp.device_type, ddp.device_ids[0])
+        (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, device, False)
+    # What is compiled now is kept for training, so the compiler must know that DDP is around it.
+    with ddp._inside_ddp_forward():
+        return ddp.module(*args, **kwargs)
+
+
+_ddp = Shared(lambda: wrapped(DistributedDataParallel, "forward", _ddp_forward))
+
+
+@contextlib.contextmanager
+def ddp_bypassed() -> Iterator[None]:
+    """On this thread, DDP only calls its module: it neither talks nor waits for a backward pass."""
+    with _ddp:
+        _bypassing.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            _bypassing.remove(threading.get_ident())

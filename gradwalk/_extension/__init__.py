@@ -1,1 +1,0 @@
-"""Compile the C++ extension, and load it."""

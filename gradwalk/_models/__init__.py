@@ -1,0 +1,1 @@
+"""Models without their weights: Hugging Face, meta kernels, the peak and the plan of memory."""

@@ -1,0 +1,274 @@
+"""One audited forward pass of `gradwalk audit`, and the user's function that may provide it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gradwalk._debug.audit import audit
+from gradwalk._debug.report.names import CannotRun, first_line
+from gradwalk._debug.report.report import Report
+from gradwalk._debug.torch_ import frames
+from gradwalk._models.cuda_kernels import Autocast
+from gradwalk._models.meta_values import MetaValues
+from gradwalk._models.peak import Passes, Profile
+
+_NEEDS_VALUES = (
+    "meta tensor",
+    "meta device",
+    "device meta",
+    "Meta",
+    "data-dependent",
+    "data-independent",
+    "on meta",
+)
+
+
+class Request(NamedTuple):
+    """What the user asked for, whichever way the model is given."""
+
+    ignore: tuple[str, ...] = ()
+    memory: bool = False
+    rows: int | None = None
+    tokens: int | None = None
+    say: Callable[[str], None] = lambda words: None
+    autocast: torch.dtype | None = None
+
+
+Measured = tuple[nn.Module, Profile]
+
+
+class Audited(NamedTuple):
+    report: Report
+    model: nn.Module
+    outputs: Any
+    values: MetaValues | None
+    profile: Profile | None = None
+    rows: int | None = None
+    at_batch: Callable[[int], Measured] | None = None
+    #: The same job with a further option, by the flags that ask for it.
+    variants: Callable[[], Mapping[str, Callable[[], Measured]]] = dict
+
+
+class ForwardFailed(Exception):
+    """The model raised `error`. A fault of gradwalk's own is never one of these."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
+def keeping(values: MetaValues | None) -> contextlib.AbstractContextManager[Any]:
+    return values or contextlib.nullcontext()
+
+
+def needs_values(error: BaseException, values: MetaValues | None) -> bool:
+    return values is not None and any(words in str(error) for words in _NEEDS_VALUES)
+
+
+def audit_pass(
+    model: nn.Module, compute: Callable[[], object], values: MetaValues | None, request: Request
+) -> Audited:
+    outputs = []
+    predicts = request.memory and any(parameter.is_meta for parameter in model.parameters())
+
+    def forward() -> object:
+        try:
+            # Passes, which counts the memory, sees to both of these itself.
+            with contextlib.nullcontext() if predicts else _running(values, request.autocast):
+                outputs.append(compute())
+        except Exception as error:
+            raise ForwardFailed(error) from error
+        request.say("Looking for the causes")
+        return outputs[0]
+
+    while True:
+        request.say("Running the forward pass")
+        if values:
+            values.forget(model.parameters())
+            values.guesses.clear()
+        passes = Passes(model, forward, values, request.autocast) if predicts else None
+        try:
+            report = audit(model, passes or forward, ignore=request.ignore, memory=request.memory)
+        except ForwardFailed as failure:
+            if not (values and values.revise(failure.error)):
+                raise
+        else:
+            return Audited(report, model, outputs[0], values, passes.profile if passes else None)
+
+
+@contextlib.contextmanager
+def _running(values: MetaValues | None, autocast: torch.dtype | None) -> Iterator[None]:
+    with Autocast(autocast).forward() if autocast else contextlib.nullcontext(), keeping(values):
+        yield
+
+
+def noting(audited: Audited, *notes: str) -> Audited:
+    """With these notes, and one on any guesses."""
+    if audited.values and audited.values.guesses:
+        guesses = list(audited.values.guesses)[:4]
+        places = ", ".join(f"{os.path.basename(file)}:{line}" for file, line in guesses)
+        notes += (
+            f"Values that depend on the weights were guessed, at {places}. With real ones, other "
+            "branches may run; --weights settles it.",
+        )
+    return audited._replace(report=Report(audited.report._content.noting(*notes)))
+
+
+def is_function(model: str) -> bool:
+    """No name on the Hub has a colon, but a path may."""
+    return model.endswith(".py") or (":" in model and not os.path.exists(model))
+
+
+def load(target: str) -> Callable[..., Any]:
+    source, _, name = target.rpartition(":")
+    if not source or not re.fullmatch(r"\w+(\.\w+)*", name):
+        raise CannotRun(
+            f"{target} names no function. Pass FILE.py:FUNCTION or MODULE:FUNCTION, where the "
+            "function returns (model, loss_function)."
+        )
+    is_file = source.endswith(".py") or os.sep in source
+    if is_file and not os.path.isfile(source):
+        raise CannotRun(f"there is no file {source}. Check the part of {target} before the colon.")
+    # The same imports must work as under `python FILE.py` or `python -m MODULE`.
+    sys.path.insert(0, os.path.dirname(os.path.abspath(source)) if is_file else os.getcwd())
+    try:
+        found: Any = _from_file(Path(source)) if is_file else importlib.import_module(source)
+    except SystemExit as error:
+        raise CannotRun(
+            f'{source} exits when it is imported. Put its script under if __name__ == "__main__".'
+        ) from error
+    except Exception as error:
+        raise CannotRun(f"{source} could not be imported. ({first_line(error)})") from error
+    own = [
+        key
+        for key, value in vars(found).items()
+        if inspect.isfunction(value) and value.__module__ == found.__name__
+    ]
+    for attribute in name.split("."):
+        found = getattr(found, attribute, None)
+    if not callable(found) or isinstance(found, nn.Module):
+        raise CannotRun(f"{source} has no function {name}. It has {', '.join(own[:20]) or 'none'}.")
+    return found  # type: ignore[no-any-return]
+
+
+def _from_file(path: Path) -> ModuleType:
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_audited"
+    spec = importlib.util.spec_from_file_location(name, path.absolute())
+    if spec is None or spec.loader is None:
+        raise ImportError("its name does not end in .py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look there
+    spec.loader.exec_module(module)
+    return module
+
+
+def check_arguments(target: str, function: Callable[..., Any], given: dict[str, Any]) -> None:
+    """`given` holds the flags that go to the function, under their own names."""
+    signature = inspect.signature(function)
+    for name, value in given.items():
+        try:
+            signature.bind_partial(**{name: value})
+        except TypeError:
+            raise CannotRun(
+                f"{target} has no argument `{name}` to take --{name}. Add one, or leave it out."
+            ) from None
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        raise CannotRun(f"{target} cannot be called: {error}. Give it a default.") from None
+
+
+def checked_result(target: str, result: Any) -> tuple[nn.Module, Callable[[], object]]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if is_pair and isinstance(result[0], nn.Module) and _takes_nothing(result[1]):
+        return result[0], result[1]
+    kinds = ", ".join(type(member).__name__ for member in (result if is_pair else [result]))
+    raise CannotRun(
+        f"{target} returned ({kinds}). Return the model and a function of no arguments that "
+        "computes the loss, as in: return model, lambda: model(batch).sum()"
+    )
+
+
+def _takes_nothing(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return False
+    return not isinstance(function, nn.Module)
+
+
+def audit_function(
+    target: str, weights: bool, dtype: torch.dtype | None, request: Request
+) -> Audited:
+    request.say(f"Importing {target}")
+    function = load(target)
+    flags = {"batch": request.rows, "tokens": request.tokens, "dtype": dtype}
+    given = {name: value for name, value in flags.items() if value is not None}
+    check_arguments(target, function, given)
+    values = None if weights else MetaValues()
+
+    def device() -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if weights else torch.device("meta")
+
+    def built(**changes: int) -> tuple[torch.nn.Module, Callable[[], object]]:
+        try:
+            with keeping(values), device():
+                result = function(**given | changes)
+        except (Exception, SystemExit) as error:
+            raise _failure(target, error, values) from error
+        model, loss_function = checked_result(target, result)
+
+        def compute() -> object:
+            with device():  # the function may make its batch only now
+                return loss_function()
+
+        return model, compute
+
+    def at_batch(rows: int) -> Measured:
+        model, compute = built(batch=rows)
+        if values:
+            values.forget(model.parameters())
+        return model, Passes(model, compute, values, request.autocast).run()
+
+    request.say(f"Calling {target}")
+    model, compute = built()
+    try:
+        audited = audit_pass(model, compute, values, request)
+    except ForwardFailed as failure:
+        raise _failure(f"the loss function of {target}", failure.error, values) from failure.error
+    is_meta = any(parameter.is_meta for parameter in model.parameters())
+    rows = request.rows or getattr(
+        inspect.signature(function).parameters.get("batch"), "default", 0
+    )
+    if isinstance(rows, int) and rows > 0:
+        audited = audited._replace(rows=rows, at_batch=at_batch)
+    return noting(
+        audited,
+        f"{type(model).__name__}, from {target}, "
+        f"{'on the meta device' if is_meta else 'on real tensors'}, "
+        f"in {'training' if model.training else 'evaluation'} mode.",
+    )
+
+
+def _failure(what: str, error: BaseException, values: MetaValues | None) -> CannotRun:
+    lines = dict(reversed(list(traceback.walk_tb(error.__traceback__))))
+    users, libraries = frames.users_first(lines)
+    frame = next(iter(users + libraries), None)
+    place = f" at {os.path.basename(frame.f_code.co_filename)}:{lines[frame]}" if frame else ""
+    if needs_values(error, values):
+        return CannotRun(f"{what} needs real tensors{place}; pass --weights. ({first_line(error)})")
+    remedy = " If it works on real tensors, pass --weights." if values else ""
+    return CannotRun(f"{what} raised{place}.{remedy} ({first_line(error)})")

@@ -1,0 +1,180 @@
+"""The many forms of `outputs` and `inputs`, as flat lists."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping, ValuesView
+from typing import Any, NamedTuple, TypeAlias, cast
+
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+
+from gradwalk._walk.load import W
+from gradwalk._walk.parameters import named_parameters
+
+Endpoint: TypeAlias = Tensor | GradientEdge
+ENDPOINT = (Tensor, GradientEdge)
+
+_INPUT_FORMS = "a tensor, a GradientEdge, a list or mapping of them, or an nn.Module"
+
+
+class Inputs(NamedTuple):
+    values: list[Endpoint]
+    names: list[Any] | None = None
+
+
+def flatten_outputs(outputs: object, argument: str = "outputs") -> list[Endpoint]:
+    """The tensors and edges inside any nesting of containers, in order."""
+    if isinstance(outputs, ENDPOINT):
+        return [outputs]
+    found = find_endpoints(list(outputs) if isinstance(outputs, Iterator) else outputs, argument)
+    if found:
+        return found
+    if isinstance(outputs, nn.Module):
+        remedy = "Pass what the model returned first, and the model after it."
+    elif isinstance(outputs, float):
+        remedy = "Pass the loss itself, not loss.item()."
+    else:
+        remedy = "Pass a tensor, or a list, tuple, mapping or dataclass that holds one."
+    error = TypeError if _children(outputs) is None else ValueError
+    raise error(f"{argument} ({type(outputs).__name__}) holds no tensor. {remedy}")
+
+
+def find_endpoints(outputs: object, argument: str = "outputs") -> list[Endpoint]:
+    found: list[Endpoint] = []
+    seen: dict[int, object] = {}  # holds each container, so that its id is not reused
+    open_ids: dict[int, None] = {}  # the containers on the stack, in order
+    stack: list[Iterator[object]] = [iter([outputs])]
+    while stack:
+        for item in stack[-1]:
+            if isinstance(item, ENDPOINT):
+                found.append(item)
+            elif id(item) in open_ids:
+                raise _holds_itself(argument, item)
+            elif id(item) not in seen and (children := _children(item)) is not None:
+                seen[id(item)], open_ids[id(item)] = item, None
+                stack.append(iter(children))
+                break
+        else:
+            stack.pop()
+            if open_ids:
+                open_ids.popitem()
+    return found
+
+
+def _children(item: object) -> Iterable[object] | None:
+    if isinstance(item, Mapping):
+        return item.values()
+    if isinstance(item, list | tuple | deque | set | frozenset | ValuesView):
+        return item
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return [getattr(item, field.name, None) for field in dataclasses.fields(item)]
+    return None
+
+
+def parse_inputs(inputs: object) -> Inputs:
+    if isinstance(inputs, ENDPOINT):
+        return Inputs([inputs])
+    if isinstance(inputs, nn.Module):
+        names, parameters = named_parameters(inputs)
+        if not names:
+            raise ValueError(
+                f"inputs ({type(inputs).__name__}) has no parameters. Register them with "
+                "nn.Parameter and nn.ModuleList, or pass the tensors themselves."
+            )
+        return Inputs(cast("list[Endpoint]", parameters), names)
+    if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
+        raise TypeError(f"inputs is of type {type(inputs).__name__}. Pass {_INPUT_FORMS}.")
+
+    items: list[Any] = list(inputs.items() if isinstance(inputs, Mapping) else inputs)
+    if items and (isinstance(inputs, Mapping) or _is_pair(items[0])):
+        parsed = _named(items, inputs)
+    else:
+        if not W.are_tensors(items):
+            _check_endpoints(items, inputs)
+        parsed = Inputs(items)
+    if not parsed.values:
+        raise ValueError(
+            "inputs is empty. If it is a generator such as model.parameters(), it may be "
+            "exhausted: call it again, or pass the model itself."
+        )
+    return parsed
+
+
+def _check_endpoints(items: list[Any], container: object) -> None:
+    for index, item in enumerate(items):
+        if not isinstance(item, ENDPOINT):
+            raise _holds_itself("inputs", item) if item is container else _no_tensor(index, item)
+
+
+def _is_pair(item: object) -> bool:
+    return (
+        isinstance(item, tuple | list)
+        and not isinstance(item, GradientEdge)
+        and len(item) == 2
+        and isinstance(item[0], Hashable)
+        and not isinstance(item[0], ENDPOINT)
+    )
+
+
+def _named(pairs: list[Any], container: object) -> Inputs:
+    for index, pair in enumerate(pairs):
+        if not isinstance(container, Mapping) and not _is_pair(pair):
+            raise TypeError(
+                f"inputs[{index}] is of type {type(pair).__name__}, but inputs[0] is a "
+                "(name, tensor) pair. Name all of the inputs, or none."
+            )
+    named: dict[Any, Endpoint] = {}
+    open_ids = {id(container): None}
+    stack: list[tuple[str | None, Iterator[Any]]] = [(None, iter(pairs))]
+    while stack:
+        prefix, items = stack[-1]
+        for key, value in items:
+            name = key if prefix is None else f"{prefix}.{key}"
+            if isinstance(value, ENDPOINT):
+                if name in named:
+                    raise ValueError(f"inputs has two entries named {name!r}. Rename one of them.")
+                named[name] = value
+            elif not isinstance(value, Mapping):
+                raise _no_tensor(name, value)
+            elif id(value) in open_ids:
+                raise _holds_itself("inputs", value)
+            else:
+                open_ids[id(value)] = None
+                stack.append((str(name), iter(value.items())))
+                break
+        else:
+            stack.pop()
+            open_ids.popitem()
+    return Inputs(list(named.values()), list(named))
+
+
+def _no_tensor(key: object, value: object) -> TypeError:
+    if isinstance(value, nn.Module):
+        remedy = "Pass a module as inputs itself, or put dict(module.named_parameters()) here."
+    elif isinstance(value, list | tuple):
+        remedy = "Flatten it: only mappings may be nested."
+    else:
+        remedy = "Leave it out, or pass the tensor that it came from."
+    return TypeError(
+        f"inputs[{key!r}] is of type {type(value).__name__}, not a tensor or GradientEdge. {remedy}"
+    )
+
+
+def _holds_itself(argument: str, container: object) -> ValueError:
+    return ValueError(
+        f"{argument} has a {type(container).__name__} that holds itself. "
+        "Pass the tensors without the cycle."
+    )
+
+
+def requires_grad(endpoint: Endpoint) -> bool:
+    return isinstance(endpoint, GradientEdge) or endpoint.requires_grad
+
+
+def leaf_behind(endpoint: Endpoint) -> Endpoint:
+    """For the edge into a leaf's accumulator, that leaf; for anything else, itself."""
+    return (
+        getattr(endpoint.node, "variable", endpoint)
+        if isinstance(endpoint, GradientEdge)
+        else endpoint
+    )

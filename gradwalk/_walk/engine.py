@@ -1,0 +1,107 @@
+"""Run the real engine for information only: the graph, `.grad` and the random state survive."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from gradwalk._walk.arguments import Endpoint, requires_grad
+from gradwalk._walk.load import W
+from gradwalk._walk.parameters import any_in_fsdp
+
+T = TypeVar("T")
+
+
+class EngineUnavailable(Exception):
+    """The engine cannot run on this graph and keep it. The message says why."""
+
+
+class Engine:
+    """Backward passes from `outputs`, all with the same seeds."""
+
+    def __init__(self, outputs: Sequence[Endpoint]) -> None:
+        self._graph = graph = W.Graph([*outputs])
+        self._outputs = [output for output in outputs if requires_grad(output)]
+        leaves = graph.leaves()
+        if not self._outputs:
+            raise EngineUnavailable("no output requires grad")
+        if graph.has_checkpoint():
+            raise EngineUnavailable("a reentrant checkpoint cannot run backward and keep the graph")
+        if any_in_fsdp(leaves):
+            raise EngineUnavailable("a backward pass would change FSDP's state")
+        if any(getattr(sink.ddp_weakref(), "static_graph", False) for sink in graph.ddp_sinks()):
+            raise EngineUnavailable("a backward pass would make DDP's static graph communicate")
+        if any(map(lacks_values, leaves)):
+            raise EngineUnavailable("meta and fake tensors have no values")
+        self._devices = {leaf.device for leaf in leaves}
+        generator = torch.Generator().manual_seed(0)
+        with self._undisturbed():
+            self._seeds = [_seed(output, generator) for output in self._outputs]
+
+    def run(self, passes: Callable[[], T], is_alone: bool = True) -> T:
+        """Call `grad` only inside `passes`. The engine's errors turn into EngineUnavailable.
+
+        Unless it `is_alone`, another thread may be reading the graph's hooks, so they must stay.
+        """
+        with self._undisturbed():
+            return self._graph.sparing_retained(passes) if is_alone else passes()
+
+    def grad(self, inputs: Sequence[Endpoint], scale: float = 1) -> Sequence[Tensor | None]:
+        return torch.autograd.grad(
+            self._outputs,  # type: ignore[arg-type]
+            inputs,  # type: ignore[arg-type]
+            self._seeds if scale == 1 else [seed * scale for seed in self._seeds],
+            retain_graph=True,
+            allow_unused=True,
+        )
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        try:
+            with random_state_kept(self._devices), torch.inference_mode(False):
+                yield
+        except Exception as error:  # a custom backward or a hook may raise anything
+            raise EngineUnavailable(_reason(error)) from error
+
+
+def lacks_values(tensor: Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+@contextlib.contextmanager
+def random_state_kept(devices: set[torch.device]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for device in devices:
+            if hasattr(getattr(torch, device.type, None), "get_rng_state"):
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield
+
+
+def _seed(output: Endpoint, generator: torch.Generator) -> Tensor:
+    """Random values, since ones give a false zero behind softmax or LayerNorm."""
+    like = output.detach() if isinstance(output, Tensor) else W.zeros_for([output])
+    if like.is_sparse:
+        like = like.coalesce().clone()
+        like.values().copy_(_seed(like.values(), generator))
+        return like
+    if type(like) is not Tensor or like.layout != torch.strided or like.is_nested:
+        return torch.randn_like(like)  # takes no generator; the caller restores the global one
+    dtype = torch.complex64 if like.is_complex() else torch.float32
+    values = torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu")
+    return values.to(like.device, like.dtype)
+
+
+def _reason(error: Exception) -> str:
+    text = str(error)
+    if "second time" in text:
+        return "an earlier backward pass has freed the graph"
+    if "donated buffer" in text:
+        return "a compiled region with donated buffers cannot run backward and keep the graph"
+    first_sentence = text.strip().partition("\n")[0].partition(". ")[0]
+    return f"backward raises {type(error).__name__}: {first_sentence}"

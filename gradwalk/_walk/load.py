@@ -1,0 +1,61 @@
+"""The binaries, each loaded on first use. `W` stands in for the walker, and `C` for the tracer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sysconfig
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from gradwalk._walk import build, recipe
+
+__all__ = ["C", "W", "extension"]
+
+_loading = threading.Lock()
+
+
+def extension() -> list[ModuleType]:
+    """Both binaries, for all but the queries."""
+    return [binary(recipe.WALKER), binary(recipe.TRACER)]
+
+
+def binary(which: recipe.Binary) -> ModuleType:
+    """The build for this torch: the one compiled at install time if it fits, else the cache's."""
+    with _loading:
+        return _load(which)
+
+
+@functools.cache
+def _load(which: recipe.Binary) -> ModuleType:
+    if os.name != "posix":
+        raise build.BuildError("gradwalk needs Linux or macOS; on Windows, run it under WSL.")
+    key = recipe.key(which.folder)
+    file = which.module.replace(".", "/") + sysconfig.get_config_var("EXT_SUFFIX")
+    installed = Path(__file__).parents[2] / file
+    with contextlib.suppress(OSError, ImportError):
+        if recipe.key_file(installed).read_text() == key:
+            return build.import_binary(which.module, installed)
+    return build.load(which.module, key, which.sources(), recipe.FLAGS, which.title)
+
+
+def _lazy(which: recipe.Binary) -> object:
+    class Lazy:
+        def __getattr__(self, name: str) -> object:
+            if name.startswith("_"):  # doctest, inspect and the like probe every global
+                raise AttributeError(name)
+            value = getattr(binary(which), name)
+            setattr(self, name, value)
+            return value
+
+    return Lazy()
+
+
+if TYPE_CHECKING:
+    from gradwalk import _C as C
+    from gradwalk._walk import _walker as W
+else:
+    W, C = _lazy(recipe.WALKER), _lazy(recipe.TRACER)

@@ -1,1 +1,0 @@
-"""The things that should learn, and the models and optimizers that they belong to."""
