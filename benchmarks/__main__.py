@@ -7,7 +7,18 @@ import platform
 
 import torch
 
-SUITES = ("walk", "trace", "backward", "loops", "audit", "memory", "scale", "peers", "sweep")
+SUITES = (
+    "walk",
+    "trace",
+    "watch",
+    "backward",
+    "loops",
+    "audit",
+    "memory",
+    "scale",
+    "peers",
+    "sweep",
+)
 #: These run only if they are named.
 EXTRAS = ("build", "gpu")
 

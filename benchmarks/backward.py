@@ -1,7 +1,6 @@
-"""What watching every step costs beside anomaly mode, and which of the two names the line."""
+"""gradwalk beside anomaly mode and TrainCheck: the cost of each command, and the lines named."""
 
 import contextlib
-import functools
 import importlib.util
 import io
 import os
@@ -18,7 +17,7 @@ from pathlib import Path
 import torch
 
 import gradwalk
-from benchmarks import graphs, measure, steps, walk
+from benchmarks import graphs, measure, walk
 from gradwalk._debug.session.finders import Everywhere
 from gradwalk._debug.watch import Watch
 from gradwalk._walk.load import C
@@ -33,27 +32,11 @@ KINDS = {
 }
 
 
-def _gpt2(rows: int, length: int, layers: int = 12) -> steps.Job:
-    model, ids = graphs.small_gpt2(layers), torch.randint(1000, (rows, length))
-    return model, lambda: model(ids, labels=ids).loss
-
-
-def memory_over_steps() -> list[int]:
-    """The highest resident size in each quarter of 10,000 watched steps."""
-    model, loss = _gpt2(1, 32, layers=2)
-    step, sizes = steps.of(model, loss), []
-    with gradwalk.watch(model, steps=None) as watch:
-        for _ in range(10_000):
-            step()
-            sizes.append(measure.resident())
-    assert watch.report.ok and not watch.report.warnings
-    return [max(sizes[first : first + 2500]) for first in range(0, 10_000, 2500)]
-
-
 def beside_traincheck() -> list[str]:
     """One program under each tool's own command; the best of 3, but for the slow TrainCheck."""
     program = str(Path(__file__).with_name("programs") / "mlp.py")
-    commands = [[program], ["-m", "gradwalk", "run", "--steps=all", program], [program, "anomaly"]]
+    run = ["-m", "gradwalk", "run"]
+    commands = [[program], [*run, program], [*run, "--steps=all", program], [program, "anomaly"]]
     if importlib.util.find_spec("traincheck"):
         collect = ["-m", "traincheck.collect_trace", "--pyscript", "mlp.py"]
         commands.append([*collect, "--models-to-track", "model", "--output-dir", "traces"])
@@ -68,9 +51,9 @@ def beside_traincheck() -> list[str]:
         return float(re.findall(r"seconds a step: ([\d.]+)", done)[-1])
 
     plain, *others = (
-        min(seconds(c) for _ in range(3 if n < 3 else 1)) for n, c in enumerate(commands)
+        min(seconds(c) for _ in range(3 if n < 4 else 1)) for n, c in enumerate(commands)
     )
-    return [f"{plain * 1e3:.2f} ms", *(f"{each / plain:.2f}x" for each in others), "-"][:4]
+    return [f"{plain * 1e3:.2f} ms", *(f"{each / plain:.2f}x" for each in others), "-"][:5]
 
 
 def saved_tensors(name: str) -> dict[str, float]:
@@ -127,21 +110,10 @@ def lines_named() -> list[list[object]]:
 
 
 def main() -> None:
-    sizes = {"4 x 64": (4, 64), "1 x 32": (1, 32)}
-    measure.table(
-        "A training step of GPT-2, 12 layers of width 128",
-        ["tokens", *steps.COLUMNS],
-        ([label, *steps.cells(functools.partial(_gpt2, *size))] for label, size in sizes.items()),
-    )
     measure.table(
         "A step of a small MLP",
-        ["plain", "gradwalk run --steps all", "anomaly mode", "TrainCheck"],
+        ["plain", "gradwalk run", "with --steps all", "anomaly mode", "TrainCheck"],
         [beside_traincheck()],
-    )
-    measure.table(
-        "Resident memory with every step watched",
-        ["steps 1 to 2,500", "to 5,000", "to 7,500", "to 10,000"],
-        [[f"{size / 1e6:.0f} MB" for size in measure.isolated(memory_over_steps)]],
     )
     checks = ((label, measure.isolated(saved_tensors, n)) for label, n in walk.GRAPHS.items())
     measure.table(

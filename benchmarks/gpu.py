@@ -59,7 +59,9 @@ def row(make: Callable[[], Job], device: str = "cuda", steady_steps: int = 100) 
         with gradwalk.trace():
             loss()
 
-    costs = steps.cells(functools.partial(_on, device, make), steady_steps)
+    costs = steps.cells(
+        functools.partial(steps.of_job, functools.partial(_on, device, make)), steady_steps
+    )
     model, loss = _on(device, make)
     passes = [(steps.seconds(loss), steps.seconds(traced)) for _ in range(9)]
     ratio = statistics.median(with_trace / plain for plain, with_trace in passes)
@@ -100,7 +102,8 @@ def main() -> None:
         "Times, for docs/performance.md",
         [
             "model (batch, tokens)",
-            *steps.COLUMNS,
+            "plain",
+            *steps.WAYS,
             "traced forward",
             "`reachable`",
             "`autograd.grad`",

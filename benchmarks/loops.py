@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,6 @@ from gradwalk._debug.checks import judgement, replicas
 from gradwalk._debug.evidence import frameworks
 from gradwalk._debug.log import log
 from gradwalk._debug.session.finders import Everywhere
-from gradwalk._debug.session.guard import Guard
 from gradwalk._debug.watch import Watch
 
 PROGRAMS = {"botorch": "botorch_rounds", "stable_baselines3": "sac", "deepspeed": "zero"}
@@ -37,44 +35,20 @@ def _train(model: nn.Module, loss: Callable[[], torch.Tensor], steps: int) -> No
 
 
 def in_library(program: str) -> list[str]:
-    """CPU seconds of the process, and of the loop, which the program prints; the best of 2."""
+    """Return the CPU seconds of the loop, which the program prints; the best of 3."""
     path = Path(__file__).with_name("programs") / f"{program}.py"
     env = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
 
-    def seconds(*tool: str) -> tuple[float, float]:
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        done = subprocess.run(
-            [sys.executable, *tool, path], env=env, capture_output=True, check=True
+    def seconds(*tool: str) -> float:
+        printed = subprocess.check_output(
+            [sys.executable, *tool, path], env=env, stderr=subprocess.DEVNULL
         )
-        whole = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-        return whole, float(done.stdout.split()[-1])
+        return float(printed.split()[-1])
 
-    rounds = [(*seconds(), *seconds("-m", "gradwalk", "run", "--steps=all")) for _ in range(2)]
-    best = list(map(min, *rounds))
-    return [f"{best[i]:.1f} s, {best[i + 2] / best[i]:.2f}x" for i in (0, 1)]
-
-
-def share_of_later_looks() -> float:
-    """The time in gradwalk's hooks after step 3, in a run with a layer that never gets a gradient.
-
-    It is summed directly, since two runs differ by more than that.
-    """
-    model, ids, spent = graphs.small_gpt2(), torch.randint(1000, (1, 32)), [0.0]
-    model.spare, guarded = nn.Linear(4, 4), Guard.__call__
-
-    def timed(guard: Guard, *args: Any) -> Any:
-        start, is_later = time.perf_counter(), watch._log.steps >= 3
-        try:
-            return guarded(guard, *args)
-        finally:
-            spent[0] += (time.perf_counter() - start) * is_later
-
-    Guard.__call__ = timed  # type: ignore[method-assign, assignment]
-    watch, start = gradwalk.watch(model), time.perf_counter()
-    with watch:
-        _train(model, lambda: model(ids, labels=ids).loss, 1000)
-    assert [group.cause for group in watch.report.groups] == ["unused"]
-    return spent[0] / (time.perf_counter() - start)
+    tools = [(), ("-m", "gradwalk", "run"), ("-m", "gradwalk", "run", "--steps=all")]
+    rounds = [[seconds(*tool) for tool in tools] for _ in range(3)]
+    plain, *watched = map(min, *rounds)
+    return [f"{plain:.1f} s", *(f"{each / plain:.2f}x" for each in watched)]
 
 
 def merge_of_ranks() -> list[float]:
@@ -127,8 +101,8 @@ def beside_other_models(count: int) -> float:
 def main() -> None:
     installed = {name: each for name, each in PROGRAMS.items() if importlib.util.find_spec(name)}
     measure.table(
-        "CPU time under python, and under `gradwalk run --steps all`",
-        ["library", "the process", "its loop alone"],
+        "CPU time of a real loop",
+        ["library", "python", "gradwalk run", "with --steps all"],
         ([name, *in_library(program)] for name, program in installed.items()),
     )
     beside_idle_code(0)
@@ -145,7 +119,6 @@ def main() -> None:
                 "a step among 300 models, not 30",
                 f"{beside_other_models(300) / beside_other_models(30):.2f}x",
             ],
-            ["later looks in 1,000 steps", f"{measure.isolated(share_of_later_looks):.2%}"],
             ["bytes of each rank; common to all", f"{own:,}; {common:,}"],
             [f"judging {RANKS:,} ranks", f"{seconds:.1f} s"],
         ],

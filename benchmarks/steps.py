@@ -1,33 +1,45 @@
-"""Time a training step: plain, with every step watched, and in anomaly mode.
+"""Time a training step: plain, watched as by default, with every step traced, and in anomaly mode.
 
-A watch and anomaly mode hold for a whole process, so each way has its own. They take one step each
-in turn, which keeps a shared machine's drift out of the ratios.
+A watch and anomaly mode hold for a whole process, so each way has its own. They take turns, which
+keeps a shared machine's drift out of the ratios.
 """
 
 import contextlib
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-import gradwalk
+from gradwalk._debug.clock import DEFAULT_STEPS
+from gradwalk._debug.session.finders import Everywhere
+from gradwalk._debug.watch import Watch
 
 Job = tuple[nn.Module, Callable[[], Tensor]]
+Step = Callable[[], None]
 
-COLUMNS = ("plain", "watched, steady", "watched, steps 1 to 33", "anomaly mode")
-_FIRST_STEPS = 33
+WAYS = ("default", "--steps all", "anomaly mode")
+#: The turns that come before the steady ones.
+_FIRST_TURNS = 10
 #: Lets the threads of the process before stop spinning.
 _PAUSE = 0.02
 
 _process: dict[str, Any] = {}
 
 
-def of(model: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], None]:
+class Ratios(NamedTuple):
+    """A way's time over the plain time."""
+
+    steady: float  # the median of the turns after the first ones
+    whole: float  # of the sums of all turns
+    plain_seconds: float  # of one step
+
+
+def of(model: nn.Module, loss: Callable[[], Tensor]) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def step() -> None:
@@ -38,6 +50,10 @@ def of(model: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], None]:
     return step
 
 
+def of_job(make: Callable[[], Job]) -> Step:
+    return of(*make())
+
+
 def seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     run()
@@ -46,46 +62,53 @@ def seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _prepare(make: Callable[[], Job], way: str) -> None:
+def _prepare(make: Callable[[], Step], way: str) -> None:
     torch.manual_seed(0)
-    model, loss = make()
-    _process["step"] = step = of(model, loss)
+    _process["step"] = step = make()
     for _ in range(3):
         step()
-    torch.set_anomaly_enabled(way == "anomaly")
-    if way == "watched":
-        _process["watch"] = gradwalk.watch(model, steps=None).__enter__()
+    torch.set_anomaly_enabled(way == "anomaly mode")
+    if way in ("default", "--steps all"):
+        steps = DEFAULT_STEPS if way == "default" else None
+        _process["watch"] = Watch(Everywhere(), steps).__enter__()
 
 
-def _step() -> float:
+def _turn(count: int) -> float:
     time.sleep(_PAUSE)
-    return seconds(_process["step"])
+    step = _process["step"]
+    return seconds(lambda: [step() for _ in range(count)])
 
 
 def _was_watched_throughout() -> bool:
+    if "watch" not in _process:
+        return True
     report = _process["watch"].report
     return bool(report.complete) and all(group.cause != "non-finite" for group in report.groups)
 
 
-def cells(make: Callable[[], Job], steady_steps: int = 100) -> list[str]:
-    """The steady figure is the median ratio, from step 34 on. `make` must be picklable."""
+def ratios(make: Callable[[], Step], way: str, turns: int, steps_in_turn: int) -> Ratios:
+    """`make` must be picklable."""
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
-        plain, watched, anomaly = (
-            stack.enter_context(ProcessPoolExecutor(1, context, _prepare, (make, way)))
-            for way in ("plain", "watched", "anomaly")
+        plain, other = (
+            stack.enter_context(ProcessPoolExecutor(1, context, _prepare, (make, each)))
+            for each in ("plain", way)
         )
+        pairs = [
+            [each.submit(_turn, steps_in_turn).result() for each in (plain, other)]
+            for _ in range(_FIRST_TURNS + turns)
+        ]
+        assert other.submit(_was_watched_throughout).result()
+    return Ratios(
+        statistics.median(b / a for a, b in pairs[_FIRST_TURNS:]),
+        sum(b for _, b in pairs) / sum(a for a, _ in pairs),
+        statistics.median(a for a, _ in pairs) / steps_in_turn,
+    )
 
-        def in_turn(other: ProcessPoolExecutor, count: int) -> list[list[float]]:
-            return [[each.submit(_step).result() for each in (plain, other)] for _ in range(count)]
 
-        first, steady = in_turn(watched, _FIRST_STEPS), in_turn(watched, steady_steps)
-        assert watched.submit(_was_watched_throughout).result()
-        checked = in_turn(anomaly, 7)
-    ratios = [
-        statistics.median(b / a for a, b in steady),
-        sum(b for _, b in first) / sum(a for a, _ in first),
-        statistics.median(b / a for a, b in checked),
-    ]
-    usual = statistics.median(a for a, _ in steady)
-    return [f"{usual * 1e3:.0f} ms", *(f"{ratio:.2f}x" for ratio in ratios)]
+def cells(
+    make: Callable[[], Step], turns: int = 100, steps_in_turn: int = 1, ways: Sequence[str] = WAYS
+) -> list[str]:
+    """Return the plain time, and the steady ratio for each way."""
+    found = [ratios(make, way, 5 if "anomaly" in way else turns, steps_in_turn) for way in ways]
+    return [f"{found[0].plain_seconds * 1e3:.3g} ms", *(f"{each.steady:.2f}x" for each in found)]

@@ -7,6 +7,7 @@ namespace gradwalk {
 void bind_graph(pybind11::module_& module);
 void bind_values(pybind11::module_& module);
 void bind_probes(pybind11::module_& module);
+void bind_observer(pybind11::module_& module);
 void bind_recording(pybind11::module_& module);
 void bind_interpreter(pybind11::module_& module);
 void bind_queries(pybind11::module_& module);

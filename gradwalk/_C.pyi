@@ -117,6 +117,7 @@ def may_run_ops() -> bool:
 class Ending:
     node: NodeInfo | None  # where the gradient was last seen
     awaits_factor: bool  # all that stands in its way is a factor that is zero now, but learns
+    is_own: bool  # only views and casts lie between that node and the input
 
 class GradientOrigin:
     node: NodeInfo  # got finite gradients, and handed on one that is not
@@ -140,8 +141,6 @@ class EdgeProbe:
     def has_inner_hooks(self) -> bool: ...
     def finish(self, may_read_grads: bool = False) -> None: ...
     def is_sparing(self) -> bool: ...
-    def signature(self, graph: GraphQuery, /) -> int:
-        """This and the two functions below are in csrc/probe/signature.h."""
     def checks(self) -> ValueChecks: ...
     def has_seen_pass(self) -> bool: ...
     def correct(self, graph: GraphQuery, /) -> None:
@@ -151,8 +150,6 @@ class EdgeProbe:
     def cancelled(self) -> list[int]: ...
     def cancellers(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[NodeInfo | None]: ...
 
-def signature_of_graph(graph: GraphQuery, weights_by_id: dict[int, Any], /) -> int: ...
-def signature_of_tensors(tensors: list[Tensor], with_grads: bool, /) -> int: ...
 def has_all_grads(graph: GraphQuery, /) -> bool:
     """Whether each of its leaves has a .grad."""
 
@@ -170,6 +167,96 @@ class GradientSink:
 
     def __init__(self, inputs: list[Endpoint], look: Callable[[int, Tensor], None], /) -> None: ...
     def finish(self) -> None: ...
+
+# csrc/observe: what is observed at every step, with no trace.
+
+class Level:
+    """The size of a positive quantity."""
+
+    last: float
+    usual: float
+    risen_step: int  # since which it has been over ten times its usual size, or 0
+
+class Timeline:
+    """What has been observed of one tensor; see csrc/observe/timeline.h."""
+
+    first_step: int  # that was under way when a pass first reached it
+    last_pass: int  # that reached it, as Observer.passes counts
+    steps: int  # the number of its last step
+    ticks: int  # how many steps its spells have counted or, if it has had none, how many passes
+    norm: float  # of its gradient; negative if that could not be read
+    own: Level  # of that norm
+    total: Level  # these two are its optimizer's, if it is the first tensor which that holds
+    loss: Level
+    def is_gone(self) -> bool: ...
+    def spells(self) -> dict[int, tuple[int, int, int, int]]:
+        """By log.Condition, the fields of a log.Spell."""
+    def windows(self) -> list[tuple[int, float]]:
+        """A digest of its values at each of the last steps, from the first call of this on."""
+
+class Where(enum.Enum):
+    IN_LOSS = ...
+    IN_GRADIENTS = ...
+    IN_WEIGHTS = ...
+
+class NonFiniteEvent:
+    where: Where
+    step: int
+    timelines: list[Timeline]
+
+NEW_GRAPH: int
+
+class Observer:
+    """See csrc/observe/observer.h."""
+
+    is_scaled: bool  # a product at the root of a graph is a loss scale
+    has_bad_loss: bool  # the pass that is about to run has NaN or Inf on the CPU
+    signature: int  # of the kinds of node in the last graph
+    first_step_of_graph: int  # at which that signature was first seen
+    def __init__(self, owners: Mapping[CodeType | str, Owner], /) -> None: ...
+    def close(self) -> None: ...
+    def before_pass(
+        self, outputs: Sequence[Any], inputs: Sequence[Any], fills_grad: bool, adopts: bool, /
+    ) -> bool: ...
+    def after_pass(self, has_succeeded: bool, /) -> None: ...
+    def step(self, groups: list[dict[str, Any]], adopts: bool, /) -> tuple[int, int] | None:
+        """Returns the step's number, and the pass that the step before it followed."""
+    def after_step(self) -> None: ...
+    def catch_up(self, wait: bool, /) -> bool: ...
+    def explain_pass(self) -> None: ...
+    def explain_step(self) -> None: ...
+    def forget_other_graphs(self) -> None: ...
+    def passes(self) -> int: ...
+    def has_news(self) -> bool: ...
+    def changes(self) -> list[tuple[int, bool]]:
+        """Those that the last hook has found, each with whether it is urgent."""
+    def take_non_finite(self) -> list[NonFiniteEvent]: ...
+    def timeline_of(self, tensor: Tensor, /) -> Timeline: ...
+    def frames_of_freezing(self, timeline: Timeline, /) -> list[Frame]:
+        """The user's frame that last turned its requires_grad off, and then a library's."""
+
+def tensors_of(timelines: list[Timeline], /) -> list[Tensor]:
+    """Those that still exist."""
+
+def swap_unobserved(t1: Tensor, t2: Tensor, swap: Callable[[], None], /) -> None: ...
+
+class NanSuspects:
+    """What the graph alone shows of where a NaN or Inf was made."""
+
+    seen_at: NodeInfo | None  # the first node known to have made or read one
+    makers: list[NodeInfo]  # one of these has made it; empty if that is unknown
+    is_in_data: bool  # `seen_at` read it from a tensor without a graph
+    is_in_leaf: bool
+    nearest_leaf: Tensor | None  # the last parameter that was used before it
+
+def suspects_for_loss(graph: GraphQuery, /) -> NanSuspects: ...
+def suspects_for_gradients(graph: GraphQuery, /) -> NanSuspects: ...
+
+class GraphShape:
+    """See csrc/observe/untraced_nan.h."""
+
+    def __init__(self, graph: GraphQuery, /) -> None: ...
+    def counterparts(self, later: GraphQuery, node: NodeInfo, /) -> list[NodeInfo]: ...
 
 # csrc/record: writing a trace.
 

@@ -22,6 +22,7 @@ LAYERS = [
     ["_debug.evidence"],
     ["_debug.report"],
     ["_debug.torch_"],
+    ["_debug.clock"],
     ["_walk"],
 ]
 
@@ -32,6 +33,7 @@ MAY_INCLUDE = {
     "values": set(),
     "record": {"graph", "tape", "values"},
     "probe": {"graph", "values", "record"},
+    "observe": {"graph", "tape", "values", "record", "probe"},
     "query": {"graph", "tape", "values", "record"},
 }
 

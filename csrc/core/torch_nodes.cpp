@@ -179,6 +179,12 @@ bool counts_nonzeros(const Node& vector_norm) {
   return static_cast<const generated::LinalgVectorNormBackward0&>(vector_norm).ord.equal(0);
 }
 
+bool is_whole_power(const Node& pow_by_scalar) {
+  const at::Scalar& exponent = static_cast<const generated::PowBackward0&>(pow_by_scalar).exponent;
+  if (exponent.isComplex() || exponent.isSymbolic()) return false;
+  return exponent.toDouble() >= 1 && std::fmod(exponent.toDouble(), 1) == 0;
+}
+
 bool normalizes_one_element(const Node& softmax, bool log) {
   const auto& metadata = softmax.input_metadata(0);
   if (metadata.is_nested_tensor()) return false;

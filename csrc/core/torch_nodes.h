@@ -97,6 +97,7 @@ bool materializes_gradients(const Node& python_node);
 size_t argument_position(const Node& python_node, size_t slot);
 bool rounds_quotient(const Node& div, bool by_scalar);
 bool counts_nonzeros(const Node& vector_norm);
+bool is_whole_power(const Node& pow_by_scalar);
 bool normalizes_one_element(const Node& softmax, bool log);
 bool centers_one_element(const Node& norm, bool by_group);
 bool samples_nearest(const Node& grid_sampler, bool in_3d);

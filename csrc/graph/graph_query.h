@@ -48,7 +48,6 @@ struct GraphQuery : RoutedGraph {
   std::vector<GraphFacts> facts(const py::list& inputs, py::handle names) const;
   std::vector<std::vector<size_t>> trained_by(const std::vector<size_t>& term_of_output,
                                               size_t terms, const py::list& inputs) const;
-  bool is_live(uint32_t port) const { return arrivals_[port].live; }
   /// kNone for an input that is not in the graph.
   std::vector<uint32_t> ports_of(const py::list& inputs) const;
 

@@ -8,7 +8,6 @@
 #include "engine_hook.h"
 #include "gradient_sink.h"
 #include "origins.h"
-#include "signature.h"
 #include "zero_signs.h"
 
 namespace gradwalk {
@@ -16,7 +15,7 @@ namespace {
 
 struct Ending {
   std::optional<NodeInfo> node;
-  bool awaits_factor;
+  bool awaits_factor, is_own;
 };
 
 std::vector<Ending> endings(const EdgeProbe& probe, const GraphQuery& query,
@@ -25,7 +24,7 @@ std::vector<Ending> endings(const EdgeProbe& probe, const GraphQuery& query,
   std::vector<Ending> found;
   for (const uint32_t port : query.ports_of(inputs)) {
     const Blame one = port == kNone ? Blame{} : blames.at(port);
-    found.push_back({describe(probe.graph(), one.vertex), one.awaits_factor});
+    found.push_back({describe(probe.graph(), one.vertex), one.awaits_factor, one.is_own});
   }
   return found;
 }
@@ -53,7 +52,8 @@ py::list saved_factors_of(const GraphQuery& query, const NodeInfo& node) {
 void bind_probes(py::module_& module) {
   py::class_<Ending>(module, "Ending", py::module_local())
       .def_readonly("node", &Ending::node)
-      .def_readonly("awaits_factor", &Ending::awaits_factor);
+      .def_readonly("awaits_factor", &Ending::awaits_factor)
+      .def_readonly("is_own", &Ending::is_own);
   py::class_<GradientOrigin>(module, "GradientOrigin", py::module_local())
       .def_readonly("node", &GradientOrigin::node)
       .def_readonly("consumer", &GradientOrigin::consumer)
@@ -76,7 +76,6 @@ void bind_probes(py::module_& module) {
       .def("finish", &EdgeProbe::finish, py::arg("may_read_grads") = false)
       .def("is_sparing", &EdgeProbe::is_sparing)
       .def("has_inner_hooks", &EdgeProbe::has_inner_hooks)
-      .def("signature", &signature_of_pass)
       .def("checks", &EdgeProbe::checks)
       .def("has_seen_pass", &EdgeProbe::has_seen_pass)
       .def("correct",
@@ -100,8 +99,6 @@ void bind_probes(py::module_& module) {
     const auto has_grad = [](const at::Tensor& leaf) { return leaf.grad().defined(); };
     return std::all_of(query.leaves.begin(), query.leaves.end(), has_grad);
   });
-  module.def("signature_of_graph", &signature_of_graph);
-  module.def("signature_of_tensors", &signature_of_tensors);
   module.def("saved_factors", &saved_factors_of);
   module.def("listen_to_engine", &listen_to_engine);
   module.def("is_another_pass_running", &is_another_pass_running);

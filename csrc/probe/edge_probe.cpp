@@ -100,20 +100,6 @@ bool hands_on_all_it_gets(const NodeType& type) {
          type.name != "ToCopyBackward0";
 }
 
-/// These are tame in backward, whatever they are in the forward pass.
-bool is_tame(const Graph& graph, uint32_t vertex) {
-  thread_local ska::flat_hash_map<const NodeType*, bool> known;
-  const NodeType& type = *graph[vertex].type;
-  if (type.name == "DivBackward0") return graph.arcs(vertex).back().slot == 0;
-  const auto [entry, is_new] = known.emplace(&type, false);
-  if (is_new) {
-    const auto op = op_of(type.name);
-    entry->second = arithmetic_of(op) != Arithmetic::Wild ||
-                    one_of(op, {"ToCopy", "Mean", "Softmax", "LogSoftmax", "NllLoss"});
-  }
-  return entry->second;
-}
-
 bool can_spare(const Graph& graph) {
   bool is_on_device = false;
   for (uint32_t v = 0; v < graph.size(); ++v) {
@@ -133,6 +119,19 @@ void merge(EdgeProbe::Carried& into, const EdgeProbe::Carried& other) {
 }
 
 }  // namespace
+
+bool is_tame_in_backward(const Graph& graph, uint32_t vertex) {
+  thread_local ska::flat_hash_map<const NodeType*, bool> known;
+  const NodeType& type = *graph[vertex].type;
+  if (type.name == "DivBackward0") return graph.arcs(vertex).back().slot == 0;
+  const auto [entry, is_new] = known.emplace(&type, false);
+  if (is_new) {
+    const auto op = op_of(type.name);
+    entry->second = arithmetic_of(op) != Arithmetic::Wild ||
+                    one_of(op, {"ToCopy", "Mean", "Softmax", "LogSoftmax", "NllLoss"});
+  }
+  return entry->second;
+}
 
 EdgeProbe::EdgeProbe(std::shared_ptr<const Graph> graph, bool may_spare)
     : graph_(std::move(graph)), is_sparing_(may_spare && can_spare(*graph_)) {
@@ -168,7 +167,7 @@ void EdgeProbe::attach(bool every_node) {
     }
     const bool is_plain = !every_node && !has_hooks(node) && !graph.is_opaque(v);
     if (is_plain && hands_on_all_it_gets(*graph[v].type)) continue;
-    if (is_plain && is_sparing_ && is_tame(graph, v)) {
+    if (is_plain && is_sparing_ && is_tame_in_backward(graph, v)) {
       hooked_[v] = Hooked::Spared;
       continue;
     }

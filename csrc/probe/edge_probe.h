@@ -13,6 +13,9 @@ namespace gradwalk {
 /// What cannot be read counts as Values: it must never be blamed.
 enum class Seen : uint8_t { Nothing, Zeros, Values };
 
+/// Whether its backward makes no NaN or Inf of moderate values. See Note [Sparing a device].
+bool is_tame_in_backward(const Graph& graph, uint32_t vertex);
+
 /// Note [Hooks and threads]
 /// The engine reads a node's hooks without a lock. So they are put in and taken out only while no
 /// other thread is in a backward pass; the GIL keeps one from starting meanwhile. A probe that

@@ -80,6 +80,7 @@ std::vector<Blame> blame_endings(const EdgeProbe& probe) {
     for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port) {
       merge(inherited, blames[port]);
     }
+    inherited.is_own &= graph[v].type->rearrangement != Rearrangement::None;
     for (const Graph::Arc& arc : graph.arcs(v)) {
       const Seen along = traffic.along[graph.index(arc)].seen;
       if (along == Seen::Values) continue;

@@ -34,16 +34,8 @@ py::list to_list(const Recorders& recorders) {
 
 SharedRecorder open_trace(const py::dict& owners_by_key, std::vector<std::string> frameworks,
                           size_t max_ops, py::object on_full) {
-  Owners owners;
+  Owners owners = Owners::from(owners_by_key);
   owners.frameworks = std::move(frameworks);
-  for (const auto& [key, value] : owners_by_key) {
-    const auto owner = value.cast<Owner>();
-    if (PyCode_Check(key.ptr())) {
-      owners.codes.emplace_back(py::reinterpret_borrow<py::object>(key), owner);
-    } else {
-      owners.prefixes.emplace_back(py::bytes(key.attr("encode")("utf-8", "replace")), owner);
-    }
-  }
   SharedRecorder recorder = Recorder::make({std::move(owners), max_ops, std::move(on_full)});
   join(recorder);
   return recorder;

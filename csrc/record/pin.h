@@ -27,9 +27,10 @@ class Pin {
   }
 
   bool holds(const T* live) const { return live == object_; }
-  bool expired() const { return c10::raw::weak_intrusive_ptr::use_count(object_) == 0; }
+  bool expired() const { return !object_ || c10::raw::weak_intrusive_ptr::use_count(object_) == 0; }
   /// Null if the object has died. Needs the GIL.
   c10::intrusive_ptr<T> lock() const {
+    if (!object_) return {};
     auto weak = c10::weak_intrusive_ptr<T>::reclaim(object_);
     auto strong = weak.lock();
     weak.release();

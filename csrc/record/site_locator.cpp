@@ -42,6 +42,19 @@ std::string_view file_of(PyCodeObject* code) {
 
 }  // namespace
 
+Owners Owners::from(const py::dict& owners_by_key) {
+  Owners owners;
+  for (const auto& [key, value] : owners_by_key) {
+    const auto owner = value.cast<Owner>();
+    if (PyCode_Check(key.ptr())) {
+      owners.codes.emplace_back(py::reinterpret_borrow<py::object>(key), owner);
+    } else {
+      owners.prefixes.emplace_back(py::bytes(key.attr("encode")("utf-8", "replace")), owner);
+    }
+  }
+  return owners;
+}
+
 Owner Owners::of(PyCodeObject* code) const {
   for (const auto& [known, owner] : codes) {
     if (known.ptr() == reinterpret_cast<PyObject*>(code)) return owner;

@@ -18,6 +18,8 @@ struct Owners {
 
   std::vector<std::string> frameworks;  ///< parts of the names of their files
 
+  /// The keys are code objects, or the starts of the names of files.
+  static Owners from(const py::dict& owners_by_key);
   Owner of(PyCodeObject* code) const;
   const std::pair<std::string, Owner>* prefix_of(std::string_view file) const;
 };

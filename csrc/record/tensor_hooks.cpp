@@ -11,6 +11,8 @@ namespace {
 Hook<PyGetSetDef> data_hook, requires_grad_hook, grad_hook;
 Hook<PyMethodDef> requires_grad_method_hook, tolist_hook, numpy_hook, storage_hook, data_ptr_hook;
 Hook<PyMethodDef> dlpack_hooks[2];
+std::vector<FreezeListener*>& freeze_listeners = *new std::vector<FreezeListener*>;
+bool has_tensor_hooks = false;
 
 /// Calls torch's function between two reports. No C++ exception may escape into the interpreter.
 template <class Before, class Call, class After>
@@ -75,8 +77,18 @@ int set_grad(PyObject* self, PyObject* value, void* closure) {
 
 template <class Call>
 auto observe_requires_grad(PyObject* self, Call call) {
-  return observe([&](Recorder& recorder) { recorder.note_tensor(impl_of(self)); }, call,
-                 [&](Recorder& recorder, auto) { recorder.note_requires_grad(impl_of(self)); });
+  const bool was_trainable = impl_of(self)->requires_grad();
+  const auto result =
+      observe([&](Recorder& recorder) { recorder.note_tensor(impl_of(self)); }, call,
+              [&](Recorder& recorder, auto) { recorder.note_requires_grad(impl_of(self)); });
+  if (!was_trainable || PyErr_Occurred() || impl_of(self)->requires_grad()) return result;
+  try {
+    for (size_t i = 0; i < freeze_listeners.size(); ++i)
+      freeze_listeners[i]->note_frozen(impl_of(self));
+  } catch (const std::exception&) {
+    // Only the line is lost.
+  }
+  return result;
 }
 
 template <class Call>
@@ -176,22 +188,45 @@ PyGetSetDef* hook_property(Hook<PyGetSetDef>& hook, const char* name) {
   return &hook.install(&reinterpret_cast<PyGetSetDescrObject*>(property)->d_getset);
 }
 
+void hook_requires_grad() {
+  if (PyGetSetDef* flag = hook_property(requires_grad_hook, "requires_grad"))
+    flag->set = set_requires_grad;
+  hook_call(requires_grad_method_hook, internals::tensor_descriptor("requires_grad_"),
+            METH_VARARGS | METH_KEYWORDS, call_requires_grad);
+}
+
+void unhook_requires_grad_if_unused() {
+  if (has_tensor_hooks || !freeze_listeners.empty()) return;
+  requires_grad_hook.remove();
+  requires_grad_method_hook.remove();
+}
+
 }  // namespace
+
+void add_freeze_listener(FreezeListener* listener) {
+  freeze_listeners.push_back(listener);
+  hook_requires_grad();
+}
+
+void remove_freeze_listener(FreezeListener* listener) {
+  auto& all = freeze_listeners;
+  all.erase(std::remove(all.begin(), all.end(), listener), all.end());
+  unhook_requires_grad_if_unused();
+}
 
 void install_tensor_hooks() {
   if (PyGetSetDef* data = hook_property(data_hook, "data")) {
     data->get = get_data;
     data->set = set_data;
   }
-  if (PyGetSetDef* flag = hook_property(requires_grad_hook, "requires_grad"))
-    flag->set = set_requires_grad;
+  has_tensor_hooks = true;
+  hook_requires_grad();
   if (PyGetSetDef* grad = hook_property(grad_hook, "grad")) {
     grad->get = get_grad;
     grad->set = set_grad;
   }
   constexpr int kKeywords = METH_VARARGS | METH_KEYWORDS;
   const auto method = internals::tensor_descriptor;
-  hook_call(requires_grad_method_hook, method("requires_grad_"), kKeywords, call_requires_grad);
   hook_call(numpy_hook, method("numpy"), kKeywords, call_numpy);
   hook_call(tolist_hook, method("tolist"), METH_NOARGS, call_tolist);
   hook_call(storage_hook, method("untyped_storage"), METH_NOARGS, call_untyped_storage);
@@ -207,10 +242,10 @@ void listen_to_empty_grads(py::object listener) {
 }
 
 void remove_tensor_hooks() {
-  for (auto* hook : {&data_hook, &requires_grad_hook, &grad_hook}) hook->remove();
-  for (auto* hook :
-       {&requires_grad_method_hook, &numpy_hook, &tolist_hook, &storage_hook, &data_ptr_hook})
-    hook->remove();
+  has_tensor_hooks = false;
+  unhook_requires_grad_if_unused();
+  for (auto* hook : {&data_hook, &grad_hook}) hook->remove();
+  for (auto* hook : {&numpy_hook, &tolist_hook, &storage_hook, &data_ptr_hook}) hook->remove();
   for (auto& hook : dlpack_hooks) hook.remove();
 }
 

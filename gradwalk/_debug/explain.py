@@ -14,7 +14,7 @@ from gradwalk._debug.checks.judgement import CHECKS, judged
 from gradwalk._debug.evidence.case import Case, Evidence
 from gradwalk._debug.evidence.subjects import Subject, described, subjects_of
 from gradwalk._debug.evidence.trace import Recording
-from gradwalk._debug.log.log import Arrival, Grad, Log, Outcome, PassRecord, Role, StepRecord
+from gradwalk._debug.log.log import Arrival, Grad, Log, Outcome, PassRecord, Role
 from gradwalk._debug.log.roster import Roster
 from gradwalk._debug.log.weight import Bound
 from gradwalk._debug.report.content import Content
@@ -65,12 +65,12 @@ def predict(
         PassRecord(1, arrivals, [s for check in checks for s in check.after_pass(running)])
     )
     for holder, optimizer in loop.roster.holders().items():
-        step = Step(1, holder, optimizer, *loop.roster.stepped_by(holder, optimizer))
+        step = Step(1, holder, optimizer, loop.roster)
         outcomes = {w.number: Outcome(arrivals[w.number], Grad.UNREAD) for w in step.bound}
-        seen = [s for check in checks for s in (*check.before_step(step), *check.after_step(step))]
-        log.add_step(StepRecord(1, outcomes, seen))
-        log.steps = 1
-    log.see(1, *(sighting for check in checks for sighting in check.at_rest()))
+        for check in checks:
+            log.see(1, *check.before_step(step), *check.after_step(step))
+        log.add_step(1, outcomes)
+    log.see(1, *(sighting for check in checks for sighting in check.at_end(False)))
 
 
 def explained(

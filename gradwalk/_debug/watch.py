@@ -10,13 +10,12 @@ from torch.optim import Optimizer
 
 from gradwalk._debug.causes.findings import Ignore
 from gradwalk._debug.checks import judgement
+from gradwalk._debug.clock import DEFAULT_STEPS
 from gradwalk._debug.evidence import optimizers
 from gradwalk._debug.evidence.subjects import check_model
-from gradwalk._debug.log.log import Log
+from gradwalk._debug.log.log import Extras, Log
 from gradwalk._debug.report.report import Report
-from gradwalk._debug.session.defaults import DEFAULT_STEPS
 from gradwalk._debug.session.finders import Finder, Given
-from gradwalk._debug.session.schedule import Schedule
 from gradwalk._debug.session.session import Session
 
 if TYPE_CHECKING:
@@ -30,21 +29,27 @@ class Watch:
         self, finder: Finder, steps: int | None, ignore: object = (), **extras: bool
     ) -> None:
         self._finder: Finder | None = finder
-        self._schedule, self._ignore = Schedule(steps, **extras), Ignore(ignore).patterns
+        self._steps, self._extras, self._ignore = steps, Extras(**extras), Ignore(ignore).patterns
         self._session: Session | None = None
-        self._log = Log()
+        self._log, self._has_died = Log(), False
 
     @property
     def report(self) -> Report:
         """The findings so far."""
-        session = self._session
-        content = session and session.guard(judgement.of_loop, self._log, self._ignore)
-        return Report(content or judgement.of_loop(self._log, self._ignore))
+        content = None
+        if self._session:
+            self._session.update_log()
+            content = self._session.guard.even_if_idle(judgement.of_loop, self._log, self._ignore)
+        content = content or judgement.of_loop(self._log, self._ignore)
+        if self._has_died and not any(group._detail.raises for group in content.groups):
+            crash = judgement.of_crash(self._log)
+            content = crash or content.lacking("The loop raised an error before its end.")
+        return Report(content)
 
     def __enter__(self) -> Self:
         if self._finder is None:
             raise RuntimeError("A watch runs once. Call gradwalk.watch() again for another.")
-        self._session = Session(self._finder, self._schedule)
+        self._session = Session(self._finder, self._steps, self._extras)
         self._session.begin()
         self._finder, self._log = None, self._session.log
         return self
@@ -54,7 +59,10 @@ class Watch:
     ) -> None:
         session, self._session = self._session, None
         if session:
-            session.close(error)
+            # A generator that is closed, and a program that exits with 0, end as they mean to.
+            is_exit = isinstance(error, SystemExit) and error.code in (None, 0)
+            self._has_died = not (error is None or is_exit or isinstance(error, GeneratorExit))
+            session.close(error if self._has_died else None)
 
 
 def watch(
@@ -66,7 +74,7 @@ def watch(
     all_cuts: bool = False,
     verify: bool = False,
 ) -> Watch:
-    """Audit each optimizer's first `steps` steps inside a `with` block. The result is `.report`.
+    """Watch every step of the training loop inside a `with` block. The result is `.report`.
 
     >>> model = torch.nn.Linear(2, 1)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -77,9 +85,9 @@ def watch(
     >>> w.report.ok
     True
 
-    A parameter fails if it gets a gradient in none of those steps; one that gets it in only some
-    has a note. After them all tracing is off. `steps=None` watches every step, and also finds a
-    parameter that stops learning later. Without `optimizer`, it finds the model's own.
+    A parameter fails if it never gets a gradient, or if that is cut or not applied from some step
+    on. The first `steps` steps are traced, and so are a few after anything changes. `steps=None`
+    traces all, which gives the line of any NaN or error. Without `optimizer`, it finds the model's.
 
     `all_cuts=True` warns of every cut between a trained parameter and the loss. `verify=True`
     compares custom backwards and recomputations with their forward pass.

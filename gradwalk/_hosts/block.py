@@ -2,10 +2,9 @@
 
 from gradwalk._debug.checks import judgement
 from gradwalk._debug.checks.errors import Raised
-from gradwalk._debug.log.log import Gap
+from gradwalk._debug.log.log import Extras, Gap
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.session.finders import Everywhere
-from gradwalk._debug.session.schedule import Schedule
 from gradwalk._debug.session.session import Listener, Session
 from gradwalk._hosts.options import Options
 
@@ -14,8 +13,8 @@ class Block:
     """Call `session.begin` first, and `finish` last."""
 
     def __init__(self, options: Options, listener: Listener | None, shares_trace: bool) -> None:
-        schedule = Schedule(options.steps, options.all_cuts, options.verify)
-        self.session = Session(Everywhere(has_bystanders=True), schedule, listener, shares_trace)
+        finder, extras = Everywhere(has_bystanders=True), Extras(options.all_cuts, options.verify)
+        self.session = Session(finder, options.steps, extras, listener, shares_trace)
         self._options = options
 
     @property
@@ -36,6 +35,6 @@ class Block:
         if excuses_caught and error is None:
             log.forget_error(Raised)
         # A fault in judging would end a whole run of pytest, or hide a cell's error.
-        content = session.guard(judgement.of_loop, log, self._options.ignore)
+        content = session.guard.even_if_idle(judgement.of_loop, log, self._options.ignore)
         content = content or Content((), "parameter", missing=tuple(judgement.gaps_of(log)))
         return self._options.applied_to(content), self.crash

@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         parents=[reports],
         allow_abbrev=False,
         usage="gradwalk run [options] (SCRIPT | -m MODULE) [ARGS ...]",
-        help="run a training program as python would, and audit its first steps",
+        help="run a training program as python would, and watch every step",
     )
     options.add_for_watching(run.add_argument)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")

@@ -8,9 +8,9 @@ import enum
 import os
 from collections.abc import Callable
 
+from gradwalk._debug.clock import DEFAULT_STEPS
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.finding import Cause
-from gradwalk._debug.session.defaults import DEFAULT_STEPS
 
 SWITCHES = ("strict", "fail_on_warnings", "all_cuts", "verify", "verbose")
 
@@ -92,7 +92,7 @@ def add_for_watching(add: Callable[..., object], prefix: str = "--") -> None:
         type=_steps,
         default=DEFAULT_STEPS,
         metavar="N",
-        help=f"steps of each optimizer to watch, or 'all' (default: {DEFAULT_STEPS})",
+        help=f"steps of each optimizer to trace for certain, or 'all' (default: {DEFAULT_STEPS})",
     )
     switches = {
         "strict": "fail if there are findings, or if the report is not complete",

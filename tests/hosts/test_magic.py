@@ -120,7 +120,7 @@ def test_a_model_of_an_earlier_cell_is_audited_again_and_again(cell):
         ran = cell("%%gradwalk" + LOOP)
         assert ran.ok and ran.text.startswith("2 of 4 parameters get no gradient")
         assert place in ran.text and "11 | return self.head(h.detach() if" in ran.text
-        assert "Watched 3 optimizer steps" in ran.text and "earlier" not in ran.text
+        assert "Watched 5 optimizer steps" in ran.text and "earlier" not in ran.text
     page = html.unescape(ran.of("display_data")[0]["data"]["text/html"])
     assert page.startswith("<iframe") and "return self.head(h.detach() if" in page
     cell("model.cut = False")
@@ -228,7 +228,8 @@ def test_a_long_cell_shows_its_findings_before_it_ends(cell):
     ran = cell(f"%%gradwalk{LOOP}display('over')")
     cell("cw._SECONDS_BEFORE_PREVIEW = wait")
     preview, over, final = (shown["data"]["text/plain"] for shown in ran.of("display_data"))
-    assert preview == final and "detached" in final and over == "'over'"
+    assert preview.partition("note")[0] == final.partition("note")[0]
+    assert "detached" in final and over == "'over'"
     assert [update["data"] for update in ran.of("update_display_data")] == [{"text/plain": ""}]
 
 

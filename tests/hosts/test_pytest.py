@@ -16,7 +16,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from gradwalk import Report
 from gradwalk._debug.checks import judgement
-from gradwalk._debug.session import watching
+from gradwalk._debug.session import tracing
 from gradwalk._debug.torch_ import patches
 from gradwalk._walk import load
 from gradwalk._walk.build import BuildError
@@ -276,7 +276,7 @@ def test_no_training_is_no_all_clear(suite):
     assert result.code == 0 and "Nothing was audited" in result.printed
 
 
-@pytest.mark.parametrize("place", [(watching, "Evidence"), (judgement, "of_loop")])
+@pytest.mark.parametrize("place", [(tracing, "Evidence"), (judgement, "of_loop")])
 def test_a_fault_of_gradwalks_fails_no_test_and_is_no_all_clear(suite, monkeypatch, place):
     monkeypatch.setattr(*place, None)
     result = inline(suite, "--gradwalk", "-k", "test_unit_cut")

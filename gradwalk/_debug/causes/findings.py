@@ -18,6 +18,7 @@ from gradwalk._debug.report.finding import (
     Finding,
     Group,
     Place,
+    Rule,
     ignored,
     message_lines,
     names_of,
@@ -121,6 +122,14 @@ class Draft:
     def note_on(self, identity: Identity, note: str) -> None:
         self.add(identity, self._entries[identity.name].verdict.noting(note))
 
+    def note_on_causes(self, causes: Sequence[Cause], note: str) -> bool:
+        """Add a note to each verdict that has one of these causes, and return whether any has."""
+        entries = [entry for entry in self._entries.values() if entry.verdict.cause in causes]
+        for entry in entries:
+            self.note_on(entry.identity, note)
+        self.failures = [v.noting(note) if v.cause in causes else v for v in self.failures]
+        return bool(entries) or any(verdict.cause in causes for verdict in self.failures)
+
     def fail(self, verdict: Verdict, behind: Iterable[Identity] = ()) -> None:
         """For a pass as a whole."""
         self.failures.append(verdict)
@@ -146,12 +155,16 @@ class Draft:
         entries = list(self._entries.values())
         joined = stand_ins.with_outdated_optimizer([entry.verdict for entry in entries])
         entries = [e._replace(verdict=verdict) for e, verdict in zip(entries, joined, strict=True)]
-        any_trainable = any(entry.verdict.cause is not Cause.FROZEN for entry in entries)
+        any_trainable = any(
+            entry.verdict.cause is not Cause.FROZEN
+            or entry.verdict.variant is Rule.NOTHING_TO_TRAIN
+            for entry in entries
+        )
         # If all are frozen, the last line to freeze any is the mistake, and the others are meant.
         last = max((e.verdict for e in entries), key=lambda v: v.order, default=REACHED)
         findings = [
-            self._excused(_finding(e), any_trainable or e.verdict.site.place != last.site.place)
-            for e in entries
+            self._excused(_finding(entry), _may_be_frozen(entry.verdict, any_trainable, last))
+            for entry in entries
         ]
         failed_terms = [_finding(entry, "trains nothing") for entry in self._failed_terms]
         failed_terms = [self._unless_marked(finding) for finding in failed_terms]
@@ -221,6 +234,12 @@ class Draft:
         return finding
 
 
+def _may_be_frozen(verdict: Verdict, any_trainable: bool, last_frozen: Verdict) -> bool:
+    if verdict.variant is Rule.NOTHING_TO_TRAIN:
+        return False
+    return any_trainable or verdict.site.place != last_frozen.site.place
+
+
 def _lines_of(warning: Verdict) -> set[Place | None]:
     is_cut = warning.passage or warning.places
     return {warning.site.place, warning.root, *warning.same_fault} if is_cut else set()
@@ -233,6 +252,7 @@ def _detail(verdict: Verdict, identity: Identity | None = None) -> Detail:
         notes=(*verdict.notes, *filter(None, [verdict.unverified])),
         raises=verdict.raises,
         so_far=verdict.so_far,
+        stopped=verdict.has_stopped,
         place=verdict.site.place,
         library=verdict.site.library,
         root=verdict.root,

@@ -42,6 +42,7 @@ class Verdict:
     order: int = 0  # of `frozen`: when that happened
     has_later_cut: bool = False
     suits_caller: bool = False  # the fix needs no edit of the line, which may be a library's
+    has_stopped: bool = False  # it learnt at first, and was frozen or no longer used later
     is_untrained: bool = False  # no optimizer holds it, so that a miss is no failure
 
     @property

@@ -18,14 +18,14 @@ from gradwalk._debug.causes.decide import Diagnosis
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import reached
 from gradwalk._debug.causes.verdict import REACHED, Verdict
-from gradwalk._debug.checks.check import Check, Loop, is_later_look
+from gradwalk._debug.checks.check import Check, Hooks, Loop
 from gradwalk._debug.evidence.case import Case, Evidence
 from gradwalk._debug.evidence.finite import FiniteCheck
 from gradwalk._debug.evidence.subjects import Identity, Subject
 from gradwalk._debug.evidence.variables import Variables
 from gradwalk._debug.log.log import Log, Sighting
 from gradwalk._debug.report.finding import Cause
-from gradwalk._debug.torch_ import frames
+from gradwalk._debug.torch_ import frames, patches
 from gradwalk._debug.torch_.patches import BackwardCall
 from gradwalk._walk.arguments import Endpoint, find_endpoints
 from gradwalk._walk.load import C
@@ -46,17 +46,19 @@ class SpoiltAnswer(Sighting):
 class Asked(Check):
     """Each line that asks is looked into at its 1st, 2nd, 3rd, 4th, 6th time and so on."""
 
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
-        self._times = collections.Counter[tuple[str, int]]()
+    def begin(self, hooks: Hooks) -> None:
+        if not self.loop.log.is_model_given:
+            self.loop.events.traced_call.append(self._around_call)
+            hooks.listen(patches.after_empty_grad, self._on_empty_grad)
 
     def _is_due(self) -> bool:
-        line = frames.calling_line()
-        self._times[line] += 1
-        return is_later_look(self._times[line]) and not self.loop.log.is_model_given
+        return self.loop.clock.is_due(frames.calling_line())
 
-    def around_call(self, call: BackwardCall) -> Callable[[], Iterable[Sighting]] | None:
-        loop, outputs = self.loop, find_endpoints(call.outputs)
+    def _around_call(self, call: BackwardCall) -> Callable[[], Iterable[Sighting]] | None:
+        loop = self.loop
+        if call.fills_grad and loop.log.steps:
+            return None
+        outputs = find_endpoints(call.outputs)
         trains = bool(loop.roster.holders() or loop.roster.models())
         if (call.fills_grad and trains) or not (loop.recorders() and self._is_due()):
             return None
@@ -93,7 +95,7 @@ class Asked(Check):
         for failure in failures.of_origins(check.origins(probe, asked.inputs), asked.subjects):
             yield SpoiltAnswer(failure.verdict.stripped())
 
-    def on_empty_grad(self, tensor: Tensor) -> Iterator[Sighting]:
+    def _on_empty_grad(self, tensor: Tensor) -> Iterator[Sighting]:
         if not (self.loop.last_pass and frames.is_called_by_user(()) and self._is_due()):
             return
         recording = self.loop.last_pass.about([tensor])

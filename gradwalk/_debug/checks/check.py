@@ -2,43 +2,68 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.verdict import Verdict
+from gradwalk._debug.clock import Clock
 from gradwalk._debug.evidence.case import Evidence
-from gradwalk._debug.evidence.faults import Fault
 from gradwalk._debug.evidence.finite import FiniteCheck
 from gradwalk._debug.evidence.trace import Op, Recording
 from gradwalk._debug.log.log import Log, Sighting
 from gradwalk._debug.log.roster import Roster
 from gradwalk._debug.log.weight import Bound, Holder, Weight
 from gradwalk._debug.torch_.batch import Batch
-from gradwalk._debug.torch_.patches import BackwardCall
-from gradwalk._walk.arguments import Endpoint
+from gradwalk._debug.torch_.patches import BackwardCall, Patch
 from gradwalk._walk.load import C
+
+Sightings: TypeAlias = Iterable[Sighting]
+
+
+@dataclasses.dataclass
+class Events:
+    """What few checks need to hear of. A check adds its function, and may take it out again."""
+
+    #: Before every call of the engine, be it traced or not.
+    each_call: set[Callable[[BackwardCall], None]] = dataclasses.field(default_factory=set)
+    #: Before every step, be it judged or not.
+    each_step: set[Callable[[Step], Sightings]] = dataclasses.field(default_factory=set)
+    #: Before a traced call of the engine. What the function returns is called if that succeeds.
+    traced_call: list[Callable[[BackwardCall], Callable[[], Sightings] | None]] = dataclasses.field(
+        default_factory=list
+    )
+    #: When the observer has found NaN or Inf that no trace has seen, with the pass if it is there.
+    non_finite: list[Callable[[C.NonFiniteEvent | None, BackwardCall | None], None]] = (
+        dataclasses.field(default_factory=list)
+    )
+    #: Before the log is judged, which may be often and in the middle of a run.
+    log_is_read: list[Callable[[], Sightings]] = dataclasses.field(default_factory=list)
+    #: When the last of a few judged steps is over.
+    look_ends: list[Callable[[], Sightings]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
 class Loop:
-    """What lasts for a whole watch or audit."""
+    """What lasts for a whole watch or audit. An audit has no observer, and hears of no events."""
 
     log: Log
     roster: Roster
-    #: The trace, and what it was before it last started again. Empty while the watch rests.
+    #: The trace, and what it was before it last started again. Empty while tracing is off.
     recorders: Callable[[], list[C.Recorder]]
-    #: It is read once for each pass. What a reader's `then` gives goes into the log.
+    clock: Clock = dataclasses.field(default_factory=Clock)
+    observer: C.Observer | None = None
+    events: Events = dataclasses.field(default_factory=Events)
+    #: It is read once for each judged pass. What a reader's `then` gives goes into the log.
     batch: Batch = dataclasses.field(default_factory=Batch)
-    with_values: set[Weight] = dataclasses.field(default_factory=set)  # in .grad, at some step
     frozen: dict[Weight, Verdict] = dataclasses.field(default_factory=dict)
-    last_pass: Recording | None = None  # until the watch rests
-    each_step: set[Check] = dataclasses.field(default_factory=set)
+    last_pass: Recording | None = None  # while tracing is on
+    step: int = 1  # the one that is under way
 
     @property
     def recorder(self) -> C.Recorder | None:
@@ -51,6 +76,16 @@ class Loop:
     def models_of(self, weights: Iterable[Weight]) -> list[nn.Module]:
         models = dict.fromkeys(weight.model for weight in weights if weight.model)
         return [module for model in models if (module := model.get()) is not None]
+
+
+class Hooks(Protocol):
+    """How a check listens to one of the patches in torch_/patches.py, for as long as a watch."""
+
+    def listen(self, patch: Patch, listener: Callable[..., Sightings | None]) -> None:
+        """The listener hears only of what the loop's own threads do outside a backward pass."""
+
+    def guarded(self, action: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that runs `action` as a hook: unseen, and with any fault caught."""
 
 
 @dataclasses.dataclass
@@ -70,14 +105,14 @@ class Pass:
     grads: C.ValueChecks | None = None  # by position; only where the probe may not have seen all
     #: Only for a pass that is predicted: what it would be asked to compute.
     demand: C.Demand | None = None
-    nth: int = 1  # of the passes since the last step
+    is_scanned: bool = True  # `ops_named` may take a pass over the tape, which is not always due
 
     def ops_named(self, *names: str) -> list[Op]:
-        """As Recording's. That costs a pass over the tape, so in a long run it is mostly empty."""
-        recording, is_due = self.recording, self.nth <= 8 or is_later_look(self.nth)
-        if not (recording and is_due and is_later_look(self.step)):
+        """Return the last op at each site, of those with these names that a gradient crosses."""
+        recording = self.recording
+        if not (recording and self.is_scanned and any(map(recording.recorder.has_run, names))):
             return []
-        return recording.ops_named(*names) if any(map(recording.recorder.has_run, names)) else []
+        return recording.ops_named(*names)
 
 
 @dataclasses.dataclass
@@ -87,101 +122,62 @@ class Step:
     number: int
     holder: Holder
     optimizer: Optimizer
-    bound: Bound  # the weights that it should move
-    tensors: dict[Weight, Tensor]  # what it holds for each, unless that is a flat master
+    roster: Roster
     is_skipped: bool = False  # set by a check, if a loss scaler makes it do nothing
+
+    @functools.cached_property
+    def _held(self) -> tuple[Bound, dict[Weight, Tensor]]:
+        return self.roster.stepped_by(self.holder, self.optimizer)
+
+    @property
+    def bound(self) -> Bound:
+        """The weights that it should move."""
+        return self._held[0]
+
+    @property
+    def tensors(self) -> dict[Weight, Tensor]:
+        """What the optimizer holds for each weight, unless that is a flat master."""
+        return self._held[1]
 
 
 class Check:
     """One kind of fault. Its hooks only observe, and `judge` sees only what they have returned.
 
-    There is one instance for each watch or audit. An audit is one pass that has not run, followed
-    by a step that is not taken, and calls only `after_pass`, the hooks of the step and `at_rest`.
+    There is one instance for each watch or audit. The hooks of a pass and a step hear only of those
+    that are judged in full. An audit is one pass that has not run, and a step that is not taken.
     """
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
 
-    def begin(self, hooks: contextlib.ExitStack) -> None:
-        """For a watch. What is entered into `hooks` is undone when that is over."""
-
-    # While the watch is awake. The hooks of a pass and of a step miss those that are routine.
-
-    def around_call(self, call: BackwardCall) -> Callable[[], Iterable[Sighting]] | None:
-        """For any call of the engine, be it no pass. What it returns is called if that succeeds."""
-        return None
-
-    def before_function(self, function: Any, arguments: tuple[Any, ...]) -> Iterable[Sighting]:
-        """Before the `apply` of an autograd.Function, and only in a watch that verifies."""
-        return ()
-
-    def on_empty_grad(self, tensor: Tensor) -> Iterable[Sighting]:
-        """The program has read the .grad of a tensor that is no Parameter, and found None."""
-        return ()
+    def begin(self, hooks: Hooks) -> None:
+        """Subscribe to `loop.events` or to a patch. An audit does not call this."""
 
     def before_pass(self, running: Pass) -> None:
         pass
 
-    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+    def after_pass(self, running: Pass) -> Sightings:
         return ()
 
-    def before_step(self, step: Step) -> Iterable[Sighting]:
+    def before_step(self, step: Step) -> Sightings:
         return ()
 
-    def after_step(self, step: Step) -> Iterable[Sighting]:
-        """Not for one that was skipped."""
+    def after_step(self, step: Step) -> Sightings:
+        """Not called for a step that a loss scaler has skipped."""
         return ()
 
-    def is_busy(self) -> bool:
-        """Whether it must hear of the next pass and step, even if they are as earlier ones."""
-        return False
-
-    def at_rest(self) -> Iterable[Sighting]:
-        """The trace is about to close."""
+    def checkup(self, step: Step) -> Sightings:
+        """Called before steps 4, 6, 8, 12, 16, 24 and so on, unless they are judged in full."""
         return ()
 
-    # While it rests. These must be cheap.
-
-    def later_pass(self, outputs: list[Endpoint]) -> Iterable[Sighting]:
-        """Before the passes that follow steps 3, 4, 6, 8, 12, 16, 24 and so on."""
+    def at_end(self, has_died: bool) -> Sightings:
         return ()
-
-    def later_step(self, holder: Holder, optimizer: Optimizer) -> Iterable[Sighting]:
-        """Before each step that follows such a pass."""
-        return ()
-
-    # At any time.
-
-    def at_each_step(self, holder: Holder, optimizer: Optimizer) -> None:
-        """Before it, and only while the check has put itself into `loop.each_step`."""
-
-    def at_each_call(self, call: BackwardCall) -> None:
-        """The same, for the engine."""
-
-    def in_long_forward(self, recorder: C.Recorder) -> None:
-        """Between two ops, when many nodes have been made since the last pass or step."""
-
-    def after_error(
-        self, error: BaseException, call: BackwardCall, foreseen: list[Fault]
-    ) -> Iterable[Sighting]:
-        """The engine has raised. The log forgets what this returns once another call succeeds."""
-        return ()
-
-    def at_end(self, has_died: bool) -> Iterable[Sighting]:
-        return ()
-
-    # Afterwards, and perhaps in another process.
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
-        """Add to the report on one rank. The log has only the weights to show, by their names."""
+        """Add to the report on one rank. This may run in another process."""
 
     @staticmethod
-    def compare(logs: Mapping[int, Log]) -> Mapping[int, Iterable[Sighting]]:
-        """For several ranks: what they show together, to be added to each one's log."""
+    def compare(logs: Mapping[int, Log]) -> Mapping[int, Sightings]:
+        """Return what the logs of several ranks show together, to be added to each one."""
         return {}
-
-
-def is_later_look(step: int) -> bool:
-    """1, 2, 3, 4, 6, 8, 12, 16, 24 and so on: few enough to cost nothing in a long run."""
-    return step > 0 and step // (step & -step) <= 3

@@ -44,6 +44,46 @@ def foresee(call: BackwardCall, loop: Loop) -> list[Fault]:
     return faults.find(obstacles, None, names) if best is None else best
 
 
+def diagnose(
+    error: BaseException, call: BackwardCall, foreseen: list[Fault], loop: Loop
+) -> Iterator[Sighting]:
+    """For an error of the engine. The log forgets what this gives once another call succeeds."""
+    kind = failures.kind_of_error(error)
+    if kind is None:
+        yield from _of_any_error(error, loop)
+        return
+
+    def of_this_kind(listed: Sequence[Fault]) -> list[Fault]:
+        return [fault for fault in listed if fault.obstacle.kind == kind]
+
+    found = [fault for fault in foreseen if fault.obstacle.is_certain]
+    if not of_this_kind(found):
+        # A Function did read its freed tensors, nothing was traced, or a hook wrote in the pass.
+        is_freed = kind == C.ObstacleKind.FREED
+        found += of_this_kind(foreseen if is_freed else foresee(call, loop))
+    yield from (Raised(failure.verdict.stripped()) for failure in failures.of_faults(found))
+    if not of_this_kind(found):
+        yield Raised(failures.of_error_alone(error))
+
+
+def _of_any_error(error: BaseException, loop: Loop) -> Iterator[Sighting]:
+    """The tape knows which node was running. A cut, which the engine refuses, is no node's."""
+    is_nodes = isinstance(error, RuntimeError | NotImplementedError | TypeError | ValueError)
+    if not is_nodes or isinstance(error, torch.OutOfMemoryError) or failures.is_refusal(error):
+        return
+    recording = next(map(Recording, loop.recorders()), None)
+    op = recording.last_differentiated() if recording else None
+    if isinstance(error, CheckpointError):
+        parting = recording.partings()[-1:] if recording else []
+        verdict = (
+            errors.recomputed(*parting[0]) if parting else errors.recomputed_by_error(error, op)
+        )
+    else:
+        sources = recording.sources(op) if recording and op else []
+        verdict = errors.raised(error, label(op) if op else None, site_of(op), sources)
+    yield Raised(verdict.stripped())
+
+
 class Errors(Check):
     def after_pass(self, running: Pass) -> Iterator[Sighting]:
         """For a pass that is only predicted."""
@@ -63,43 +103,6 @@ class Errors(Check):
         kind = failures.kind_of_error(evidence.engine_error)
         if not listed and kind is not None and kind != C.ObstacleKind.FREED:
             yield Raised(failures.of_error_alone(evidence.engine_error))
-
-    def after_error(
-        self, error: BaseException, call: BackwardCall, foreseen: list[Fault]
-    ) -> Iterator[Sighting]:
-        kind = failures.kind_of_error(error)
-        if kind is None:
-            yield from self._of_any_error(error)
-            return
-
-        def of_this_kind(listed: Sequence[Fault]) -> list[Fault]:
-            return [fault for fault in listed if fault.obstacle.kind == kind]
-
-        found = [fault for fault in foreseen if fault.obstacle.is_certain]
-        if not of_this_kind(found):
-            # A Function did read its freed tensors, the watch rested, or a hook wrote in the pass.
-            is_freed = kind == C.ObstacleKind.FREED
-            found += of_this_kind(foreseen if is_freed else foresee(call, self.loop))
-        yield from (Raised(failure.verdict.stripped()) for failure in failures.of_faults(found))
-        if not of_this_kind(found):
-            yield Raised(failures.of_error_alone(error))
-
-    def _of_any_error(self, error: BaseException) -> Iterator[Sighting]:
-        """The tape knows which node was running. A cut, which the engine refuses, is no node's."""
-        is_nodes = isinstance(error, RuntimeError | NotImplementedError | TypeError | ValueError)
-        if not is_nodes or isinstance(error, torch.OutOfMemoryError) or failures.is_refusal(error):
-            return
-        recording = next(map(Recording, self.loop.recorders()), None)
-        op = recording.last_differentiated() if recording else None
-        if isinstance(error, CheckpointError):
-            parting = recording.partings()[-1:] if recording else []
-            verdict = (
-                errors.recomputed(*parting[0]) if parting else errors.recomputed_by_error(error, op)
-            )
-        else:
-            sources = recording.sources(op) if recording and op else []
-            verdict = errors.raised(error, label(op) if op else None, site_of(op), sources)
-        yield Raised(verdict.stripped())
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:

@@ -4,35 +4,49 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
-
-from torch.optim import Optimizer
+from collections.abc import Callable, Iterator, Mapping
 
 from gradwalk._debug.causes.findings import Draft
+from gradwalk._debug.causes.rules import frozen as frozen_rules
 from gradwalk._debug.causes.rules import reached, stand_ins, unknown, updates, zeros
 from gradwalk._debug.causes.verdict import IDLE, REACHED, Verdict, at
 from gradwalk._debug.checks.check import Check, Loop, Pass, Step
 from gradwalk._debug.checks.errors import Raised
+from gradwalk._debug.checks.non_finite import Spoilt
+from gradwalk._debug.checks.outside import Outside
 from gradwalk._debug.checks.update import Movement
+from gradwalk._debug.clock import DEFAULT_STEPS
 from gradwalk._debug.evidence import optimizers
 from gradwalk._debug.evidence.case import Case
 from gradwalk._debug.evidence.trace import Site
-from gradwalk._debug.log.log import Grad, Holding, Log, Outcome, Role, Sighting, Span, WeightLog
-from gradwalk._debug.log.weight import Holder, Weight, grad_of
+from gradwalk._debug.log.log import (
+    Condition,
+    Grad,
+    Holding,
+    Log,
+    Outcome,
+    Role,
+    Sighting,
+    Span,
+    Spell,
+    WeightLog,
+)
+from gradwalk._debug.log.weight import Weight
 from gradwalk._debug.report.finding import Cause, Rule
 from gradwalk._debug.report.names import counted
-from gradwalk._walk.arguments import Endpoint
 from gradwalk._walk.load import C
 
-#: With every step watched, a gradient counts as gone for good after this many steps without one.
-_STEPS_TO_BE_GONE = 3
+#: Zeros count as lasting after this many steps, and so do passes that no step follows.
+_LEAST_STEPS = 10
+#: The share of a run's passes that must lack a step. Fewer may be an analysis after the training.
+_GOOD_PART = 0.25
 
 Outcomes = Mapping[Outcome, Span]
 
 
 @dataclasses.dataclass(frozen=True)
-class FedLater(Sighting):
-    """A later look has found what the watched steps lacked."""
+class Unstepped(Sighting):
+    """Passes just like those of its training reach it, and its optimizer no longer steps."""
 
     weight: int
 
@@ -72,8 +86,8 @@ class Gradient(Check):
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._idle: set[Weight] = set()  # no pass has used them
-        self._emptied: set[Weight] = set()  # reached, and yet with nothing in .grad at the step
+        self._passes: dict[int, bool] = {}  # by signature, since the last step; True in train mode
+        self._trained: dict[int, bool] = {}  # the same, for passes that a step has followed
         self._unregistered: set[Weight] = set()
 
     def after_pass(self, running: Pass) -> Iterator[Sighting]:
@@ -84,43 +98,17 @@ class Gradient(Check):
                 use = case.op(case.history.first_use) if case.history else None
                 if use and use.kind == C.OpKind.REARRANGE and use.site.module is None:
                     yield MadePlain(weight.number, use.site.stripped())
+        if self.loop.observer:
+            signature = self.loop.observer.signature
+            self._passes[signature] = all(model.training for model in running.evidence.models)
+            if self._trained.get(signature) == self._passes[signature]:
+                yield from (Unstepped(w.number) for w in running.bound if _lacks_step(w))
 
     def before_step(self, step: Step) -> Iterator[Sighting]:
+        self._trained, self._passes = self._trained | self._passes, {}
         reached = (self.loop.log.weights[weight.number].was_reached for weight in step.bound)
         if not (optimizers.is_torchs(step.optimizer) or any(reached)):
             yield NeedsNoPass(step.holder.number)
-
-    def at_rest(self) -> Iterable[Sighting]:
-        log = self.loop.log
-        for weight in self.loop.roster.everything() if not log.is_predicted else ():
-            outcomes = log.weights[weight.number].outcomes
-            if outcomes and all(each.arrival.verdict.cause in IDLE for each in outcomes):
-                self._idle.add(weight)
-            elif log.weights[weight.number].was_reached and all(
-                o.grad < Grad.UNREAD for o in outcomes
-            ):
-                self._emptied.add(weight)
-        return ()
-
-    def later_pass(self, outputs: list[Endpoint]) -> Iterator[Sighting]:
-        if bound := self.loop.roster.binding(self._idle):
-            facts = C.GraphQuery(outputs).facts([s.value for s in bound.values()], None)
-            fed = [w for w, each in zip(bound, facts, strict=True) if each.live and not each.opaque]
-            self._idle.difference_update(fed)
-            yield from (FedLater(weight.number) for weight in fed)
-
-    def later_step(self, holder: Holder, optimizer: Optimizer) -> Iterable[Sighting]:
-        if any(weight.holder is holder for weight in self._emptied):
-            tensors = self.loop.roster.stepped_by(holder, optimizer)[1]
-            asked = [weight for weight in self._emptied if weight in tensors]
-
-            def note(checks: C.ValueChecks) -> Iterator[Sighting]:
-                fed = [weight for index, weight in enumerate(asked) if checks.is_nonzero(index)]
-                self._emptied.difference_update(fed)
-                yield from (FedLater(weight.number) for weight in fed)
-
-            self.loop.batch.add(C.ValueChecks([grad_of(tensors[w]) for w in asked]), note)
-        return ()
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
@@ -128,29 +116,40 @@ class Gradient(Check):
         # A loop that was stopped by an error has not shown what it would have trained.
         is_cut_short = bool(log.seen(Raised)) and not log.is_predicted
         for number, weight in log.weights.items():
-            is_unregistered = weight.record.role is Role.UNREGISTERED
-            if is_cut_short and not (weight.outcomes or is_unregistered):
-                continue
-            needs_no_pass = NeedsNoPass(weight.record.optimizer or 0) in log.seen(NeedsNoPass)
-            if needs_no_pass and not weight.outcomes:
-                continue
-            if log.steps and weight.record.optimizer and not weight.outcomes:
-                waiting += [weight.record.identity] * weight.record.is_trainable
-                if weight.record.is_trainable and not weight.was_reached:
+            record = weight.record
+            if not weight.outcomes:
+                needs_no_pass = NeedsNoPass(record.optimizer or 0) in log.seen(NeedsNoPass)
+                if needs_no_pass or (is_cut_short and record.role is not Role.UNREGISTERED):
                     continue
             if verdict := judge.verdict(number, weight):
-                draft.add(weight.record.identity, verdict)
+                draft.add(record.identity, verdict)
+            if number in judge.too_early:
+                waiting.append(record.identity)
         if names := draft.summary(waiting):
             draft.missing.append(
                 f"The optimizer of {names} took no step, so {counted(len(waiting), 'parameter')} "
                 "could not be judged. Check that its step() is called, or let the loop run until "
                 "it is."
             )
+        if names := draft.summary(log.identities(judge.undiagnosed)):
+            draft.missing.append(
+                f"The last steps gave {names} no gradient, and no trace shows why. Trace every "
+                "step, with `--steps all` or steps=None."
+            )
+
+
+def _lacks_step(weight: Weight) -> bool:
+    unapplied = weight.spells().get(Condition.UNAPPLIED, Spell())
+    return weight.holder is not None and unapplied.length > 2 * unapplied.longest
 
 
 class _Judge:
+    """Gives each weight its verdict, from the judged steps and from what held at the end."""
+
     def __init__(self, log: Log) -> None:
         self._log, self._movement = log, Movement(log)
+        self.too_early: set[int] = set()  # their optimizer's first step may be yet to come
+        self.undiagnosed: set[int] = set()  # their gradient has stopped, and no trace shows why
         parameters = {
             n: w.record for n, w in log.weights.items() if w.record.role is Role.PARAMETER
         }
@@ -160,27 +159,45 @@ class _Judge:
         self._moves_unheld = any(
             self._movement.has_moved(n) for n in unheld if log.weights[n].was_reached
         )
-        has_held = any(weight.record.optimizer for weight in log.weights.values())
-        self._excuses_unheld = has_held and not (log.is_model_given or self._moves_unheld)
+        self._by_optimizer = collections.defaultdict[int, list[WeightLog]](list)
+        for weight in log.weights.values():
+            if weight.record.optimizer:
+                self._by_optimizer[weight.record.optimizer].append(weight)
+        self._excuses_unheld = self._by_optimizer and not (log.is_model_given or self._moves_unheld)
         self._cuts = collections.defaultdict[int, dict[Verdict, Span]](dict)
         for cut, span in log.seen(CutOff).items():
             self._cuts[cut.weight][cut.verdict] = span
-        self._with_values = {
-            weight.record.optimizer
-            for weight in log.weights.values()
-            if any(outcome.grad >= Grad.UNREAD for outcome in weight.outcomes)
-        }
+        self._with_values = self._optimizers_with_any(
+            lambda weight: any(outcome.grad >= Grad.UNREAD for outcome in weight.outcomes)
+        )
+        self._with_trainable = self._optimizers_with_any(
+            lambda weight: not weight.spell(Condition.FROZEN).is_for_good()
+        )
+        self._in_use = self._optimizers_with_any(
+            lambda weight: not (weight.spell(Condition.FROZEN).length or _starving(weight).length)
+        )
+        self._with_moving = self._optimizers_with_any(
+            lambda weight: weight.was_reached and not weight.spell(Condition.STILL).is_for_good()
+        )
+
+    def _optimizers_with_any(self, test: Callable[[WeightLog], bool]) -> set[int | None]:
+        return {number for number, own in self._by_optimizer.items() if any(map(test, own))}
 
     def verdict(self, number: int, weight: WeightLog) -> Verdict | None:
-        """None for a weight on which nothing can be said."""
+        """Return None for a weight on which nothing can be said."""
         record, latest = weight.record, weight.since_step and weight.since_step.verdict
         if latest and latest.variant is Rule.OPAQUE_NODE and self._excuses_unheld:
             # Its zeros may be due to a factor that starts at zero, and is left out as it is.
             latest = REACHED if latest.cause is Cause.ZERO_GRADIENT else latest
+        verdict: Verdict | None
         if latest and latest.is_sound and not record.optimizer:
-            verdict: Verdict | None = self._unheld(number, weight, latest)
+            verdict = self._unheld(number, weight, latest)
+        elif weight.outcomes:
+            verdict = self._over_steps(number, weight)
+        elif record.optimizer and record.is_trainable and not self._log.is_predicted:
+            verdict = self._with_no_judged_step(number, weight, latest)
         else:
-            verdict = self._over_phases(number, weight) if weight.outcomes else latest
+            verdict = latest
         if verdict is None or verdict.cause is Cause.FROZEN:
             return verdict
         if verdict.status == "reachable":
@@ -189,11 +206,35 @@ class _Judge:
             return None if is_foreign else verdict
         if record.role is Role.LOOSE:
             return stand_ins.as_orphan(verdict, self._has_unheld)
-        is_untrained = self._excuses_unheld and not record.optimizer
-        return dataclasses.replace(verdict, is_untrained=is_untrained)
+        is_untrained = bool(self._excuses_unheld) and not record.optimizer
+        return dataclasses.replace(verdict, is_untrained=verdict.is_untrained or is_untrained)
+
+    def _with_no_judged_step(
+        self, number: int, weight: WeightLog, latest: Verdict | None
+    ) -> Verdict | None:
+        if weight.steps:  # all of them were only observed
+            if weight.spell(Condition.FED).length:
+                return REACHED
+            return latest if latest and not latest.is_sound else None
+        if not weight.was_reached:
+            # An optimizer may rightly never step, beside others that do.
+            is_untrained = bool(self._log.steps)
+            return latest and dataclasses.replace(latest, is_untrained=is_untrained)
+        if weight.ticks < _LEAST_STEPS:
+            self.too_early.update([number] if self._log.steps else [])
+        elif weight.record.optimizer not in self._with_moving and not self._log.seen(Spoilt):
+            return dataclasses.replace(updates.never_stepped(), so_far=not self._log.has_ended)
+        return latest
 
     def _unheld(self, number: int, weight: WeightLog, arrival: Verdict) -> Verdict:
-        log, arrival = self._log, self._when_cut_off(weight, self._cuts[number]) or arrival
+        log, idle = self._log, weight.spell(Condition.IDLE)
+        if self._cuts[number] and not idle.length:  # a Function may hand it nothing
+            idle = weight.spell(Condition.EMPTY)
+        if idle.is_for_good() and (self._movement.has_moved(number) or not log.steps):
+            return self._when_idle(number, weight, idle)
+        zeroed = weight.since_step and weight.since_step.zeroed_at
+        if zeroed and weight.spell(Condition.EMPTY).is_for_good(_LEAST_STEPS):
+            return zeroed
         if self._movement.has_moved(number):
             return arrival
         if weight.record.role is Role.UNREGISTERED:
@@ -203,50 +244,39 @@ class _Judge:
             return arrival
         if self._moves_unheld and weight.record.is_half:
             return arrival.noting(updates.MAY_BE_ROUNDED)
-        last = max((span.last for span in weight.outcomes.values()), default=0)
-        return updates.not_held(log.shown_step(last + 1))
+        return updates.not_held(log.shown_step(weight.first_step))
 
-    def _when_cut_off(self, weight: WeightLog, cuts: Mapping[Verdict, Span]) -> Verdict | None:
-        """As `_when_stopped`, where there are only passes to count."""
-        if not (cuts and weight.record.is_trainable):
-            return None
-        verdict, span = max(cuts.items(), key=lambda cut: cut[1].last_pass)
-        last = weight.last_pass
-        longest_pause = max(0, last - min(each.first_pass for each in cuts.values()))
-        if span.last_pass < last or not _is_for_good(self._log.passes - last, longest_pause):
-            return None
-        return verdict.noting(f"It had a gradient until backward pass {last:,}, and none since.")
+    def _when_idle(self, number: int, weight: WeightLog, idle: Spell) -> Verdict:
+        """For a weight that is updated by hand, so that there are only passes to count."""
+        last = self._log.passes - idle.length
+        until = f"It had a gradient until backward pass {last:,}, and none since."
+        cuts = [verdict for verdict, span in self._cuts[number].items() if span.last_pass > last]
+        if cuts and weight.record.is_trainable:
+            return cuts[-1].noting(until)
+        return _stopped(until)
 
-    def _over_phases(self, number: int, weight: WeightLog) -> Verdict:
-        """What it learnt in one phase says nothing of the loss that the next one has."""
-        verdict = REACHED
-        for phase in sorted({outcome.phase for outcome in weight.outcomes}):
-            if verdict.cause not in (None, Cause.FROZEN):
-                break
-            outcomes = {o: span for o, span in weight.outcomes.items() if o.phase == phase}
-            thawed = {
-                o: s for o, s in outcomes.items() if o.arrival.verdict.cause is not Cause.FROZEN
-            }
-            verdict = self._over_steps(number, weight, thawed or outcomes)
-        return verdict
-
-    def _over_steps(self, number: int, weight: WeightLog, outcomes: Outcomes) -> Verdict:
+    def _over_steps(self, number: int, weight: WeightLog) -> Verdict:
         log = self._log
         if log.is_predicted:
-            return next(iter(outcomes)).arrival.verdict
+            return next(iter(weight.outcomes)).arrival.verdict
+        outcomes = {o: span for o, span in weight.outcomes.items() if not _is_frozen(o)}
+        if not outcomes:
+            return next(reversed(weight.outcomes)).arrival.verdict
         fed = {o: span for o, span in outcomes.items() if self._is_fed(weight, o)}
         missed = {o: span for o, span in outcomes.items() if o not in fed}
         if any(outcome.grad >= Grad.UNREAD for outcome in fed):
-            return self._when_fed(weight, fed, missed)
-        if max(outcomes, key=lambda outcome: outcomes[outcome].last).awaits_factor:
-            return REACHED.noting(reached.AWAITS_FACTOR)
+            return self._when_stopped(number, weight) or _when_fed(weight, missed)
         verdict = self._when_empty(number, weight, fed) if fed else _most_telling(missed)
-        if verdict.cause in IDLE or (verdict.cause and verdict.so_far):
-            # An optimizer passes over a .grad that is None, so only a gradient can have moved it.
-            is_passed_over = all(o.grad is Grad.NONE and o.is_read_by_step for o in outcomes)
-            has_begun = is_passed_over and self._movement.has_begun_to_move(number)
-            if has_begun or FedLater(number) in log.seen(FedLater):
-                return REACHED.noting(reached.LATER)
+        # A step that was not traced may have found only what an earlier phase had left.
+        if fed and missed and max(outcomes, key=lambda each: outcomes[each].last) in missed:
+            verdict = _most_telling(missed) if _most_telling(missed).is_cut else verdict
+        awaits_factor = max(outcomes, key=lambda outcome: outcomes[outcome].last).awaits_factor
+        may_be_refuted = verdict.cause in (*IDLE, Cause.UNDETERMINED, None) or verdict.so_far
+        if (may_be_refuted or awaits_factor) and weight.spell(Condition.FED).times:
+            return self._when_stopped(number, weight) or _when_fed(weight, missed)
+        if awaits_factor:
+            return REACHED.noting(reached.AWAITS_FACTOR)
+        if verdict.cause in IDLE or verdict.so_far:
             return dataclasses.replace(verdict, so_far=not log.has_ended)
         return verdict
 
@@ -258,12 +288,14 @@ class _Judge:
         return not weight.was_reached and not (self._log.ranks > 1 and verdict.is_cut)
 
     def _when_empty(self, number: int, weight: WeightLog, fed: Outcomes) -> Verdict:
-        """Passes reached it, and no step found anything in its .grad."""
+        """Passes reached it, and these steps found nothing in its .grad."""
         record, first = weight.record, min(span.first for span in fed.values())
         if self._movement.has_moved(number) and not any(o.is_read_by_step for o in fed):
             return REACHED
         had_values = [o for o in fed if o.arrival.grad is Grad.VALUES]
         suspect = next((o.arrival.suspect for o in fed if o.arrival.suspect), None)
+        zeroed = next((o.arrival.zeroed_at for o in fed if o.arrival.zeroed_at), None)
+        is_lasting = weight.spell(Condition.EMPTY).length >= _LEAST_STEPS
         if record.holding is Holding.SHARE:
             verdict = updates.never_reduced()
         elif record.holding is Holding.MASTER and (
@@ -274,62 +306,134 @@ class _Judge:
             verdict = updates.cleared_before_step(had_values[0].cleared_at)
         elif suspect:
             verdict = suspect
+        elif zeroed and zeroed.variant is Rule.SATURATED and is_lasting:
+            verdict = zeroed
         elif all(outcome.grad is Grad.NONE for outcome in fed):
             verdict = unknown.grad_stayed_none()
         elif record.optimizer not in self._with_values:
             verdict = zeros.at_every_step()
         else:
-            return REACHED.noting(*[reached.ALL_ZEROS] * (_times(fed) >= _STEPS_TO_BE_GONE))
+            return REACHED.noting(*[reached.ALL_ZEROS] * (weight.ticks >= DEFAULT_STEPS))
         return dataclasses.replace(verdict, step=first)
 
-    def _when_fed(self, weight: WeightLog, fed: Outcomes, missed: Outcomes) -> Verdict:
-        if self._log.watches_all and (stopped := self._when_stopped(weight, fed, missed)):
-            return stopped
-        miss = _most_telling(missed) if missed else None
-        # Zeros at the first step are how a weight behind a zero factor begins, as in LoRA.
-        if miss is None or (miss.variant is Rule.OPAQUE_NODE and miss.step == 1):
-            return REACHED
-        last, end = (max(span.last for span in each.values()) for each in (fed, missed))
-        since = f", and in none since step {last:,}" * (end - last >= _STEPS_TO_BE_GONE)
-        return REACHED.noting(
-            f"Reached in only {_times(fed):,} of {_times(fed) + _times(missed):,} steps{since}; in "
-            f"the others: {miss.cause}{at(miss.site)}."
-        )
-
-    def _when_stopped(self, weight: WeightLog, fed: Outcomes, missed: Outcomes) -> Verdict | None:
-        applied = [span for outcome, span in fed.items() if outcome.grad >= Grad.UNREAD]
-        last, end = (max(s.last for s in spans) for spans in (applied, weight.outcomes.values()))
-        left = self._log.seen(LeftBehind).get(LeftBehind(weight.record.optimizer or 0))
-        if left and left.last_pass > weight.stepped_after and weight.since_step:
-            has_waited = self._log.passes - left.last_pass >= _STEPS_TO_BE_GONE
-            if has_waited and weight.since_step.verdict.is_sound:
-                return updates.dropped_by_new_optimizer(end + 1)
-        if not _is_for_good(end - last, max(applied, key=lambda span: span.times).longest_pause):
+    def _when_stopped(self, number: int, weight: WeightLog) -> Verdict | None:
+        """For a weight that has learnt. Return None unless that has come to an end."""
+        frozen, starving = weight.spell(Condition.FROZEN), _starving(weight)
+        if frozen.length:
+            return self._when_frozen(weight, frozen)
+        if weight.spell(Condition.UNAPPLIED).is_for_good(1):
+            return self._when_unapplied(number, weight)
+        if not starving.is_for_good():
             return None
-        for outcome, span in (*fed.items(), *missed.items()):
-            verdict = outcome.arrival.verdict
-            if span.last <= last or not weight.record.is_trainable:
-                continue
-            if verdict.is_cut:
-                verdict = dataclasses.replace(verdict, step=max(span.first, last + 1))
-                return verdict.noting("It had a gradient at earlier steps, and none since.")
-            if outcome.arrival.grad >= Grad.UNREAD and outcome.is_read_by_step:
-                cleared = updates.cleared_before_step(outcome.cleared_at)
-                return dataclasses.replace(cleared, step=last + 1, so_far=False)
+        since = {o: s for o, s in weight.outcomes.items() if s.last >= starving.first_step}
+        verdict = self._why_starving(number, weight, since, starving)
+        if verdict is None or verdict.is_sound:
+            return verdict
+        verdict = dataclasses.replace(verdict, step=starving.first_step, so_far=False)
+        return verdict.noting("It had a gradient at earlier steps, and none since.")
+
+    def _why_starving(
+        self, number: int, weight: WeightLog, since: Outcomes, starving: Spell
+    ) -> Verdict | None:
+        """`since` are the outcomes of the judged steps that the spell has had."""
+        verdicts = [outcome.arrival.verdict for outcome in since]
+        if cut := next((verdict for verdict in reversed(verdicts) if verdict.is_cut), None):
+            return cut
+        zeroed = next((o.arrival.zeroed_at for o in since if o.arrival.zeroed_at), None)
+        if zeroed:
+            return zeroed if starving.is_for_good(_LEAST_STEPS) else None
+        reached_ones = {o: span for o, span in since.items() if o.arrival.verdict.is_sound}
+        if any(outcome.grad >= Grad.UNREAD for outcome in reached_ones):
+            return None  # its optimizer gets the gradient in a way that the observer cannot see
+        until = f"It had a gradient until step {starving.first_step - 1:,}, and none since"
+        if any(outcome.arrival.grad is not Grad.ZEROS for outcome in reached_ones):
+            lost = {o: span for o, span in reached_ones.items() if o.arrival.grad is not Grad.ZEROS}
+            verdict = self._when_empty(number, weight, lost)
+            if verdict.cause is not None or not any(o.arrival.grad is Grad.ZEROS for o in since):
+                return verdict if verdict.cause else None
+        if reached_ones:
+            return _stopped(f"{until}, other than zeros.")
+        if idle := next((verdict for verdict in verdicts if verdict.cause in IDLE), None):
+            has_stranger = any(
+                outside.is_model and span.last_pass >= min(s.last_pass for s in since.values())
+                for outside, span in self._log.seen(Outside).items()
+            )
+            if has_stranger and weight.record.optimizer not in self._in_use:
+                return stand_ins.trains_old_model()
+            return _stopped(f"{until}: {idle.cause}{at(idle.site)}.")
+        if not any(outcome.arrival.verdict.cause in IDLE for outcome in weight.outcomes):
+            self.undiagnosed.add(number)
+        return _stopped(f"{until}.")
+
+    def _when_frozen(self, weight: WeightLog, frozen: Spell) -> Verdict:
+        verdicts = [
+            outcome.arrival.verdict
+            for outcome, span in weight.outcomes.items()
+            if _is_frozen(outcome) and span.last >= frozen.first_step
+        ]
+        if verdicts and weight.record.optimizer not in self._with_trainable:
+            verdict = frozen_rules.all_of_optimizer(verdicts[0])
+            return dataclasses.replace(verdict, step=frozen.first_step)
+        where = at(verdicts[0].site) if verdicts else ""
+        return _stopped(f"It learnt until step {frozen.first_step - 1:,}, and was frozen{where}.")
+
+    def _when_unapplied(self, number: int, weight: WeightLog) -> Verdict | None:
+        """Passes still reach it, and it is no longer stepped."""
+        log, passes = self._log, weight.spell(Condition.UNAPPLIED).length
+        if not weight.spell(Condition.STILL).length or log.seen(Spoilt):  # a scaler skips steps
+            return None
+        left = log.seen(LeftBehind).get(LeftBehind(weight.record.optimizer or 0))
+        if left and left.last > weight.steps and passes >= DEFAULT_STEPS:
+            return updates.dropped_by_new_optimizer(weight.steps + 1)
+        unstepped = log.seen(Unstepped).get(Unstepped(number))
+        if not (unstepped and unstepped.last_pass > weight.stepped_after):
+            return None
+        if passes >= max(_LEAST_STEPS, _GOOD_PART * log.passes):
+            return updates.no_longer_stepped(weight.steps + 1, passes)
         return None
 
 
-def _is_for_good(pause: int, longest_before: int) -> bool:
-    """A cut that comes and goes is part of a schedule, so this must outlast the earlier gaps."""
-    return pause >= 2 * longest_before + _STEPS_TO_BE_GONE
+def _is_frozen(outcome: Outcome) -> bool:
+    return outcome.arrival.verdict.cause is Cause.FROZEN
+
+
+def _starving(weight: WeightLog) -> Spell:
+    """Return the spell for which it has had no gradient, for whatever reason."""
+    spells = map(weight.spell, (Condition.MISSED, Condition.EMPTY, Condition.IDLE))
+    found = next((spell for spell in spells if spell.length), Spell())
+    # The observer sees only the flat parameter that FSDP1 has put it into.
+    last, span = max(weight.outcomes.items(), key=lambda pair: pair[1].last, default=(None, None))
+    if last and span and not found.length and last.is_shared and last.arrival.verdict.is_cut:
+        is_first_cut = all(s.last < span.first for o, s in weight.outcomes.items() if o != last)
+        return (
+            Spell(weight.steps + 1 - span.first, first_step=span.first) if is_first_cut else found
+        )
+    return found
+
+
+def _stopped(note: str) -> Verdict:
+    return dataclasses.replace(REACHED, has_stopped=True).noting(note)
+
+
+def _when_fed(weight: WeightLog, missed: Outcomes) -> Verdict:
+    miss = _most_telling(missed) if missed else None
+    # Zeros at the first step are how a weight behind a zero factor begins, as in LoRA.
+    if miss is None or (miss.variant is Rule.OPAQUE_NODE and miss.step == 1):
+        return REACHED
+    conditions = (Condition.MISSED, Condition.EMPTY)
+    misses = sum(weight.spell(condition).times for condition in conditions)
+    steps = weight.ticks - weight.spell(Condition.FROZEN).times
+    if not 0 < misses < steps:
+        return REACHED
+    return REACHED.noting(
+        f"Reached in only {steps - misses:,} of {steps:,} steps; in the others: "
+        f"{miss.cause}{at(miss.site)}."
+    )
 
 
 def _most_telling(missed: Outcomes) -> Verdict:
     best = min(
         missed, key=lambda outcome: (outcome.arrival.verdict.vagueness, missed[outcome].first)
     )
-    return dataclasses.replace(best.arrival.verdict, step=missed[best].first)
-
-
-def _times(outcomes: Outcomes) -> int:
-    return sum(span.times for span in outcomes.values())
+    first = min(span.first for span in missed.values())
+    return dataclasses.replace(best.arrival.verdict, step=first)

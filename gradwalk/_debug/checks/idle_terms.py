@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradwalk._debug.causes.terms import TermFinder
-from gradwalk._debug.checks.check import Check, Loop, Pass, Step
+from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
 from gradwalk._debug.evidence.trace import Recording
 from gradwalk._debug.log.log import Role, Sighting, Warned
 from gradwalk._debug.log.weight import Weight
@@ -17,6 +17,7 @@ class _Loss(NamedTuple):
     recording: Recording
     weights: list[Weight]  # its inputs
     is_tentative: bool
+    first_step: int  # at which a graph of its kind was first seen, perhaps untraced
 
 
 class IdleTerms(Check):
@@ -27,9 +28,13 @@ class IdleTerms(Check):
         self._finder, self._step = TermFinder(), 0
         self._losses = collections.deque[_Loss](maxlen=8)
         self._applied: set[Weight] = set()
+        self._graphs: set[int] = set()  # their signatures
+
+    def begin(self, hooks: Hooks) -> None:
+        self.loop.events.look_ends.append(self._settle_all)
 
     def before_pass(self, running: Pass) -> None:
-        self.loop.log.see(self._step, *self._settle())
+        self._settle()
 
     def after_pass(self, running: Pass) -> Iterator[Sighting]:
         evidence, recording = running.evidence, running.recording
@@ -44,7 +49,11 @@ class IdleTerms(Check):
         while not running.is_tentative and self._losses and self._losses[-1].is_tentative:
             self._losses.pop()
         if recording:
-            self._losses.append(_Loss(recording, list(running.bound), running.is_tentative))
+            observer, first = self.loop.observer, running.step
+            if observer and observer.signature not in self._graphs:
+                self._graphs.add(observer.signature)
+                first = min(first, observer.first_step_of_graph)
+            self._losses.append(_Loss(recording, list(running.bound), running.is_tentative, first))
         yield from ()
 
     def after_step(self, step: Step) -> Iterator[Sighting]:
@@ -58,17 +67,22 @@ class IdleTerms(Check):
         self._applied.update(step.bound)
         yield from ()
 
-    def at_rest(self) -> Iterator[Sighting]:
+    def at_end(self, has_died: bool) -> Sightings:
         if self.loop.log.is_predicted and not self._step:  # with no optimizer, all count
             self._applied.update(
                 w for x in self._losses for w in x.weights if w.role is not Role.INPUT
             )
-        yield from self._settle()
-        self._losses.clear()
+        return self._settle_all()
 
-    def _settle(self) -> Iterator[Sighting]:
+    def _settle_all(self) -> Sightings:
+        self._settle()
+        self._losses.clear()
+        return ()
+
+    def _settle(self) -> None:
         applied, self._applied = self._applied, set()
         while applied and self._losses:
-            recording, weights, _ = self._losses.popleft()
+            recording, weights, _, first_step = self._losses.popleft()
             own = [index for index, weight in enumerate(weights) if weight in applied]
-            yield from (Warned(v.stripped()) for v in self._finder.find(recording, own))
+            verdicts = self._finder.find(recording, own)
+            self.loop.log.see(first_step, *(Warned(verdict.stripped()) for verdict in verdicts))

@@ -10,6 +10,8 @@ from gradwalk._debug.causes.findings import Draft, Ignore
 from gradwalk._debug.checks.asked import Answer, Asked
 from gradwalk._debug.checks.check import Check
 from gradwalk._debug.checks.errors import Errors
+from gradwalk._debug.checks.eval_mode import EvalMode
+from gradwalk._debug.checks.exploding import Exploding
 from gradwalk._debug.checks.gradient import Gradient
 from gradwalk._debug.checks.idle_terms import IdleTerms
 from gradwalk._debug.checks.kept_graphs import KeptGraphs, UnusedGraphs
@@ -19,8 +21,8 @@ from gradwalk._debug.checks.partial_cuts import PartialCuts
 from gradwalk._debug.checks.replicas import Replicas
 from gradwalk._debug.checks.squashed import SquashedTwice
 from gradwalk._debug.checks.stage_edges import StageEdges
-from gradwalk._debug.checks.stale_gradients import StaleGradients
 from gradwalk._debug.checks.starved_experts import StarvedExperts
+from gradwalk._debug.checks.steps import BadSteps
 from gradwalk._debug.checks.update import Update
 from gradwalk._debug.checks.verified import Verified
 from gradwalk._debug.log.log import Gap, Log, Sighting, Warned, WeightLog
@@ -38,7 +40,9 @@ CHECKS: tuple[type[Check], ...] = (
     NonFinite,
     Errors,
     IdleTerms,
-    StaleGradients,
+    BadSteps,
+    Exploding,
+    EvalMode,
     StarvedExperts,
     KeptGraphs,
     UnusedGraphs,
@@ -62,7 +66,6 @@ _GAPS = {
 
 
 def judged(log: Log, draft: Draft) -> Draft:
-    log.catch_up()
     log = _as_shown(log, draft)
     for warned, span in log.seen(Warned).items():
         draft.warnings.append(dataclasses.replace(warned.verdict, step=log.shown_step(span.first)))
@@ -76,7 +79,9 @@ def judged(log: Log, draft: Draft) -> Draft:
 def of_loop(log: Log, ignore: Iterable[str]) -> Content:
     draft = judged(log, Draft(ignore=Ignore(ignore), scope=_scope(log)))
     if Gap.NEW_WEIGHTS in log.gaps:
-        draft.notes.append("New parameters came too often; later ones were not watched.")
+        draft.notes.append(
+            "Short-lived parameters that did just what earlier ones had are not listed."
+        )
     is_explained = Gap.FAULT in log.gaps or Gap.LOST_MODEL in log.gaps
     draft.missing[:0] = gaps_of(log) + [NOTHING_AUDITED] * (draft.is_empty and not is_explained)
     return draft.finish()
@@ -112,7 +117,7 @@ def of_ranks(logs: Mapping[int, Log], ignore: Iterable[str]) -> Content:
 def _scope(log: Log) -> str:
     if log.idle_steps and not log.passes:
         return f"Watched {counted(log.idle_steps, 'optimizer step')} and no backward pass."
-    so_far = " so far" * (log.watches_all and not log.has_ended)
+    so_far = " so far" * (not log.has_ended)
     if log.steps:
         return f"Watched {counted(log.steps, 'optimizer step')}{so_far}."
     if not log.passes and log.seen(Answer):

@@ -9,16 +9,15 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import suspicious
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Check, Loop, Pass, Step, is_later_look
+from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Step
 from gradwalk._debug.evidence import optimizers, variables
 from gradwalk._debug.log.log import Alarm, Log, Sighting, Warned
-from gradwalk._debug.log.weight import Bound, Holder, grad_of
-from gradwalk._debug.torch_ import frames
+from gradwalk._debug.log.weight import Bound, grad_of
+from gradwalk._debug.torch_ import frames, patches
 from gradwalk._debug.torch_.patches import BackwardCall
 from gradwalk._debug.trace import RollingTrace
 from gradwalk._walk.arguments import Endpoint, find_endpoints
@@ -55,9 +54,10 @@ class KeptGraphs(Check):
 
     def after_step(self, step: Step) -> Iterable[Sighting]:
         first = next(iter(step.bound), None)
-        if first is None:
-            return ()
-        return self._look(first, step.bound, self.loop.log.weights[first.number].steps + 1)
+        return self._look(first, step.bound, step.number) if first and self.loop.recorder else ()
+
+    def checkup(self, step: Step) -> Iterable[Sighting]:
+        return self.after_step(step)
 
     def _look(self, optimizer: object, bound: Bound, step: int) -> Iterator[Sighting]:
         """Looks at steps 2, 3, 4, 8, 16 and so on, which keeps the total cost linear."""
@@ -130,7 +130,20 @@ class UnusedGraphs(Check):
         self._suspects: dict[str, _Suspect] = {}
         self._used: set[str] = set()  # the program may stop in the middle of a later episode
 
-    def in_long_forward(self, recorder: C.Recorder) -> None:
+    def begin(self, hooks: Hooks) -> None:
+        self._long_forwards = LongForwards(self.loop, hooks.guarded(self._in_long_forward))
+        hooks.listen(patches.after_eval, self._long_forwards.on_eval)
+        self.loop.events.traced_call.append(self._long_forwards.begin_again)
+
+    def at_end(self, has_died: bool) -> Iterator[Sighting]:
+        """A program that has died in the middle of training may have meant to use them."""
+        if self.loop.observer:
+            self._long_forwards.close()
+        models = self.loop.roster.models().values()
+        if not has_died or not all(model.training for model in models):
+            yield from (Unused(suspect.verdict) for suspect in self._suspects.values())
+
+    def _in_long_forward(self, recorder: C.Recorder) -> None:
         stack, before, self._looks = frames.stack(), self._looks, {}
         calls = [n for n, frame in enumerate(stack) if frame.f_code is nn.Module.__call__.__code__]
         stack = stack[calls[-1] + 1 :] if calls else stack
@@ -148,9 +161,10 @@ class UnusedGraphs(Check):
                     path, site, look.graph.nodes, look.graph.bytes
                 ).stripped()
                 self._suspects[keeper.name] = _Suspect(verdict, look.leaves, newest)
-                self.loop.each_step.add(self)
+                self.loop.events.each_call.add(self._at_each_call)
+                self.loop.events.each_step.add(self._at_each_step)
 
-    def at_each_call(self, call: BackwardCall) -> None:
+    def _at_each_call(self, call: BackwardCall) -> None:
         tensors = [each for each in find_endpoints(call.outputs) if isinstance(each, torch.Tensor)]
         try:
             oldest = C.HeldGraph(tensors).oldest if tensors else 0
@@ -159,18 +173,14 @@ class UnusedGraphs(Check):
         self._used.update(name for name, each in self._suspects.items() if oldest <= each.newest)
         self._suspects = {n: each for n, each in self._suspects.items() if n not in self._used}
 
-    def at_each_step(self, holder: Holder, optimizer: Optimizer) -> None:
-        held = {id(each) for each in optimizers.held_by(optimizer) if grad_of(each) is not None}
-        for name in [name for name, each in self._suspects.items() if each.leaves & held]:
-            self.loop.log.see(holder.steps + 1, Unused(self._suspects.pop(name).verdict))
+    def _at_each_step(self, step: Step) -> Iterator[Sighting]:
+        held = optimizers.held_by(step.optimizer)
+        fed = {id(each) for each in held if grad_of(each) is not None}
+        for name in [name for name, each in self._suspects.items() if each.leaves & fed]:
+            yield Unused(self._suspects.pop(name).verdict)
         if not self._suspects:
-            self.loop.each_step.discard(self)
-
-    def at_end(self, has_died: bool) -> Iterator[Sighting]:
-        """A program that has died in the middle of training may have meant to use them."""
-        models = self.loop.roster.models().values()
-        if not has_died or not all(model.training for model in models):
-            yield from (Unused(suspect.verdict) for suspect in self._suspects.values())
+            self.loop.events.each_call.discard(self._at_each_call)
+            self.loop.events.each_step.discard(self._at_each_step)
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
@@ -192,39 +202,44 @@ def _look_at(keeper: variables.Keeper, last: _Look | None) -> _Look:
 
 
 _FIRST_NODES = 8
-#: Of a trace that a call of eval() opens while the watch rests.
+#: Of a trace that a call of eval() opens while tracing is off.
 _MOST_OPS = 50_000
 
 
 class LongForwards:
     """It calls `look` with the trace after 8 nodes, then after 12 more, 18 more and so on.
 
-    A pass or a step begins the count again and leaves the distance as it is, so a loop's own
+    A pass begins the count again and leaves the distance as it is, so a loop's own
     forward passes are soon too short. The 1st, 2nd, 3rd, 4th, 6th, 8th eval() and so on reset it.
     """
 
-    def __init__(self, look: Callable[[C.Recorder], None]) -> None:
-        self._look, self._nodes = look, _FIRST_NODES
-        self._evals, self._has_heard = 0, False  # the latter, of one since the last pass or step
+    def __init__(self, loop: Loop, look: Callable[[C.Recorder], None]) -> None:
+        self._loop, self._look, self._nodes = loop, look, _FIRST_NODES
+        self._eval_after = -1  # the pass that the last call of eval() followed
         self._own: RollingTrace | None = None
+        self.begin_again()
 
-    def begin(self, recorder: C.Recorder | None) -> None:
-        """With the watch's trace, or with None if that rests."""
-        self._has_heard = False
+    def begin_again(self, call: BackwardCall | None = None) -> None:
+        if recorder := self._loop.recorder:
+            self._look_later(recorder)
+
+    def close(self, call: BackwardCall | None = None) -> None:
+        self._loop.events.each_call.discard(self.close)
         if self._own:
             self._own.__exit__()
             self._own = None
-        if recorder:
-            self._look_later(recorder)
 
-    def on_eval(self, recorder: C.Recorder | None) -> None:
-        if self._has_heard:
+    def on_eval(self, module: nn.Module) -> None:
+        loop, recorder = self._loop, self._loop.recorder
+        if self._eval_after == loop.log.passes:
             return
-        self._evals, self._has_heard = self._evals + 1, True
-        if is_later_look(self._evals):
+        self._eval_after = loop.log.passes
+        if loop.clock.is_due("eval"):
             if recorder is None:
+                self.close()
                 self._own = RollingTrace(_MOST_OPS, is_shared=False, starts_again=False)
                 recorder = self._own.__enter__().recorder
+                loop.events.each_call.add(self.close)
             self._nodes = _FIRST_NODES
             self._look_later(recorder)
 

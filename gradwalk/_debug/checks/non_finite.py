@@ -12,15 +12,16 @@ from torch import Tensor
 from gradwalk._debug.causes import failures
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import non_finite
-from gradwalk._debug.checks.check import Check, Loop, Pass, Step
+from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
+from gradwalk._debug.checks.untraced_nan import UntracedNan
 from gradwalk._debug.evidence import finite, frameworks, optimizers, source
 from gradwalk._debug.evidence.finite import FiniteCheck, Holds, Origin
 from gradwalk._debug.evidence.trace import Site
 from gradwalk._debug.log.log import Alarm, Log, Sighting, Span
 from gradwalk._debug.log.weight import grad_of, memory_of
-from gradwalk._debug.report.names import Folder
 from gradwalk._debug.torch_ import frames
 from gradwalk._debug.torch_.batch import checked
+from gradwalk._debug.torch_.patches import BackwardCall
 from gradwalk._walk.load import C
 
 #: A scaler that has found its scale skips a step now and then, and never this many in a row.
@@ -57,8 +58,49 @@ class NonFinite(Check):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._last_step: tuple[str, int] | None = None
+        self._untraced = UntracedNan(loop)
+
+    def begin(self, hooks: Hooks) -> None:
+        self.loop.events.non_finite.append(self._on_untraced)
+
+    def _on_untraced(self, event: C.NonFiniteEvent | None, call: BackwardCall | None) -> None:
+        """Without an `event`, the loss of `call` is not finite, and its pass is about to run."""
+        loop, log = self.loop, self.loop.log
+        assert loop.observer is not None
+        step, where = (event.step, event.where) if event else (loop.step, C.Where.IN_LOSS)
+        latest = max(log.seen(Spoilt).items(), key=lambda pair: pair[1].last_pass, default=None)
+        is_recent = latest is not None and latest[1].last >= step - 1
+        if _applied(log) or (is_recent and not loop.clock.is_due("non-finite again")):
+            return
+        subjects = list(loop.roster.everything().values())
+        found = finite.non_finite(list(map(memory_of, subjects)))
+        bad = [subjects[index] for index, holds in found.items() if holds & Holds.NAN]
+        is_late = event is not None and call is None  # its values came from a device
+        if bad and latest and is_recent:
+            return log.see(step, MetByStep(latest[0], was_applied=True))
+        if where == C.Where.IN_WEIGHTS or (bad and not is_late):
+            if bad:
+                verdict = failures.in_weights(subjects, bad, self._site_of_last_step())
+                log.see(step, Spoilt(verdict.stripped()))
+            return
+        if latest and latest[1].last == step:
+            return  # the gradients only follow from the loss
+        verdict, weights = self._untraced.verdict(event, call)
+        is_sure = bool(bad) or (where == C.Where.IN_LOSS and not loop.observer.is_scaled)
+        log.see(
+            step, Spoilt(verdict.stripped(), weights, Harm.SURE if is_sure else Harm.UNLESS_SKIPPED)
+        )
+        loop.events.each_step.add(self._before_next_step)
+
+    def _before_next_step(self, step: Step) -> Sightings:
+        self.loop.events.each_step.discard(self._before_next_step)
+        return () if self.loop.clock.is_judging else self.before_step(step)
 
     def after_pass(self, running: Pass) -> Iterator[Sighting]:
+        if self.loop.observer and running.finite:
+            self._untraced.remember(running)
+            is_half = C.has_float16(running.evidence.graph)
+            self.loop.observer.is_scaled = is_half or running.finite.is_scaled
         if _applied(self.loop.log):  # all later ones only follow from that
             return
         evidence, weights = running.evidence, list(running.bound)
@@ -69,6 +111,8 @@ class NonFinite(Check):
         for verdict, inputs in found:
             spoilt = frozenset(weights[index].number for index in inputs if weights)
             yield Spoilt(verdict.stripped(), spoilt, self._harm(running, origins))
+        if found and self.loop.observer:
+            self.loop.events.each_step.add(self._before_next_step)
         if not found and running.finite:
             yield from self._dropped_loss(evidence.recorder, has_died=False)
 
@@ -119,9 +163,7 @@ class NonFinite(Check):
         log, due = self.loop.log, []
         for spoilt, span in log.seen(Spoilt).items():
             own = [w for w in step.bound if w.number in spoilt.weights]
-            since = min(
-                (log.weights[w.number].stepped_after for w in own), default=log.stepped_after
-            )
+            since = step.holder.stepped_after if own else log.stepped_after
             is_own = own or not any(
                 log.weights[n].record.optimizer for n in spoilt.weights if n in log.weights
             )
@@ -140,7 +182,7 @@ class NonFinite(Check):
         self._last_step = frames.calling_line()
 
     def at_end(self, has_died: bool) -> Iterator[Sighting]:
-        """For what the last step did, or the unwatched ones."""
+        """For what the last step did, which no later pass has seen."""
         log, recorders = self.loop.log, self.loop.recorders()
         if log.is_predicted or _applied(log):
             return
@@ -151,12 +193,11 @@ class NonFinite(Check):
                 yield from dropped
                 return
         bound = self.loop.roster.everything() if log.steps else {}
-        weights = [s for w, s in bound.items() if w.model and log.weights[w.number].outcomes]
+        weights = [s for w, s in bound.items() if log.weights[w.number].outcomes]
         found = finite.non_finite(list(map(memory_of, weights)))
         if bad := [weights[index] for index, holds in found.items() if holds & Holds.NAN]:
-            names = Folder(s.name for s in weights).summary([s.name for s in bad])
             verdict = failures.in_weights(weights, bad, self._site_of_last_step())
-            yield InWeights(verdict if recorders else non_finite.after_watched_steps(names))
+            yield InWeights(verdict)
 
     def _dropped_loss(self, recorder: C.Recorder | None, has_died: bool) -> Iterator[Sighting]:
         """A program may test its loss, and skip the pass or stop."""

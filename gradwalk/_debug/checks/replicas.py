@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import updates
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Check, Loop, Pass, Step, is_later_look
-from gradwalk._debug.evidence import frameworks, optimizers, source
+from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
+from gradwalk._debug.clock import is_milestone
+from gradwalk._debug.evidence import frameworks, source
 from gradwalk._debug.evidence.trace import Recording, Site
 from gradwalk._debug.log.log import Holding, Log, Sighting
-from gradwalk._debug.log.weight import Bound, Holder, Weight, grad_of, memory_of
+from gradwalk._debug.log.weight import Bound, Weight, grad_of, memory_of
 from gradwalk._debug.torch_ import frames, patches
-from gradwalk._walk.arguments import Endpoint, requires_grad
+from gradwalk._walk.arguments import requires_grad
 from gradwalk._walk.load import C
 
-_LOOKS_KEPT, _STEPS_OF_WITNESS = 3, 512
+_LOOKS_KEPT = 3
 
 
 @dataclasses.dataclass
@@ -37,7 +36,7 @@ class RankSums:
     #: By the number of steps taken, and then by weight.
     looks: dict[int, dict[int, int | None]] = dataclasses.field(default_factory=dict)
     #: One small weight at every step, which shows if the replicas meet now and then.
-    witness: dict[int, int | None] = dataclasses.field(default_factory=dict)
+    witness: dict[int, float] = dataclasses.field(default_factory=dict)
     blame: Verdict | None = None  # if they turn out to differ
 
 
@@ -55,8 +54,9 @@ class Replicas(Check):
         self._witness: Weight | None = None
         self._no_sync = Site()
 
-    def begin(self, hooks: contextlib.ExitStack) -> None:
-        hooks.enter_context(patches.after_no_sync(self._note_no_sync))
+    def begin(self, hooks: Hooks) -> None:
+        hooks.listen(patches.after_no_sync, self._note_no_sync)
+        self.loop.events.log_is_read.append(self._copy_witness)
 
     def _note_no_sync(self, wrapper: object) -> None:
         if self._no_sync.place is None and (users := frames.users_first(frames.stack())[0]):
@@ -65,7 +65,7 @@ class Replicas(Check):
     def before_pass(self, running: Pass) -> None:
         if self.loop.log.ranks == 1:
             return
-        self._look({w: s for w, s in running.bound.items() if w in self._weights}, is_later_look)
+        self._look({w: s for w, s in running.bound.items() if w in self._weights}, is_milestone)
         new = {
             weight: subject
             for weight, subject in running.bound.items()
@@ -89,7 +89,7 @@ class Replicas(Check):
             new, key=lambda w: (not self._weights[w], new[w].values)
         )
         self.loop.log.of_rank[__name__] = self._sums
-        self.loop.each_step.add(self)
+        self._copy_witness()
 
     def after_pass(self, running: Pass) -> Iterable[Sighting]:
         is_first = running.step <= 2 and self.loop.log.passes <= self.loop.log.stepped_after
@@ -112,7 +112,7 @@ class Replicas(Check):
         self.loop.batch.add(C.Checksums(listed), receive)
 
     def before_step(self, step: Step) -> Iterable[Sighting]:
-        if self._weights and step.number <= 2:
+        if self._weights and self.loop.recorder and step.number <= 2:
             step_site = Site.of_caller()
             self._sums.blame = (
                 self._unaveraged(step.bound) or self._sums.blame or updates.stepped_apart(step_site)
@@ -132,27 +132,25 @@ class Replicas(Check):
                 return updates.never_synced(self._no_sync)
         return None
 
-    def at_each_step(self, holder: Holder, optimizer: Optimizer) -> None:
-        witness = self._witness
-        if witness and witness.holder is holder:
-            tensors = [t for t in optimizers.held_by(optimizer) if id(t) == witness.tensor_id]
-            self.loop.batch.add(C.Checksums(tensors), functools.partial(self._attest, holder.calls))
-
-    def _attest(self, steps: int, sums: C.Checksums) -> Iterable[Sighting]:
-        self._sums.witness[steps] = next(iter(sums.results), None)
-        self._sums.witness.pop(steps - _STEPS_OF_WITNESS, None)
+    def _copy_witness(self) -> Sightings:
+        if self._witness and self._witness.timeline:
+            self._sums.witness = dict(self._witness.timeline.windows())
         return ()
 
-    def later_pass(self, outputs: list[Endpoint]) -> Iterable[Sighting]:
-        self._look(self.loop.roster.binding(self._weights), is_later_look if outputs else bool)
+    def checkup(self, step: Step) -> Sightings:
+        if self._weights:
+            self._look({w: s for w, s in step.bound.items() if w in self._weights}, is_milestone)
         return ()
 
-    def at_end(self, has_died: bool) -> Iterable[Sighting]:
-        return () if has_died else self.later_pass([])
+    def at_end(self, has_died: bool) -> Sightings:
+        if self._weights and not has_died:
+            self._look(self.loop.roster.binding(self._weights), bool, ahead=0)
+        return ()
 
-    def _look(self, bound: Bound, is_due: Callable[[int], bool]) -> None:
+    def _look(self, bound: Bound, is_due: Callable[[int], bool], ahead: int = 1) -> None:
+        """`is_due` is asked about the number of steps taken, plus `ahead`."""
         looks = self._sums.looks
-        steps = {w: w.holder.calls for w in bound if w.holder and is_due(w.holder.calls)}
+        steps = {w: w.holder.steps for w in bound if w.holder and is_due(w.holder.steps + ahead)}
         due = [w for w, count in steps.items() if w.number not in looks.get(count, ())]
 
         def receive(sums: C.Checksums) -> Iterable[Sighting]:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from gradwalk._debug.causes.decide import Diagnosis
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Check, Pass, is_later_look
+from gradwalk._debug.checks.check import Check, Pass
+from gradwalk._debug.clock import is_milestone
 from gradwalk._debug.evidence import frameworks
 from gradwalk._debug.evidence.case import Evidence
 from gradwalk._debug.evidence.subjects import Subject
@@ -27,7 +28,7 @@ class EdgeCut(Sighting):
 class StageEdges(Check):
     def after_pass(self, running: Pass) -> Iterator[Sighting]:
         log, evidence, recording = self.loop.log, running.evidence, running.recording
-        world = frameworks.world() if log.ranks > 1 and is_later_look(log.passes + 1) else None
+        world = frameworks.world() if log.ranks > 1 and is_milestone(log.passes + 1) else None
         if not (world and recording and frameworks.passes_tensors(recording.recorder)):
             return
         variables, kinds = Variables(frames.stack()), frameworks.stage_classes()

@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import zeros
-from gradwalk._debug.checks.check import Check, Loop, Pass, is_later_look
+from gradwalk._debug.checks.check import Check, Loop, Pass, Step
+from gradwalk._debug.clock import is_milestone
 from gradwalk._debug.log.log import Log, Sighting
-from gradwalk._debug.log.weight import Holder, Weight, grad_of
+from gradwalk._debug.log.weight import Weight, grad_of
 from gradwalk._walk.load import C
 
 #: The ops that take a stack apart, or use each of its matrices by itself.
@@ -49,20 +49,21 @@ class StarvedExperts(Check):
                 if user and _UNSTACKS.match(user.name):
                     count = len(tensor)
                     self._starved[weight] = Starved(weight.number, tuple(range(count)), count)
-                    self.loop.each_step.add(self)
+                    self.loop.events.each_step.add(self._at_each_step)
         return ()
 
-    def at_each_step(self, holder: Holder, optimizer: Optimizer) -> None:
-        is_due = holder.steps < _STEPS_OF_GRACE or is_later_look(holder.steps)
+    def _at_each_step(self, step: Step) -> Iterable[Sighting]:
+        is_due = step.number <= _STEPS_OF_GRACE or is_milestone(step.number)
         if not self._starved:
-            self.loop.each_step.discard(self)
+            self.loop.events.each_step.discard(self._at_each_step)
         elif is_due and C.may_run_ops():
-            bound = self.loop.roster.binding({w for w in self._starved if w.holder is holder})
+            bound = self.loop.roster.binding({w for w in self._starved if w.holder is step.holder})
             for weight, subject in bound.items():
                 grad, before = grad_of(subject.held), self._starved[weight]
                 if type(grad) is Tensor and grad.dim() == 3 and not grad.is_sparse:
                     checks = C.ValueChecks([grad[expert] for expert in before.experts])
                     self.loop.batch.add(checks, functools.partial(self._narrow, weight, before))
+        return ()
 
     def _narrow(self, weight: Weight, asked: Starved, checks: C.ValueChecks) -> Iterator[Sighting]:
         if before := self._starved.pop(weight, None):

@@ -11,22 +11,33 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import updates
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Check, Loop, Pass, Step, is_later_look
+from gradwalk._debug.checks.check import Check, Loop, Pass, Step
 from gradwalk._debug.evidence import optimizers
 from gradwalk._debug.evidence.trace import Site
-from gradwalk._debug.log.log import Compared, Grad, Holding, Log, Role, Sighting, WeightLog
+from gradwalk._debug.log.log import (
+    Compared,
+    Condition,
+    Grad,
+    Holding,
+    Log,
+    Role,
+    Sighting,
+    Spell,
+    WeightLog,
+)
 from gradwalk._debug.log.weight import Bound, Holder, Weight, grad_of, memory_of
 from gradwalk._debug.torch_.batch import may_read_devices
-from gradwalk._walk.arguments import Endpoint, requires_grad
+from gradwalk._walk.arguments import requires_grad
 from gradwalk._walk.load import C
 
 #: Is assumed of an update that is written by hand.
 _USUAL_RATE = 1e-3
+#: To stand still late in a run is a fault if it lasts this many steps, and this share of all.
+_LEAST_STEPS, _GOOD_PART = 10, 0.25
 #: Past this many, those that are gone are forgotten.
 _MOST_OPTIMIZERS = 4096
 
@@ -65,10 +76,9 @@ class Update(Check):
         self._doubtful: set[Weight] = set()  # they have yet to be seen to move
         self._at_steps: dict[Weight, int | None] = {}  # checksums of those that stand still
         self._rates: dict[Holder, list[float]] = {}
+        self._doubted_since: dict[Weight, int] = {}  # the step from which it last seemed still
 
     def before_pass(self, running: Pass) -> None:
-        log = self.loop.log
-        is_due = is_later_look(running.step if log.steps else log.passes)
         due = {}
         for weight, subject in running.bound.items():
             look = self._looks.get(weight)
@@ -76,21 +86,22 @@ class Update(Check):
                 self._looks.pop(weight, None)
                 if requires_grad(subject.value):
                     due[weight] = subject
-            elif is_due and weight in self._doubtful:
+            elif weight in self._doubtful:
                 due[weight] = subject
         self._look(due)
 
     def after_pass(self, running: Pass) -> Iterable[Sighting]:
         log = self.loop.log
-        if log.steps or not running.may_read_grads or not is_later_look(log.passes):
+        if log.steps or not running.may_read_grads or not running.is_scanned:
             return ()
         unheld = {w: s for w, s in running.bound.items() if not w.holder}
         return self._offers(unheld, {w: memory_of(s) for w, s in unheld.items()}, None)
 
     def before_step(self, step: Step) -> Iterable[Sighting]:
+        for weight in step.bound if self.loop.observer else ():
+            self._doubt_if_still(weight)
         rates = optimizers.rates(step.optimizer)
-        is_due = is_later_look(step.number - 1)
-        offers = list(self._offers(step.bound, step.tensors, step)) if is_due else []
+        offers = list(self._offers(step.bound, step.tensors, step)) if step.number > 1 else []
         if len(self._rates) > _MOST_OPTIMIZERS:
             self._rates = {holder: own for holder, own in self._rates.items() if holder.get()}
         self._rates[step.holder] = rates
@@ -102,18 +113,28 @@ class Update(Check):
             self._look({w: s for w, s in step.bound.items() if w in self._doubtful}, is_early=True)
         return ()
 
-    def later_pass(self, outputs: list[Endpoint]) -> Iterable[Sighting]:
-        self._look(self.loop.roster.binding(self._doubtful))
-        return ()
-
-    def later_step(self, holder: Holder, optimizer: Optimizer) -> Iterable[Sighting]:
-        if not any(weight.holder is holder for weight in self._doubtful):
+    def checkup(self, step: Step) -> Iterable[Sighting]:
+        if not any(weight.holder is step.holder for weight in self._doubtful):
             return ()
-        bound, tensors = self.loop.roster.stepped_by(holder, optimizer)
-        return self.before_step(Step(holder.steps + 1, holder, optimizer, bound, tensors))
+        self._look({w: subject for w, subject in step.bound.items() if w in self._doubtful})
+        self.loop.read(step.number)
+        return self.before_step(step)
 
     def at_end(self, has_died: bool) -> Iterable[Sighting]:
-        return () if has_died else self.later_pass([])
+        if not (has_died or self.loop.log.is_predicted):
+            self._look(self.loop.roster.binding(self._doubtful))
+        return ()
+
+    def _doubt_if_still(self, weight: Weight) -> None:
+        """The observer compares only a sample of a weight, so checksums must confirm it."""
+        spells = weight.spells()
+        since = (spells.get(each, Spell()) for each in (Condition.STILL, Condition.NO_RATE))
+        first = max((spell.first_step for spell in since if spell.length), default=0)
+        if first > self._doubted_since.get(weight, 1) and weight not in self._doubtful:
+            self._doubted_since[weight] = first
+            self._looks.pop(weight, None)
+            self._at_steps.pop(weight, None)
+            self._doubtful.add(weight)
 
     def _look(self, bound: Bound, is_early: bool = False) -> None:
         steps = {w: w.holder.steps if w.holder else self._any_steps() for w in bound}
@@ -212,9 +233,17 @@ class Update(Check):
             for number, weight in log.weights.items()
             if (own := draft.verdict_on(weight.record.identity)) and own.is_sound
         }
+        sound = {n: w for n, w in sound.items() if not w.spell(Condition.FROZEN).length}
+        with_rate = {_owner(w) for w in sound.values() if not w.spell(Condition.NO_RATE).length}
         moving = {_owner(w) for number, w in log.weights.items() if movement.has_moved(number)}
         draft.have_moved = bool(sound) and all(map(movement.has_moved, sound))
         for number, weight in sound.items():
+            if movement.has_moved(number) and movement.has_stopped(number):
+                draft.have_moved = False
+                if late := _why_still_late(
+                    log, weight, offers.get(number, []), _owner(weight) in with_rate
+                ):
+                    draft.overrule(weight.record.identity, late)
             if (
                 movement.has_moved(number)
                 or number not in offers
@@ -252,9 +281,16 @@ class Movement:
             return key.is_held or not has_stood_still or span.times > 1
         return not has_stood_still and dataclasses.replace(key, is_early=True) in self._seen
 
-    def has_begun_to_move(self, number: int) -> bool:
-        """Having stood still at first."""
-        return self.has_moved(number) and self._key(number, False) in self._seen
+    def has_stopped(self, number: int) -> bool:
+        """Return whether it has stood still since some step, by the checksums or by its rate."""
+        weight = self._log.weights[number]
+        still = weight.spell(Condition.STILL)
+        if not still.is_for_good():
+            return False
+        moved = self._seen.get(self._key(number, True))
+        is_refuted = moved is not None and moved.last > still.first_step + 1
+        is_confirmed = self.last_still(number) > still.first_step and not is_refuted
+        return is_confirmed or weight.spell(Condition.NO_RATE).length > 0
 
     def last_still(self, number: int) -> int:
         """The last step before which it was seen to be as it had been."""
@@ -291,6 +327,31 @@ def _has_had_values(weight: WeightLog, step: int) -> bool:
     if weight.record.optimizer or weight.record.role is not Role.PARAMETER:
         return any(o.grad >= Grad.UNREAD and s.first < step for o, s in weight.outcomes.items())
     return True
+
+
+def _why_still_late(
+    log: Log, weight: WeightLog, offers: list[Offered], has_rate: bool
+) -> Verdict | None:
+    """For a weight that moved at first. It may rightly stop as it converges, or at the very end.
+
+    `has_rate` says whether any group of its optimizer still has one.
+    """
+    still, no_rate = weight.spell(Condition.STILL), weight.spell(Condition.NO_RATE)
+    least = max(_LEAST_STEPS, _GOOD_PART * weight.ticks)
+    if still.length < least or not offers:
+        return None
+    if no_rate.length >= least:
+        if has_rate:
+            return None  # one group is held still, while others learn
+        verdict = updates.rate_has_vanished(offers[-1].site, no_rate.length, weight.ticks)
+        first = no_rate.first_step
+    elif offers[-1].master_has_left:
+        verdict, first = updates.not_copied_back(offers[-1].site), still.first_step
+    elif offers[-1].is_large and not weight.record.is_half and weight.record.optimizer:
+        verdict, first = updates.left_unchanged(offers[-1].site), still.first_step
+    else:
+        return None
+    return dataclasses.replace(verdict, step=first, so_far=not log.has_ended)
 
 
 def _why_still(weight: WeightLog, offers: list[Offered], others_move: bool) -> Verdict | str | None:

@@ -16,10 +16,10 @@ from torch.utils._pytree import tree_leaves
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import errors
-from gradwalk._debug.checks.check import Check, Loop, Pass
+from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass
 from gradwalk._debug.evidence.trace import Recording, Site
 from gradwalk._debug.log.log import Alarm, Log, Sighting, Warned
-from gradwalk._debug.torch_ import frames
+from gradwalk._debug.torch_ import frames, patches
 from gradwalk._walk.engine import random_state_kept
 
 
@@ -38,7 +38,11 @@ class Verified(Check):
         super().__init__(loop)
         self._tried: set[type] = set()
 
-    def before_function(self, function: Any, arguments: tuple[Any, ...]) -> Iterator[Sighting]:
+    def begin(self, hooks: Hooks) -> None:
+        if self.loop.log.extras.verify:
+            hooks.listen(patches.before_functions, self._before_function)
+
+    def _before_function(self, function: Any, arguments: tuple[Any, ...]) -> Iterator[Sighting]:
         if function in self._tried or not is_checkable(function, arguments):
             return
         self._tried.add(function)

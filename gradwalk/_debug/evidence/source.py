@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import linecache
 import re
+import tokenize
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
@@ -22,7 +24,20 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.AugAssign)
 
 
+#: The files of a program that runs for long, as they were when it began.
+_kept: dict[str, list[str]] = {}
+
+
+def keep_as_it_is(file: str) -> None:
+    """Read a file now and never again, since the user may edit it for the next run."""
+    if file not in _kept:
+        with contextlib.suppress(OSError, SyntaxError, UnicodeError), tokenize.open(file) as text:
+            _kept[file] = text.readlines()
+
+
 def lines_of(file: str) -> list[str]:
+    if file in _kept:
+        return _kept[file]
     linecache.checkcache(file)
     # Every exec() goes by this name, and Python 3.13 keeps the text of `python -c` under it.
     return [] if file == "<string>" else linecache.getlines(file)

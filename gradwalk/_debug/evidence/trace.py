@@ -223,11 +223,12 @@ class Recording:
         return self._sites[number]
 
     def place(self, number: int | None) -> Place | None:
-        if number is None:
-            return None
-        frame = self.query.frame(number)
-        name = getattr(frame.code, "co_qualname", frame.code.co_name)
-        return source.place_at(frame.code.co_filename, frame.line, name)
+        return None if number is None else place_of(self.query.frame(number))
+
+
+def place_of(frame: C.Frame) -> Place:
+    name = getattr(frame.code, "co_qualname", frame.code.co_name)
+    return source.place_at(frame.code.co_filename, frame.line, name)
 
 
 class TraceEvidence(Recording):

@@ -63,12 +63,14 @@ class Arrival(NamedTuple):
     verdict: Verdict
     grad: Grad = Grad.NONE  # after the pass
     suspect: Verdict | None = None  # may explain why .grad stayed empty or zero, though reached
+    zeroed_at: Verdict | None = None  # the op at which its gradient turned to zeros
 
     def then(self, later: Arrival) -> Arrival:
         """One pass that reaches it is enough. Of two misses, the more telling counts."""
         keeps = self.verdict.is_sound or self.verdict.vagueness < later.verdict.vagueness
         verdict = self.verdict if keeps and not later.verdict.is_sound else later.verdict
-        return Arrival(verdict, max(self.grad, later.grad), self.suspect or later.suspect)
+        grad = max(self.grad, later.grad)
+        return Arrival(verdict, grad, self.suspect or later.suspect, later.zeroed_at)
 
 
 class Outcome(NamedTuple):
@@ -76,10 +78,10 @@ class Outcome(NamedTuple):
 
     arrival: Arrival
     grad: Grad  # as the step began
-    phase: int = 0  # of training; a new one begins when the optimizer gets new weights
     is_read_by_step: bool = True  # the optimizer is known to apply .grad, and nothing else
     awaits_factor: bool = False  # its zeros may be due to a weight that starts at zero
     cleared_at: Site = Site()
+    is_shared: bool = False  # the optimizer holds one flat tensor for it and others
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,13 +119,6 @@ class PassRecord:
     sightings: Sequence[Sighting] = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class StepRecord:
-    step: int
-    outcomes: Mapping[int, Outcome]
-    sightings: Sequence[Sighting] = ()
-
-
 S = TypeVar("S", bound=Sighting)
 
 
@@ -135,46 +130,71 @@ class Span(NamedTuple):
     first_pass: int
     last_pass: int
     times: int = 1
-    longest_pause: int = 0  # the most steps in a row without it, between those two
 
 
-def _count(spans: dict[Any, Span], key: object, step: int, passes: int, times: int = 1) -> None:
-    """`times` in a row, up to `step`."""
-    first = step - times + 1
+def _count(spans: dict[Any, Span], key: object, step: int, passes: int) -> None:
     if before := spans.get(key):
-        pause = max(before.longest_pause, first - before.last - 1)
-        last, times = max(before.last, step), before.times + times
-        spans[key] = Span(before.first, last, before.first_pass, passes, times, pause)
+        last, times = max(before.last, step), before.times + 1
+        spans[key] = Span(before.first, last, before.first_pass, passes, times)
     else:
-        spans[key] = Span(first, step, passes, passes, times)
+        spans[key] = Span(step, step, passes, passes)
 
 
-class _Entry(NamedTuple):
-    """A record, with what the log's own counts were when it last came."""
+class Condition(enum.IntEnum):
+    """What may hold of a weight at a step, as the native observer sees it.
 
-    record: PassRecord | StepRecord
-    step: int
-    passes: int
-    stepped_after: int
-    times: int
+    The order is that of Condition in csrc/observe/timeline.h.
+    """
+
+    FROZEN = 0
+    FED = 1  # the step finds a new gradient in .grad, which is not all zeros
+    UNREACHED = 2  # no pass has had it in its graph, though it is trainable
+    MISSED = 3  # that, and it is not fed either
+    EMPTY = 4  # a pass has reached it, and yet it is not fed, though the loss is not zero
+    STILL = 5  # it is fed, and a sample of its values is as it was
+    STALE = 6  # its .grad still has what the last step applied
+    NO_RATE = 7  # its learning rate is zero, or next to nothing
+    NEGATIVE_RATE = 8
+    EXPLODING = 9  # only for the first tensor of an optimizer, and then of all that this holds
+    # These two count passes.
+    IDLE = 10  # no pass reaches it; only for a tensor whose misses no step tells of
+    UNAPPLIED = 11  # passes reach it, and no step follows
+
+
+class Spell(NamedTuple):
+    """The steps in a row for which a condition has held, up to now."""
+
+    length: int = 0
+    longest: int = 0  # of the earlier spells
+    times: int = 0  # in all spells
+    first_step: int = 0
+
+    def is_for_good(self, least: int = 3) -> bool:
+        """What comes and goes is part of a schedule, so this must outlast the earlier spells."""
+        return self.length >= 2 * self.longest + least
 
 
 @dataclasses.dataclass
 class WeightLog:
     record: WeightRecord
+    # From the passes and steps that were judged in full.
     outcomes: dict[Outcome, Span] = dataclasses.field(default_factory=dict)
     since_step: Arrival | None = None
     last_pass: int = 0  # that it had an arrival in
     stepped_after: int = 0  # the pass that its last step followed
+    # From every step.
+    spells: dict[Condition, Spell] = dataclasses.field(default_factory=dict)
+    steps: int = 0  # the number of its last step
+    ticks: int = 0  # how many steps, or else passes, the spells have counted
+    first_step: int = 0  # that was under way when a pass first reached it
 
     @property
     def was_reached(self) -> bool:
         arrivals = (self.since_step, *(outcome.arrival for outcome in self.outcomes))
         return any(arrival and arrival.verdict.is_sound for arrival in arrivals)
 
-    @property
-    def steps(self) -> int:
-        return sum(span.times for span in self.outcomes.values())
+    def spell(self, condition: Condition) -> Spell:
+        return self.spells.get(condition, Spell())
 
 
 class Gap(enum.Enum):
@@ -183,7 +203,7 @@ class Gap(enum.Enum):
     FAULT = enum.auto()  # of gradwalk's own
     LOST_MODEL = enum.auto()
     RUNS_TESTS = enum.auto()  # it takes a whole run of pytest for one program
-    NEW_WEIGHTS = enum.auto()  # they came too often to be watched each time
+    NEW_WEIGHTS = enum.auto()  # some did just what earlier ones had done, and were not named
 
 
 class Extras(NamedTuple):
@@ -197,7 +217,6 @@ class Extras(NamedTuple):
 class Log:
     # What kind of log it is.
     is_predicted: bool = False  # from the graph of one pass that has not run
-    watches_all: bool = False  # every step
     is_model_given: bool = False
     has_bystanders: bool = False  # models may belong to other tests or cells
     extras: Extras = Extras()  # noqa: RUF009
@@ -215,57 +234,28 @@ class Log:
     crash: Content | None = None  # the diagnosis of an error that no pass has followed
 
     passes: int = 0
-    steps: int = 0  # the most that were watched of one optimizer or weight
+    steps: int = 0  # the most that one optimizer has taken
     idle_steps: int = 0  # before the first pass
     stepped_after: int = 0  # the pass that the last step followed
     has_ended: bool = False
-    _repeats: dict[int, _Entry] = dataclasses.field(default_factory=dict)  # by the record's id
 
     def add_pass(self, record: PassRecord) -> None:
-        self.repeat(record)
-        self.catch_up()
-        self.see(record.step, *record.sightings)
-
-    def add_step(self, record: StepRecord) -> None:
-        self.repeat(record, record.step)
-        self.catch_up()
-        self.see(record.step, *record.sightings)
-
-    def repeat(self, record: PassRecord | StepRecord, step: int = 0) -> None:
-        """Counts it in constant time. Call `catch_up` before you read `weights`."""
-        if isinstance(record, PassRecord):
-            self.passes += 1
-        else:
-            self.stepped_after = self.passes
-        times = earlier.times + 1 if (earlier := self._repeats.pop(id(record), None)) else 1
-        self._repeats[id(record)] = _Entry(record, step, self.passes, self.stepped_after, times)
-
-    def catch_up(self) -> None:
-        entries, self._repeats = self._repeats.values(), {}
-        for entry in entries:
-            if isinstance(entry.record, PassRecord):
-                self._add_arrivals(entry.record, entry)
-            else:
-                self._add_outcomes(entry.record, entry)
-
-    def _add_arrivals(self, record: PassRecord, entry: _Entry) -> None:
+        self.passes += 1
         for number in record.arrivals.keys() & self.weights.keys():
             weight, arrival = self.weights[number], record.arrivals[number]
             if earlier := weight.since_step:
                 # What a pass for another optimizer left in .grad may be cleared with good reason.
-                is_stale = weight.last_pass <= entry.stepped_after
+                is_stale = weight.last_pass <= self.stepped_after
                 arrival = (earlier._replace(grad=Grad.NONE) if is_stale else earlier).then(arrival)
-            weight.since_step, weight.last_pass = arrival, entry.passes
+            weight.since_step, weight.last_pass = arrival, self.passes
+        self.see(record.step, *record.sightings)
 
-    def _add_outcomes(self, record: StepRecord, entry: _Entry) -> None:
-        weights = [
-            (self.weights[n], each) for n, each in record.outcomes.items() if n in self.weights
-        ]
-        for weight, outcome in weights:
-            _count(weight.outcomes, outcome, entry.step, entry.passes, entry.times)
-            weight.since_step, weight.stepped_after = None, entry.passes
-        if weights:
-            self.steps = max(self.steps, weights[0][0].steps)
+    def add_step(self, step: int, outcomes: Mapping[int, Outcome]) -> None:
+        self.steps, self.stepped_after = max(self.steps, step), self.passes
+        for number in outcomes.keys() & self.weights.keys():
+            weight = self.weights[number]
+            _count(weight.outcomes, outcomes[number], step, self.passes)
+            weight.since_step, weight.stepped_after = None, self.passes
 
     def see(self, step: int, *sightings: Sighting) -> None:
         for sighting in sightings:
@@ -301,7 +291,6 @@ class Log:
 
     def dump(self) -> tuple[bytes, bytes]:
         """What many ranks have in common, and the rest."""
-        self.catch_up()
         common = dataclasses.replace(self, sightings=dict(self.sightings), of_rank={})
         return pickle.dumps(common), pickle.dumps(self.of_rank)
 

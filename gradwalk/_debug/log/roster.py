@@ -23,8 +23,10 @@ from gradwalk._debug.log.weight import (
     grad_of,
     masters_by_size,
     masters_by_values,
+    memory_of,
 )
 from gradwalk._walk.arguments import requires_grad
+from gradwalk._walk.load import C
 
 _HALVES = (torch.float16, torch.bfloat16)
 #: A loop may make weights for every sample. Past this many, healthy ones that are gone are dropped.
@@ -32,7 +34,9 @@ _MOST_LOGGED = 100_000
 
 
 class Roster:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, observer: C.Observer | None = None) -> None:
+        self._observer = observer
+        self._observed: dict[Weight, None] = {}
         self._log, self._numbers = log, itertools.count(1)
         self._models: dict[int, Model] = {}  # by id, as are the next two
         self._holders: dict[int, Holder] = {}
@@ -167,6 +171,44 @@ class Roster:
             getattr(held, "dtype", None) in _HALVES,
         )
         self._log.weights.setdefault(weight.number, WeightLog(record)).record = record
+        if self._observer and isinstance(held, Tensor):
+            weight.timeline, self._observed[weight] = self._observer.timeline_of(held), None
+
+    def note_masters(
+        self, holder: Holder, optimizer: Optimizer, bound: Bound, tensors: Mapping[Weight, Tensor]
+    ) -> None:
+        """Find the timelines of the masters that a step is about to apply."""
+        assert self._observer is not None
+        flat, holder.copied = next(optimizers.held_by(optimizer), None), []
+        for weight, subject in bound.items():
+            master = tensors.get(weight, flat)
+            if master is not None and master is not subject.held:
+                weight.master_timeline = self._observer.timeline_of(master)
+                holder.copied.append(self._observer.timeline_of(memory_of(subject)))
+
+    def unheld(self) -> list[Weight]:
+        return [weight for weight in self._observed if not weight.holder]
+
+    def observed(self) -> list[Weight]:
+        """Return the weights that have a timeline, and whose log may still change."""
+        return [weight for weight in self._observed if weight.number in self._log.weights]
+
+    def forget_gone(self) -> None:
+        self._observed = {
+            w: None for w in self._observed if w.timeline and not w.timeline.is_gone()
+        }
+
+    def copy_timelines(self) -> None:
+        """Put what has been observed of each weight into the log."""
+        for weight in self.observed():
+            own, timeline = self._log.weights[weight.number], weight.timeline
+            assert timeline is not None
+            stepped = weight.master_timeline or timeline
+            own.spells, own.first_step = weight.spells(), timeline.first_step
+            own.steps, own.ticks = stepped.steps, stepped.ticks
+            if weight.holder and own.steps:
+                is_current = weight.holder.steps >= own.steps
+                own.stepped_after = (weight.holder if is_current else self._log).stepped_after
 
     def everything(self) -> Bound:
         bound = {w: s for model in self.models() for w, s in self.bind(model).items()}

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from gradwalk._debug.evidence import frameworks
 from gradwalk._debug.evidence.subjects import Subject
-from gradwalk._debug.log.log import Holding, Role
+from gradwalk._debug.log.log import Condition, Holding, Role, Spell
 from gradwalk._debug.torch_.batch import Batch
 from gradwalk._walk.load import C
 
@@ -31,11 +31,11 @@ class Holder:
 
     number: int
     get: weakref.ref[Optimizer]
-    steps: int = 0  # watched or not, with those of the optimizer that it took over from
-    calls: int = 0  # of step(). Unlike `steps`, equal on all ranks, whatever a scaler skips
-    stepped_after: int = 0  # the pass that its last watched step followed
-    has_new_group: bool = True  # since that step
+    steps: int = 0  # with those of the optimizer that it took over from
+    stepped_after: int = 0  # the pass that its last step followed
     steps_in_backward: bool = False
+    #: The timelines of the values that change with its step, though it holds only their copies.
+    copied: list[C.Timeline] = dataclasses.field(default_factory=list)
     #: The models whose weights it steps through flat masters, which are all that it holds.
     behind_masters: set[Model] = dataclasses.field(default_factory=set)
 
@@ -54,8 +54,30 @@ class Weight:
     holder: Holder | None = None
     holding: Holding = Holding.NOT
     last_holder: Holder | None = None  # the last to step it
-    phase: int = 0  # see Outcome
+    timeline: C.Timeline | None = None  # of its own tensor, or its share of that
+    master_timeline: C.Timeline | None = None  # of what its optimizer steps in its place
     tensor_id: int = 0  # of what an optimizer would hold, if it had no master
+
+    def is_fed(self) -> bool:
+        """Return whether its last step found a gradient for it."""
+        spells = self.spells()
+        return all(
+            spells.get(condition, Spell()).length == 0
+            for condition in (Condition.FROZEN, Condition.MISSED, Condition.IDLE)
+        )
+
+    def spells(self) -> dict[Condition, Spell]:
+        """Return what the observer has counted of it. Only a master knows the rate and .grad."""
+        own = self.timeline.spells() if self.timeline else {}
+        if self.master_timeline:
+            shared = [Condition.NO_RATE, Condition.NEGATIVE_RATE, Condition.STALE, Condition.FED]
+            shared += [Condition.EMPTY, Condition.MISSED, Condition.UNAPPLIED]
+            if self.holding is Holding.FLAT_MASTER:
+                shared.append(Condition.STILL)
+            masters = self.master_timeline.spells()
+            own = {key: spell for key, spell in own.items() if key not in shared}
+            own |= {key: spell for key, spell in masters.items() if key in shared}
+        return {Condition(key): Spell(*spell) for key, spell in own.items()}
 
 
 #: For each weight, its names and its tensors as they are now.

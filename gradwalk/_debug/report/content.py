@@ -25,6 +25,8 @@ def _excuse(finding: Finding) -> str:
         return "ignored"
     if finding.ok and finding.cause is Cause.FROZEN:
         return "frozen"
+    if finding.ok and finding._detail.stopped:
+        return "stopped"
     return "unheld" if finding._detail.untrained else ""
 
 
@@ -153,6 +155,9 @@ class Content:
             result = f"{next(f.name for f in self.findings if not _excuse(f))} {outcome}"
         else:
             result = f"All {counted(reached, noun)} {outcome}"
+        if stopped := labels["stopped"]:
+            result = result.removeprefix("All ") if reached else "Nothing fails"
+            result += f"; {counted(stopped, 'other' if reached else self.noun)} stopped earlier"
         return f"{result} ({skipped:,} ignored)" if skipped else result
 
     def remarks(self) -> list[tuple[str, str]]:
@@ -160,7 +165,7 @@ class Content:
         excused, noted = dict[str, list[Finding]](), dict[str, list[Finding]]()
         for finding in self.findings:
             detail = finding._detail
-            if label := _excuse(finding):
+            if (label := _excuse(finding)) and label != "stopped":
                 excused.setdefault(label, []).append(finding)
             elif finding.ok:
                 made = f" It was made at {detail.place}." if detail.place and finding.cause else ""

@@ -22,6 +22,8 @@ class Rule(str, enum.Enum):
     FUNCTIONAL_CALL = "functional-call"
     NOT_HELD = "not-held"
     OPAQUE_NODE = "opaque-node"  # a custom Function or compiled region was seen to hand on zeros
+    NOTHING_TO_TRAIN = "nothing-to-train"  # an optimizer steps, with all its weights frozen
+    SATURATED = "saturated"
     ORPHANED = "orphaned"
     OUTDATED_OPTIMIZER = "outdated-optimizer"  # its findings share a group whatever their causes
 
@@ -61,6 +63,9 @@ class Cause(str, enum.Enum):
     RECOMPUTED_DIFFERENTLY = "recomputed-differently"
     WRONG_GRADIENT = "wrong-gradient"
     SQUASHED_TWICE = "squashed-twice"
+    EXPLODING_GRADIENT = "exploding-gradient"
+    NEGATIVE_RATE = "negative-rate"
+    LEFT_IN_EVAL = "left-in-eval"
 
     def __str__(self) -> str:
         return self.value
@@ -111,6 +116,7 @@ class Detail:
     untrained: bool = False  # no optimizer holds it, so that it needs no gradient
     raises: bool = False  # backward does, or would
     so_far: bool = False  # later steps may refute it
+    stopped: bool = False  # it learnt at first, and was frozen or no longer used later
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -139,3 +140,7 @@ def first_line(error: BaseException) -> str:
 def printable_lines(words: str) -> str:
     """For text whose line breaks are meant."""
     return "\n".join(map(printable, words.split("\n")))
+
+
+#: For contributors: show the traceback of a fault in gradwalk, and let debuggers into its hooks.
+IS_DEBUGGED = os.environ.get("GRADWALK_DEBUG", "") not in ("", "0")

@@ -10,7 +10,7 @@ from gradwalk._debug.report.finding import Cause, Detail, Finding, Group, Place
 from gradwalk._debug.report.grouping import Member, by_root_cause
 from gradwalk._debug.report.memory import Curve, Memory, MemoryPlan
 
-SCHEMA_VERSION = 3
+SCHEMA_VERSION = 4
 
 Document: TypeAlias = dict[str, Any]
 
@@ -202,5 +202,14 @@ def _from_version_2(document: Document) -> Document:
     return document | {"have_moved": False}
 
 
+def _from_version_3(document: Document) -> Document:
+    """Version 3 had no `stopped` in a detail, which may be left out."""
+    return document
+
+
 #: Each takes a document of its version to the next.
-_MIGRATIONS: dict[int, Callable[[Document], Document]] = {1: _from_version_1, 2: _from_version_2}
+_MIGRATIONS: dict[int, Callable[[Document], Document]] = {
+    1: _from_version_1,
+    2: _from_version_2,
+    3: _from_version_3,
+}

@@ -37,7 +37,7 @@ from gradwalk._walk.load import C
 _FORWARD_ERRORS = re.compile(
     "leaf Variable|[Ii]nference tensor|is a view and|view was created|grad can be implicitly"
 )
-_TOO_LATE = "This happened after the watched steps. To get the line, run again with --steps all."
+_TOO_LATE = "This step was not traced. To get the line, run again with --steps all."
 
 
 def of_engine_error(

@@ -18,7 +18,6 @@ from gradwalk._debug.evidence.variables import Variables
 from gradwalk._debug.log.log import Gap, Holding, Log, Role
 from gradwalk._debug.log.roster import Roster
 from gradwalk._debug.log.weight import Bound, Model
-from gradwalk._debug.session.schedule import Schedule
 from gradwalk._debug.torch_ import frames
 from gradwalk._debug.torch_.objects import is_module, outermost
 from gradwalk._walk.load import C
@@ -37,6 +36,9 @@ class Finder(Protocol):
     def begin(self, log: Log, roster: Roster) -> None: ...
     def owns_thread(self) -> bool:
         """Whether all training on the calling thread belongs to the loop."""
+
+    def accepts_all(self, is_on_own_thread: bool) -> bool:
+        """Whether any optimizer belongs to the loop, whatever it holds."""
 
     def accepts(self, optimizer: Optimizer, is_on_own_thread: bool) -> bool: ...
     def search(self, scene: Scene) -> None:
@@ -59,8 +61,11 @@ class Given:
     def owns_thread(self) -> bool:
         return threading.get_ident() == self._thread
 
+    def accepts_all(self, is_on_own_thread: bool) -> bool:
+        return is_on_own_thread and self._given is None
+
     def accepts(self, optimizer: Optimizer, is_on_own_thread: bool) -> bool:
-        if is_on_own_thread and self._given is None:
+        if self.accepts_all(is_on_own_thread):
             return True
         own = optimizers.held_ids(*self._given or ())
         own.update(id(subject.held) for subject in parameters_of(self._module))
@@ -108,6 +113,9 @@ class Everywhere:
         log.has_bystanders = self._has_bystanders
 
     def owns_thread(self) -> bool:
+        return True
+
+    def accepts_all(self, is_on_own_thread: bool) -> bool:
         return True
 
     def accepts(self, optimizer: Optimizer, is_on_own_thread: bool) -> bool:
@@ -203,8 +211,10 @@ _MOST_STRANGERS = 100_000
 
 
 class Discovery:
-    def __init__(self, loop: Loop, finder: Finder, schedule: Schedule) -> None:
-        self._loop, self._finder, self._schedule = loop, finder, schedule
+    """Notices when a pass brings something that the roster does not know, and looks for it."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
         self.needs_search = True
         #: The parameters that a search has not taken up: the id, and whether a pass reached it.
         self._strangers: set[tuple[int, bool]] = set()
@@ -212,9 +222,12 @@ class Discovery:
         self._newest = -1  # the number of the last weight that `take_new_weights` has given
         self._has_new = False
 
-    def weights_of(self, graph: C.GraphQuery, leaves: list[Tensor], recorder: C.Recorder) -> Bound:
+    def on_new_trace(self) -> None:
+        self._modules = None, 0
+
+    def weights_of(self, finder: Finder, graph: C.GraphQuery, recorder: C.Recorder) -> Bound:
         """Those of each model that the pass reaches, or may where the graph does not show it."""
-        loop, roster = self._loop, self._loop.roster
+        loop, roster, leaves = self._loop, self._loop.roster, graph.leaves()
         known = self._modules[1] if self._modules[0] is recorder else 0
         ran = [reference() for reference in recorder.modules(known)]
         self._modules = recorder, known + len(ran)
@@ -223,7 +236,7 @@ class Discovery:
         if self.needs_search or self._unknown(parameters):
             roster.everything()  # a model may have been given new ones
             if self.needs_search or self._unknown(parameters):
-                self._search(leaves, recorder)
+                self.search(finder, leaves, [reference() for reference in recorder.modules()])
             if len(self._strangers) > _MOST_STRANGERS:
                 self._strangers.clear()
             self._strangers |= self._unknown(parameters)
@@ -233,7 +246,7 @@ class Discovery:
         bound = roster.everything() if is_hidden else {}
         bound |= roster.owning(leaves)
         for holder in {weight.holder for weight in bound if weight.holder}:
-            self._schedule.expect(holder)
+            self._loop.clock.expect(holder)
         return bound
 
     def take_new_weights(self) -> Bound:
@@ -251,13 +264,13 @@ class Discovery:
         }
         return new - self._strangers
 
-    def _search(self, leaves: list[Tensor], recorder: C.Recorder) -> None:
-        ran = [reference() for reference in recorder.modules()]
-        self._finder.search(Scene(Variables(frames.stack()), ran, leaves))
+    def search(self, finder: Finder, leaves: list[Tensor], ran: list[nn.Module | None]) -> None:
+        finder.search(Scene(Variables(frames.stack()), ran, leaves))
         self.needs_search, self._has_new = False, True
-        # An optimizer of another test or cell may never step.
-        for holder in () if self._loop.log.has_bystanders else self._loop.roster.holders():
-            self._schedule.expect(holder)
+        # An optimizer of another test or cell, or of an earlier phase, may never step.
+        holders = () if self._loop.log.has_bystanders else self._loop.roster.holders()
+        for holder in (holder for holder in holders if not holder.steps):
+            self._loop.clock.expect(holder)
 
 
 def _is_weight(tensor: object) -> bool:

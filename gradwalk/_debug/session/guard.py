@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from gradwalk._debug.report.names import IS_DEBUGGED
 from gradwalk._debug.torch_ import frames
+from gradwalk._debug.trace import paused
 from gradwalk._walk.compiler import uncompiled
 from gradwalk._walk.load import C
 
@@ -22,6 +24,7 @@ class Guard:
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
         self._on_fault, self._process, self._lock = on_fault, os.getpid(), threading.RLock()
         self._depth = 0
+        self.is_idle = False  # hooks do nothing any more
 
     @property
     def is_nested(self) -> bool:
@@ -30,8 +33,16 @@ class Guard:
 
     @uncompiled
     def __call__(self, action: Callable[..., Any], *args: Any) -> Any:
-        if os.getpid() != self._process:
+        """Run a hook."""
+        if self.is_idle or os.getpid() != self._process:
             return None
+        if IS_DEBUGGED:
+            with paused():
+                return self._run(action, args)
+        return C.call_unseen(self._run, action, args)
+
+    def even_if_idle(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run something other than a hook, such as the judging of a log."""
         return C.call_unseen(self._run, action, args)
 
     def _run(self, action: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -42,6 +53,8 @@ class Guard:
             except Exception as error:
                 if _is_from_signal_handler(error):
                     raise
+                if IS_DEBUGGED:
+                    traceback.print_exc()
                 self._on_fault(error)
                 return None
             finally:

@@ -6,18 +6,20 @@ import dataclasses
 from collections.abc import Iterator
 
 from gradwalk._debug.causes.decide import Diagnosis
+from gradwalk._debug.causes.rules import frozen as frozen_rules
 from gradwalk._debug.causes.rules import updates, zeros
 from gradwalk._debug.causes.verdict import REACHED, Verdict
 from gradwalk._debug.checks.check import Loop, Pass
 from gradwalk._debug.evidence import observed
 from gradwalk._debug.evidence.case import Case, Evidence
 from gradwalk._debug.evidence.finite import FiniteCheck
-from gradwalk._debug.evidence.trace import Recording
-from gradwalk._debug.log.log import Arrival, Grad, Holding
+from gradwalk._debug.evidence.trace import Recording, Site, place_of
+from gradwalk._debug.log.log import Arrival, Condition, Grad, Holding, Spell
 from gradwalk._debug.log.weight import Bound, Weight, grad_of
+from gradwalk._debug.report.finding import Cause
 from gradwalk._debug.torch_.batch import Batch
 from gradwalk._debug.torch_.patches import BackwardCall
-from gradwalk._walk.arguments import find_endpoints, leaf_behind
+from gradwalk._walk.arguments import Endpoint, find_endpoints, leaf_behind
 from gradwalk._walk.compiler import compiles_autograd
 from gradwalk._walk.load import C
 
@@ -29,7 +31,7 @@ class PastPass:
     number: int
     recording: Recording  # the trace as it was when the pass began
     is_whole: bool  # that holds the entire forward pass
-    size: tuple[int, int, int]  # of the graph
+    size: tuple[int, int, int] | None  # of the graph, if the pass was judged in full
     #: At first, only on the weights for which it took the graph to tell.
     verdicts: dict[Weight, Verdict]
 
@@ -42,7 +44,8 @@ class PastPass:
                 [], subjects, recorder, self.is_whole, loop.models_of(absent), recording=recording
             )
             # They are kept, since the trace forgets a weight at its step.
-            self.verdicts |= zip(absent, Diagnosis(evidence).verdicts(), strict=True)
+            for weight, verdict in zip(absent, Diagnosis(evidence).verdicts(), strict=True):
+                self.verdicts[weight] = with_line_of_freezing(verdict, weight, loop)
         return {weight: self.verdicts[weight] for weight in bound}
 
 
@@ -52,15 +55,15 @@ class Probed:
     def __init__(
         self,
         call: BackwardCall,
+        outputs: list[Endpoint],
         graph: C.GraphQuery,
         recorder: C.Recorder,
         is_whole: bool,
         may_spare: bool,
     ) -> None:
         self.call, self.graph, self.is_whole = call, graph, is_whole
-        self.outputs = find_endpoints(call.outputs)
+        self.outputs = outputs
         self.recording = Recording(recorder, self.outputs)
-        self.signature: int | None = None  # of the graph, if the pass may become routine
         self.fills_all = call.fills_grad and not call.inputs
         recorder.check_spared()
         # Compiled autograd cannot trace a hook of ours.
@@ -89,13 +92,9 @@ class Probed:
         checks = self.probe.checks()
         return not (checks.found() or checks.has_large()) and self.finite.is_finite
 
-    def delivery(self) -> int:
-        """The signature of what it has delivered."""
-        return self.probe.signature(self.graph) if self.probe else 0
-
 
 class PassObserver:
-    """The rest of it. Make it before the engine runs or, for a pass that seemed routine, after."""
+    """The rest of it. Make it before the engine runs or, for a pass that met a NaN, after."""
 
     def __init__(self, loop: Loop, running: Pass, probed: Probed) -> None:
         self._loop, self.running, self.probed = loop, running, probed
@@ -112,16 +111,11 @@ class PassObserver:
         running.probe, running.finite = probe, probed.finite
         running.may_read_grads = probed.may_read_grads
         grads = [grad_of(s.held) if running.may_read_grads else None for s in evidence.subjects]
-        sees_all = probe and probe.has_seen_pass() and not evidence.graph.has_checkpoint()
-        running.grads = loop.batch.check(
-            grad if not sees_all or weight not in loop.with_values else None
-            for weight, grad in zip(self._weights, grads, strict=True)
-        )
+        running.grads = loop.batch.check(grads)
         loop.read(running.step)
 
         delivered = evidence.facts
-        has_doubts = not loop.with_values.issuperset(self._weights)
-        if probe and (has_doubts or any(facts.opaque for facts in evidence.facts)):
+        if probe:
             probe.correct(evidence.graph)
             delivered = evidence.graph.facts(evidence.inputs, None)
         earlier = known.verdicts if known and known.size == self.past.size else {}
@@ -132,29 +126,33 @@ class PassObserver:
                 grad = grad_state(grads[index], running.grads.is_nonzero(index))
                 if fills_grad and (not running.may_read_grads or weight.holding is Holding.SHARE):
                     grad = Grad.UNREAD
-                is_suspect = grad < Grad.UNREAD and weight not in loop.with_values and not earlier
+                is_suspect = grad < Grad.UNREAD and not earlier
                 case = Case(evidence, index, facts=delivered[index]) if is_suspect else None
                 suspect = zeros.suspect(case) if case else None
                 arrivals[weight] = Arrival(REACHED, grad, suspect and suspect.stripped())
-        if probe and self._was_read() and {a.grad for a in arrivals.values()} == {Grad.ZEROS}:
-            return (
-                self._with_endings(arrivals, probe)
-                if not (earlier or probe.is_sparing())
-                else arrivals
-            )
+        if probe and self._was_read() and not (earlier or probe.is_sparing()):
+            self._add_endings(arrivals, probe)
         return arrivals
 
-    def _with_endings(
-        self, arrivals: dict[Weight, Arrival], probe: C.EdgeProbe
-    ) -> dict[Weight, Arrival]:
-        """Nothing but zeros has arrived anywhere, as behind a softmax that is saturated."""
+    def _add_endings(self, arrivals: dict[Weight, Arrival], probe: C.EdgeProbe) -> None:
+        """For each weight that got only zeros, find the op at which its gradient ended."""
         evidence = self.running.evidence
+        zeroed = {weight for weight, arrival in arrivals.items() if _has_zeros(weight, arrival)}
+        if not zeroed:
+            return
+        are_all_zeros = {arrival.grad for arrival in arrivals.values()} == {Grad.ZEROS}
         for index, ending in enumerate(probe.endings(evidence.graph, evidence.inputs)):
-            arrival = arrivals.get(weight := self._weights[index])
-            if arrival and ending.node and not arrival.suspect:
-                suspect = zeros.ended_at(ending.node, Case(evidence, index).op_of(ending.node))
-                arrivals[weight] = arrival._replace(suspect=suspect.stripped())
-        return arrivals
+            weight, node = self._weights[index], ending.node
+            if weight not in zeroed or node is None:
+                continue
+            arrival = arrivals[weight]
+            verdict = zeros.ended_at(node, Case(evidence, index).op_of(node)).stripped()
+            # Nothing but zeros has arrived anywhere, as behind a softmax that is saturated.
+            if are_all_zeros and not arrival.suspect:
+                arrival = arrival._replace(suspect=verdict)
+            if dead := zeros.for_good(verdict, ending):
+                arrival = arrival._replace(zeroed_at=dead)
+            arrivals[weight] = arrival
 
     def _verdicts(
         self, delivered: list[C.GraphFacts], earlier: dict[Weight, Verdict]
@@ -166,9 +164,12 @@ class PassObserver:
             facts, now = evidence.facts[index], delivered[index]
             if not facts.wants_gradient:
                 if weight not in frozen:
-                    frozen[weight] = diagnosis.decide(Case(evidence, index))
+                    verdict = diagnosis.decide(Case(evidence, index))
+                    frozen[weight] = with_line_of_freezing(verdict, weight, self._loop)
                 yield weight, frozen[weight]
-            elif not self._chosen[index] and (facts.fed or has_checkpoint):
+                continue
+            frozen.pop(weight, None)
+            if not self._chosen[index] and (facts.fed or has_checkpoint):
                 yield weight, updates.left_out()
             elif self._is_plain(facts, now, index):
                 yield weight, REACHED
@@ -176,11 +177,11 @@ class PassObserver:
                 seen = observed.delivered(now) if facts.opaque and facts.fed else None
                 if seen and seen.gradient == "values" and not self._was_read():
                     seen = None  # a tensor arrived, but it may be all zeros
-                verdict = earlier.get(weight)
+                known = earlier.get(weight)
                 # The same graph may deliver less than it did.
-                if verdict is None or (verdict.is_sound and seen and seen.gradient != "values"):
-                    verdict = diagnosis.decide(Case(evidence, index, seen))
-                yield weight, verdict
+                if known is None or (known.is_sound and seen and seen.gradient != "values"):
+                    known = diagnosis.decide(Case(evidence, index, seen))
+                yield weight, known
 
     def _is_plain(self, facts: C.GraphFacts, now: C.GraphFacts, index: int) -> bool:
         subject = self.running.evidence.subjects[index]
@@ -199,3 +200,23 @@ def grad_state(grad: object, is_nonzero: bool | None) -> Grad:
     if grad is None:
         return Grad.NONE
     return Grad.UNREAD if is_nonzero is None else Grad.VALUES if is_nonzero else Grad.ZEROS
+
+
+def _has_zeros(weight: Weight, arrival: Arrival) -> bool:
+    """A share's .grad is not read after a pass, but the observer has read it at the last step."""
+    if weight.holding is Holding.SHARE:
+        return weight.spells().get(Condition.MISSED, Spell()).length > 0
+    return arrival.grad is Grad.ZEROS
+
+
+def with_line_of_freezing(verdict: Verdict, weight: Weight, loop: Loop) -> Verdict:
+    """The observer knows the line, if that ran while nothing was traced."""
+    if verdict.cause is not Cause.FROZEN or verdict.site.place:
+        return verdict
+    assert loop.observer is not None and weight.timeline is not None
+    places = [place_of(frame) for frame in loop.observer.frames_of_freezing(weight.timeline)]
+    return (
+        frozen_rules.turned_off(Site(places[0], next(iter(places[1:]), None)))
+        if places
+        else verdict
+    )

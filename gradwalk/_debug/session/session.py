@@ -1,60 +1,51 @@
-"""Hear of each pass and step of a training loop, and log those that the schedule asks for."""
+"""Observe every pass and step of a training loop, and hand on those that the clock has traced."""
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwalk._debug.checks import errors
-from gradwalk._debug.checks.check import Check, Loop, is_later_look
+from gradwalk._debug.checks.check import Loop, Sightings, Step
 from gradwalk._debug.checks.judgement import CHECKS
-from gradwalk._debug.checks.kept_graphs import LongForwards
+from gradwalk._debug.clock import Clock, is_milestone
 from gradwalk._debug.evidence import frameworks, optimizers
 from gradwalk._debug.evidence.faults import Fault
-from gradwalk._debug.log.log import Gap, Log, Sighting
+from gradwalk._debug.log.log import Condition, Extras, Gap, Log
 from gradwalk._debug.log.roster import Roster
 from gradwalk._debug.log.weight import Holder
 from gradwalk._debug.report.names import first_line
 from gradwalk._debug.session import crash
 from gradwalk._debug.session.finders import Finder
 from gradwalk._debug.session.guard import Guard
-from gradwalk._debug.session.schedule import MAX_WAKES, Schedule
-from gradwalk._debug.session.watching import Watching
-from gradwalk._debug.torch_ import patches
-from gradwalk._debug.torch_.patches import BackwardCall, Ending
+from gradwalk._debug.session.tracing import Tracing
+from gradwalk._debug.torch_ import frames, patches
+from gradwalk._debug.torch_.batch import may_read_devices
+from gradwalk._debug.torch_.patches import BackwardCall, Ending, Patch
+from gradwalk._debug.trace import call_traced
 from gradwalk._walk.arguments import find_endpoints
 from gradwalk._walk.load import C, extension
 
 #: A program may catch the same error in a loop.
 _MAX_DIAGNOSED_ERRORS = 16
-#: While the watch rests, no pass reads the batch.
-_MAX_UNREAD = 256
-
-
-class Phase(enum.Enum):
-    NEW = enum.auto()
-    WATCHING = enum.auto()  # it traces, and logs each pass and step
-    RESTING = enum.auto()  # it listens for new weights and for errors, and looks now and then
-    ENDED = enum.auto()
 
 
 class Listener:
     """What a host may want to hear of. These are called inside the Session's hooks."""
 
-    def on_pass(self) -> None:
-        """The program is about to run the engine."""
+    def on_first_pass(self) -> None:
+        """The program is about to run the engine for the first time."""
 
     def on_step(self) -> None:
-        pass
+        """An optimizer has stepped or, in a loop that has none, a pass has ended."""
 
-    def on_rest(self) -> None:
-        """The watched steps are over, or a fault has ended them."""
+    def on_look(self) -> None:
+        """A few steps have been judged in full, or a fault has ended the watch."""
 
 
 class Session:
@@ -63,42 +54,45 @@ class Session:
     def __init__(
         self,
         finder: Finder,
-        schedule: Schedule,
+        steps: int | None,
+        extras: Extras,
         listener: Listener | None = None,
         shares_trace: bool = True,
     ) -> None:
-        self.log = Log(watches_all=schedule.steps is None, extras=schedule.extras)
-        self.phase = Phase.NEW
+        extension()  # if it cannot be built, raise before any hook is in place
+        self.log, self.clock = Log(extras=extras), Clock(steps)
         self.guard = Guard(self._on_fault)
-        self._finder, self._schedule, self._listener = finder, schedule, listener or Listener()
-        self._shares_trace = shares_trace
-        self._watching: Watching | None = None
-        self.loop = Loop(self.log, Roster(self.log), self._recorders)
+        self._finder, self._listener = finder, listener or Listener()
+        self._observer = C.Observer(frames.owners(call_traced.__code__))
+        roster = Roster(self.log, self._observer)
+        self.loop = Loop(self.log, roster, list, self.clock, self._observer)
         self._checks = [check(self.loop) for check in CHECKS]
+        self._tracing = Tracing(self.loop, self._checks, finder, shares_trace)
+        self.loop.recorders = self._tracing.recorders
         self._hooks = contextlib.ExitStack()
-        self._long_forwards = LongForwards(self._guarded(self._in_long_forward))
+        self._steps: dict[int, int] = {}  # the numbers of those under way, by the optimizer's id
+        self._after_untraced_pass = self.guarded(self._after_pass)
         self._errors = 0
-        self._is_looking = False  # a later look is due
-        self._step = 1  # the next of the optimizer that stepped last
+        self.threads: set[int] = set()  # that have run the engine
+        self._is_in_look = self._has_stopped = False
 
     def begin(self) -> None:
-        extension()  # if it cannot be built, raise before any hook is in place
+        hook = self._hooks.enter_context
+        hook(patches.swaps_allowed)
+        hook(patches.kept_out_of_captures)
+        self._hooks.callback(self._observer.close)
         self._finder.begin(self.log, self.loop.roster)
-        self._wake(None, is_traced=True)
-        hook, guarded = self._hooks.enter_context, self._guarded
-        hook(patches.around_backward(guarded(self._before_engine)))
-        hook(patches.around_steps(guarded(self._before_step), guarded(self._after_step)))
+        self._is_in_look = True
+        self._tracing.switch_on(is_at_start=True)
+        hook(patches.around_backward(self.guarded(self._before_engine)))
+        hook(patches.around_steps(self.guarded(self._before_step), self.guarded(self._after_step)))
         hook(patches.after_new_group(self.notice))
-        hook(patches.after_empty_grad(guarded(self._on_empty_grad)))
-        hook(patches.after_eval(guarded(self._on_eval)))
-        if self.log.extras.verify:
-            hook(patches.before_functions(guarded(self._before_function)))
         for check in self._checks:
-            check.begin(self._hooks)
+            check.begin(self)
 
     def end(self, error: BaseException | None = None, has_died: bool = False) -> None:
         """The program is over, by `error` if there is one. The hooks stay, and do nothing."""
-        self._guarded(self._conclude)(error, has_died or error is not None)
+        self.guarded(self._conclude)(error, has_died or error is not None)
         self.log.has_ended = True
         self._stop()
 
@@ -106,135 +100,174 @@ class Session:
         """End, and take the hooks off. Not inside a step, when torch iterates over them."""
         with self._hooks:
             self.end(error)
-        del self._finder  # with any model that it was given
+        del self._finder, self._tracing.finder  # with any model that it was given
         # If another thread closed the trace, this one still has its callback.
         C.set_traces_of_thread(C.traces_of_thread())
 
-    def look_now(self) -> None:
-        """Bring the log up to date, between two steps."""
-        self._guarded(self._look)([])
+    def update_log(self, is_last: bool = False) -> None:
+        """Put what has been observed into the log. With `is_last`, wait for the devices."""
+        self.guarded(self._conclude_so_far if is_last else self._update_log)()
 
     def notice(self, optimizer: Optimizer) -> None:
         """It has been given parameters."""
-        self._guarded(self._on_new_group)(optimizer)
+        self.guarded(self._on_new_group)(optimizer)
 
-    def _guarded(self, action: Callable[..., Any]) -> Callable[..., Any]:
-        def unless_ended(*args: Any) -> Any:
-            return None if self.phase is Phase.ENDED else action(*args)
+    def guarded(self, action: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(self.guard, action)
 
-        return functools.partial(self.guard, unless_ended)
+    def listen(self, patch: Patch, listener: Callable[..., Sightings | None]) -> None:
+        def tell(*news: object) -> None:
+            if not patches.in_backward() and self._is_ours():
+                self.log.see(self.loop.step, *listener(*news) or ())
+
+        self._hooks.enter_context(patch(self.guarded(tell)))
+
+    def _is_ours(self) -> bool:
+        """Return whether the calling thread is known to belong to the loop."""
+        return self._finder.owns_thread() or self._tracing.follows_this_thread()
 
     def _on_fault(self, error: Exception) -> None:
         self.log.gaps.setdefault(Gap.FAULT, first_line(error))
-        if self.phase is not Phase.ENDED:
+        if not self._has_stopped:
             with contextlib.suppress(Exception):
                 self._stop()
-                self._listener.on_rest()
-
-    def _recorders(self) -> list[C.Recorder]:
-        return self._watching.recorders() if self._watching else []
-
-    def _tell(self, hook: Callable[[Check], Iterable[Sighting]]) -> None:
-        for check in self._checks:
-            self.log.see(self._step, *hook(check))
-
-    # Phases.
-
-    def _wake(self, reason: Holder | None, is_traced: bool) -> None:
-        """`is_traced`: the next forward pass has yet to begin."""
-        self._schedule.wake(self.log, reason)
-        self._watching = Watching(
-            self.loop, self._checks, self._finder, self._schedule, self._shares_trace
-        )
-        self._watching.begin(is_traced)
-        self._long_forwards.begin(self.loop.recorder)
-        self.phase = Phase.WATCHING
-
-    def _rest(self) -> None:
-        self._tell(lambda check: check.at_rest())
-        self._close_trace()
-        self.phase, self._is_looking = Phase.RESTING, True
+                self._listener.on_look()
 
     def _stop(self) -> None:
-        self.phase = Phase.ENDED
-        self._close_trace()
+        self._has_stopped, self.guard.is_idle = True, True
+        self._tracing.switch_off()
 
-    def _close_trace(self) -> None:
-        watching, self._watching = self._watching, None
-        if watching:
-            watching.close()
-        self._long_forwards.begin(None)
+    def _update_log(self) -> None:
+        is_up_to_date = self._observer.catch_up(False)
+        self.loop.roster.copy_timelines()
+        for update in self.loop.events.log_is_read:
+            self.log.see(self.loop.step, *update())
+        if is_up_to_date:
+            self.loop.roster.forget_gone()
 
     def _conclude(self, error: BaseException | None, has_died: bool) -> None:
-        self.log.catch_up()
         if error is not None and self.log.crash is None:
-            last_pass = self._watching.last_pass if self._watching else None
-            self.log.crash = crash.of_ddp_error(error, self.loop, last_pass)
+            self.log.crash = crash.of_ddp_error(error, self.loop, self._tracing.last_pass)
             if not self.log.seen(errors.Raised):
                 self.log.crash = self.log.crash or crash.outside_engine(error, self.loop)
-        if self._watching:
-            self._tell(lambda check: check.at_rest())
-        self._tell(lambda check: check.at_end(has_died))
-        self.loop.read(self._step)
+        self._conclude_so_far(has_died)
 
-    def _rest_if_done(self, holder: Holder | None) -> None:
-        if (
-            self._watching
-            and self._watching.is_between_steps
-            and self._schedule.is_done(self.log, holder)
-        ):
-            self.loop.read(self._step)
-            self._rest()
-            self._listener.on_rest()
+    def _conclude_so_far(self, has_died: bool = False) -> None:
+        self._observer.catch_up(may_read_devices())
+        self._tell_of_non_finite(None)
+        for check in self._checks:
+            self.log.see(self.loop.step, *check.at_end(has_died))
+        self.loop.read(self.loop.step)
+        self._update_log()
 
-    def _wake_if_new(self, holder: Holder, optimizer: Optimizer, has_new_group: bool) -> None:
-        schedule = self._schedule
-        if schedule.wakes > MAX_WAKES:
+    # Changes.
+
+    def _notice_changes(self, optimizer: Optimizer | None = None) -> None:
+        """Tell the clock of what the observer's last hook has found."""
+        clock, is_traced = self.clock, self._tracing.is_on
+        for change, is_urgent in self._observer.changes():
+            if change == C.NEW_GRAPH:
+                is_urgent = is_traced and clock.awaits_graph
+            elif change < len(Condition):
+                is_urgent = is_urgent or is_traced  # only tracing is rationed
+            if not clock.notice(change, is_urgent):
+                if optimizer and change > C.NEW_GRAPH:
+                    self.log.gaps[Gap.NEW_WEIGHTS] = ""
+            elif change == C.NEW_GRAPH:
+                clock.await_graph(not is_traced)
+            elif optimizer and (holder := self._holder(optimizer)):
+                clock.expect(holder, has_changed=True)
+
+    def _follow_clock(self) -> None:
+        """Switch tracing on or off. It is called only between passes and steps."""
+        clock, tracing = self.clock, self._tracing
+        if not tracing.is_between_steps or patches.in_backward():
             return
-        if schedule.has_news(self.log, self.loop.roster, holder, optimizer, has_new_group):
-            schedule.wakes += 1
-            if schedule.wakes > MAX_WAKES:
-                self.log.gaps[Gap.NEW_WEIGHTS] = ""
-            else:
-                self._wake(holder if holder.steps else None, is_traced=False)
-                schedule.expect(holder)
+        has_look_ended = self._is_in_look and not clock.is_judging
+        self._is_in_look = clock.is_judging
+        if has_look_ended:
+            for at_end_of_look in self.loop.events.look_ends:
+                self.log.see(self.loop.step, *at_end_of_look())
+            self.loop.read(self.loop.step)
+        if clock.is_tracing and not tracing.is_on:
+            tracing.switch_on()
+        elif tracing.is_on and not clock.is_tracing:
+            tracing.switch_off()
+        if has_look_ended:
+            self._listener.on_look()
 
-    def _look(self, outputs: object) -> None:
-        self._tell(lambda check: check.later_pass(find_endpoints(outputs)))
-        self.loop.read(self._step)
+    def _tell_of_non_finite(self, call: BackwardCall | None) -> None:
+        """A trace has its own, better way to the origin, unless the values came too late for it."""
+        for event in self._observer.take_non_finite():
+            if not self._tracing.has_seen_step(event.step):
+                self._tracing.discover()
+                for listener in self.loop.events.non_finite:
+                    listener(event, call)
 
     # Backward passes.
 
     def _before_engine(self, call: BackwardCall) -> Ending | None:
-        if self.guard.is_nested or (self._watching and frameworks.is_inferring_shapes()):
+        if self.guard.is_nested or (self._tracing.is_on and frameworks.is_inferring_shapes()):
             return None  # it is a check's own pass, or a dry run
-        self._listener.on_pass()
-        self._long_forwards.begin(None)
-        for check in self.loop.each_step:
-            check.at_each_call(call)
-        watching, foreseen, observer, endings = self._watching, [], None, []
-        if watching:
-            foreseen, observer = errors.foresee(call, self.loop), watching.before_pass(call)
-            endings = [ending for check in self._checks if (ending := check.around_call(call))]
-        elif self._is_looking and call.fills_grad:
-            self._is_looking = False
-            self._look(call.outputs)
+        if not self.threads:
+            self._listener.on_first_pass()
+        self.threads.add(threading.get_ident())
+        for listener in list(self.loop.events.each_call):
+            listener(call)
+        try:
+            is_pass = self._observer.before_pass(*call, self._is_ours())
+        except ValueError:  # inside a transform, which hides the graph
+            is_pass = False
+        if is_pass and self._observer.has_news():
+            self._notice_changes()
+            if not self._tracing.is_on and self._observer.has_bad_loss:
+                self._tracing.discover()
+                for on_non_finite in self.loop.events.non_finite:
+                    on_non_finite(None, call)
+            self._tell_of_non_finite(None)
+        if not self._tracing.is_on:
+            return functools.partial(self._after_untraced_pass, call, is_pass, [])
+        return self._before_traced_call(call, is_pass)
 
-        def after_engine(error: BaseException | None) -> None:
-            if error is None and (self.log.crash or errors.Raised in self.log.sightings):
-                self.log.forget_error(errors.Raised)  # the program has caught it, and gone on
+    def _before_traced_call(self, call: BackwardCall, is_pass: bool) -> Ending:
+        foreseen, probed = errors.foresee(call, self.loop), self._tracing.before_pass(call)
+        endings = [ending for each in self.loop.events.traced_call if (ending := each(call))]
+
+        def after_call(error: BaseException | None) -> None:
             for ending in endings if error is None else ():
-                self.log.see(self._step, *ending())
-            if watching and observer:
-                holder = watching.after_pass(observer, error)
-                self._rest_if_done(holder)
-            self._long_forwards.begin(self.loop.recorder)
-            if error is not None:
-                self._after_error(error, call, foreseen)
+                self.log.see(self.loop.step, *ending())
+            if is_pass:
+                self._observer.after_pass(error is None)
+            if probed:
+                self._tracing.after_pass(probed, error)
+            self._after_call(call, foreseen, error)
 
-        if watching or self.log.crash or errors.Raised in self.log.sightings:
-            return self._guarded(after_engine)
-        return lambda error: None if error is None else self._guarded(after_engine)(error)
+        return self.guarded(after_call)
+
+    def _after_pass(
+        self, call: BackwardCall, is_pass: bool, foreseen: list[Fault], error: BaseException | None
+    ) -> None:
+        if is_pass:
+            self._observer.after_pass(error is None)
+            if error is None:
+                self.log.passes += 1
+                self.clock.after_pass()
+        self._after_call(call, foreseen, error)
+
+    def _after_call(
+        self, call: BackwardCall, foreseen: list[Fault], error: BaseException | None
+    ) -> None:
+        log = self.log
+        if error is not None:
+            return self._after_error(error, call, foreseen)
+        if log.crash or errors.Raised in log.sightings:
+            log.forget_error(errors.Raised)  # the program has caught it, and gone on
+        if self._observer.has_news():
+            self._tell_of_non_finite(call)
+        if self.clock.is_tracing or self._tracing.is_on:
+            self._follow_clock()
+        if not log.steps:
+            self._listener.on_step()
 
     def _after_error(self, error: BaseException, call: BackwardCall, foreseen: list[Fault]) -> None:
         self._errors += 1
@@ -242,83 +275,96 @@ class Session:
             return
         self.log.forget_error(errors.Raised)
         roster, leaves = self.loop.roster, C.GraphQuery(find_endpoints(call.outputs)).leaves()
-        self._step = roster.next_step(map(roster.weight_of, leaves))
-        self._tell(lambda check: check.after_error(error, call, foreseen))
+        step = roster.next_step(map(roster.weight_of, leaves))
+        self.log.see(step, *errors.diagnose(error, call, foreseen, self.loop))
         self.log.crash = crash.of_engine_error(error, call, self.loop, self._finder)
-
-    def _is_ours(self) -> bool:
-        """Whether the calling thread is known to belong to the loop."""
-        return self._finder.owns_thread() or any(
-            r in C.traces_of_thread() for r in self._recorders()
-        )
-
-    def _on_empty_grad(self, tensor: Tensor) -> None:
-        if self._watching:
-            self._tell(lambda check: check.on_empty_grad(tensor))
-
-    def _on_eval(self, module: object) -> None:
-        if not patches.in_backward() and self._is_ours():
-            self._long_forwards.on_eval(self.loop.recorder)
-
-    def _in_long_forward(self, recorder: C.Recorder) -> None:
-        for check in () if self.guard.is_nested else self._checks:
-            check.in_long_forward(recorder)
-
-    def _before_function(self, function: Any, arguments: tuple[Any, ...]) -> None:
-        if self._watching and not patches.in_backward() and self._is_ours():
-            self._tell(lambda check: check.before_function(function, arguments))
 
     # Optimizers.
 
     def _holder(self, optimizer: Optimizer) -> Holder | None:
-        """None for an optimizer that has nothing to do with the loop."""
+        """Return None for an optimizer that has nothing to do with the loop."""
         roster = self.loop.roster
         if holder := roster.holder_of(optimizer):
             return holder
-        if not optimizers.is_built(optimizer) or not self._finder.accepts(
-            optimizer, self._is_ours()
+        if not (
+            optimizers.is_built(optimizer) and self._finder.accepts(optimizer, self._is_ours())
         ):
             return None
-        holder = roster.add_optimizer(optimizer)
-        if self._watching:
-            self._watching.add_optimizer(holder)
-        return holder
+        self._tracing.on_new_weights()
+        return roster.add_optimizer(optimizer)
 
     def _on_new_group(self, optimizer: Optimizer) -> None:
+        is_known = self.loop.roster.holder_of(optimizer) is not None
+        # A loop may make an optimizer at every step. Its weights are observed all the same.
+        if not (is_known or self.clock.notice("new optimizer")):
+            return
         if holder := self._holder(optimizer):
             self.loop.roster.add_optimizer(optimizer)
-            holder.has_new_group = True
-            if self._watching is None:
-                self._wake_if_new(holder, optimizer, has_new_group=True)
-            if self._watching:
-                self._watching.add_optimizer(holder)
+            self._tracing.on_new_weights()
+            self.clock.notice("new group", is_urgent=is_known)
+            if self.log.passes:
+                self.clock.expect(holder)
+            self._follow_clock()
+
+    def _observe_step(self, optimizer: Optimizer) -> None:
+        holder = self.loop.roster.holder_of(optimizer)
+        adopts = holder is not None or self._finder.accepts_all(self._is_ours())
+        groups = vars(optimizer).get("param_groups")
+        if type(groups) is list and (observed := self._observer.step(groups, adopts)):
+            self._steps[id(optimizer)], self._tracing.observed_since = observed
+            if self._observer.has_news():
+                self._notice_changes(optimizer)
+                self._tell_of_non_finite(None)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        holder = self._holder(optimizer)
-        if holder and not patches.in_backward():
-            for check in list(self.loop.each_step):
-                check.at_each_step(holder, optimizer)
-            if len(self.loop.batch) > _MAX_UNREAD:
-                self.loop.read(self._step)
-        if holder and self._watching:
-            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-            self._watching.before_step(holder, optimizer, has_closure)
-        elif holder and is_later_look(holder.steps):
-            self._tell(lambda check: check.later_step(holder, optimizer))
+        has_closure = (len(args) > 1 or kwargs) and any(
+            map(callable, (*args[1:], *kwargs.values()))
+        )
+        self._steps.pop(id(optimizer), None)  # the last one may have raised
+        if not has_closure:  # whose passes are yet to come
+            self._observe_step(optimizer)
+        is_judged, events = self.clock.is_judging, self.loop.events
+        holder = self._holder(optimizer) if is_judged else self.loop.roster.holder_of(optimizer)
+        number = self._steps.get(id(optimizer)) or (holder.steps + 1 if holder else 0)
+        is_checkup = not is_judged and holder is not None and is_milestone(number)
+        if events.each_step and not patches.in_backward():
+            holder = holder or self._holder(optimizer)
+        if holder and (is_judged or is_checkup or events.each_step):
+            step = Step(number, holder, optimizer, self.loop.roster)
+            if is_judged:
+                self._tracing.judge_step(step, bool(has_closure))
+            if not patches.in_backward():
+                for listener in list(events.each_step):
+                    self.log.see(number, *listener(step))
+            if is_checkup:
+                for check in self._checks:
+                    self.log.see(number, *check.checkup(step))
+                if len(self.loop.batch):
+                    self.loop.read(number)
+        if self._tracing.is_on and not has_closure:
+            self._tracing.before_update(optimizer)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        log, tracing = self.log, self._tracing
+        if id(optimizer) not in self._steps and (len(args) > 1 or kwargs):
+            self._observe_step(optimizer)
+        number = self._steps.pop(id(optimizer), None)
         holder = self.loop.roster.holder_of(optimizer)
-        if holder is None:
+        if number:
+            self._observer.after_step()
+        elif holder and not log.passes:  # as when a scheduler is wound forward
+            log.idle_steps += 1
+        is_logged = False
+        if tracing.is_on or not tracing.is_between_steps:
+            is_logged = tracing.after_step(optimizer, holder, number)
+        if not number:
             return
-        holder.calls += 1
-        if self._watching:
-            if self._watching.after_step(holder):
-                self._rest_if_done(holder)
-        else:
-            holder.steps += 1
-            self._is_looking |= is_later_look(holder.steps) or is_later_look(holder.calls)
-            self._wake_if_new(holder, optimizer, has_new_group=False)
-        self._step = holder.steps + 1
-        if not patches.in_backward() and self.log.passes:
-            self._long_forwards.begin(self.loop.recorder)
+        if not is_logged and not (holder and holder.stepped_after == log.passes):
+            log.steps, log.stepped_after = max(log.steps, number), log.passes
+            if holder:
+                holder.steps, holder.stepped_after = number, log.passes
+            self.clock.after_step(holder, number)
+        self.loop.step = number + 1
+        if self.clock.is_tracing or tracing.is_on:
+            self._follow_clock()
         self._listener.on_step()

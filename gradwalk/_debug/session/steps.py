@@ -3,14 +3,18 @@
 import collections
 from collections.abc import Sequence
 
+from gradwalk._debug.causes.rules import frozen, unknown
 from gradwalk._debug.causes.verdict import Verdict
 from gradwalk._debug.checks.check import Loop, Step
+from gradwalk._debug.clock import DEFAULT_STEPS
 from gradwalk._debug.evidence import optimizers
+from gradwalk._debug.evidence.subjects import Subject
 from gradwalk._debug.evidence.trace import Recording, Site
 from gradwalk._debug.log.log import Arrival, Grad, Holding, Outcome
 from gradwalk._debug.log.weight import Bound, Weight, grad_of
 from gradwalk._debug.report.finding import Rule
-from gradwalk._debug.session.passes import PastPass, grad_state
+from gradwalk._debug.session.passes import PastPass, grad_state, with_line_of_freezing
+from gradwalk._walk.arguments import requires_grad
 from gradwalk._walk.load import C
 
 _PASSES_KEPT = 8
@@ -34,10 +38,13 @@ class Misses:
         """`round_began` is the pass that the last step of any optimizer followed."""
         for weight in reached if self._known else ():
             self._known.pop(weight, None)
+        if not self.passes:
+            return {weight: self._untraced(weight, subject) for weight, subject in missed.items()}
         logs, found, asked = self._loop.log.weights, {}, {}
         counts = {weight: self._known.get(weight, (None, 0))[1] + 1 for weight in missed}
         for weight, count in counts.items():
-            if count & (count - 1) and weight not in self._loop.frozen:
+            is_known = count > DEFAULT_STEPS and count & (count - 1)
+            if is_known and weight not in self._loop.frozen:
                 found[weight] = self._known[weight][0]
             else:
                 asked[weight] = missed[weight]
@@ -55,20 +62,22 @@ class Misses:
         self._known |= {weight: (verdict, counts[weight]) for weight, verdict in found.items()}
         return found
 
+    def _untraced(self, weight: Weight, subject: Subject) -> Verdict:
+        if requires_grad(subject.value):
+            return unknown.untraced_step()
+        return with_line_of_freezing(frozen.as_given(False, True), weight, self._loop)
+
 
 class StepObserver:
     """Make it before the step. Call `finish` afterwards, once the passes before it are logged."""
 
-    def __init__(
-        self, loop: Loop, step: Step, has_closure: bool, last: PastPass | None, key: object
-    ) -> None:
+    def __init__(self, loop: Loop, step: Step, has_closure: bool, last: PastPass | None) -> None:
         self._loop, self.step, self.has_closure = loop, step, has_closure
-        self.key = key  # see Routine.key_of_step
         self._is_read_by_step = optimizers.is_torchs(step.optimizer)
         # A closure fills .grad after this look, and so may another thread's pass.
         may_read = not has_closure and not C.is_another_pass_running()
         self._grads = {w: grad_of(t) is not None for w, t in step.tensors.items() if may_read}
-        self._asked = [w for w, has in self._grads.items() if has and w not in loop.with_values]
+        self._asked = [w for w, has in self._grads.items() if has]
         self._checks = loop.batch.check(grad_of(step.tensors[w]) for w in self._asked)
         # Zeros behind a custom Function may be due to a weight that starts at zero, as in LoRA.
         verdicts = [last.verdicts.get(weight) for weight in self._asked] if last else []
@@ -101,25 +110,23 @@ class StepObserver:
             self._of_factors.is_nonzero(index) is False and grads.get(weight) is Grad.VALUES
             for index, weight in enumerate(self._factors)
         )
-        loop.with_values.update(w for w, grad in grads.items() if grad is Grad.VALUES)
+        tensors = self.step.tensors
+        users = collections.Counter(map(id, tensors.values()))
         return {
             weight.number: Outcome(
                 arrival,
                 grads[weight],
-                weight.phase,
                 self._is_read_by_step and weight.holding is Holding.ITSELF,
                 has_zero_factor and (_is_opaque(arrival.verdict) or _is_opaque(arrival.suspect)),
                 self._cleared_at(weight) if arrival.grad > grads[weight] < Grad.UNREAD else Site(),
+                weight in tensors and users[id(tensors[weight])] > 1,
             )
             for weight, arrival in arrivals.items()
         }
 
     def _grad_states(self, due: Bound) -> dict[Weight, Grad]:
-        """One that has had values is taken to have them again, unless it is None."""
         states = dict.fromkeys(due, Grad.UNREAD)
-        states |= {
-            w: Grad.VALUES if has else Grad.NONE for w, has in self._grads.items() if w in due
-        }
+        states |= {w: Grad.NONE for w, has in self._grads.items() if w in due and not has}
         for index, weight in enumerate(self._asked):
             if weight in due:
                 states[weight] = grad_state(True, self._checks.is_nonzero(index))

@@ -133,6 +133,14 @@ def users_first(frames: Iterable[FrameType]) -> tuple[list[FrameType], list[Fram
     return found
 
 
+def files_of_program() -> list[str]:
+    """Return the source files of the modules that are loaded, other than installed ones."""
+    others = (*_library_folders(), _STANDARD_LIBRARY, _GRADWALK, _TORCH)
+    files = (C.attributes_of(module).get("__file__") for module in list(sys.modules.values()))
+    sources = (file for file in files if isinstance(file, str) and file.endswith(".py"))
+    return [file for file in sources if not file.startswith(others)]
+
+
 def variables(frame: FrameType) -> dict[str, Any]:
     """A function's own variables, read without leaving a copy of them in its frame."""
     return C.frame_variables(frame)

@@ -139,7 +139,7 @@ _capturing: set[int] = set()  # the ids of CUDA graphs
 
 
 def _begin_capture(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A check for NaN must not become part of the graph, which would run it at every replay."""
+    """No kernel of gradwalk's may become part of the graph, which would run it at every replay."""
     original(graph, *args, **kwargs)
     _capturing.add(id(graph))
     C.ban_kernels(True)
@@ -151,9 +151,19 @@ def _end_capture(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Non
     original(graph, *args, **kwargs)
 
 
-def _allow_kernels() -> None:
+@contextlib.contextmanager
+def _captures_noted() -> Iterator[None]:
+    graphs = torch.cuda.CUDAGraph
+    with (
+        wrapped(graphs, "capture_begin", _begin_capture),
+        wrapped(graphs, "capture_end", _end_capture),
+    ):
+        yield
     _capturing.clear()
     C.ban_kernels(False)
+
+
+kept_out_of_captures = Shared(_captures_noted)
 
 
 @contextlib.contextmanager
@@ -168,9 +178,7 @@ def tracing() -> Iterator[None]:
             patch(wrapped(block, "__enter__", _enter_block))
             patch(wrapped(block, "__exit__", _exit_block))
         patch(wrapped(torch.set_grad_enabled, "__init__", _set_grad_enabled))
-        patch(wrapped(torch.cuda.CUDAGraph, "capture_begin", _begin_capture))
-        patch(wrapped(torch.cuda.CUDAGraph, "capture_end", _end_capture))
-        stack.callback(_allow_kernels)
+        patch(kept_out_of_captures)
         patch(_swaps_noted)
         patch(_replicas_noted())
         patch(registry.register_module_parameter_registration_hook(_register_parameter))
@@ -216,11 +224,11 @@ def _regions_intercepted() -> Iterator[None]:
                     scope[name] = regions.intercepted(scope[name])
 
 
-# While a trace exists, open or closed.
+# While a trace exists, open or closed, and while a loop is watched.
 
 
 def _swap_tensors(original: Any, first: Tensor, second: Tensor) -> None:
-    C.swap_unpinned(first, second, original)
+    C.swap_unobserved(first, second, lambda: C.swap_unpinned(first, second, original))
 
 
 swaps_allowed = Shared(lambda: wrapped(torch._C, "_swap_tensor_impl", _swap_tensors))
@@ -236,6 +244,9 @@ class BackwardCall(NamedTuple):
 
 
 Ending: TypeAlias = Callable[[BaseException | None], None]
+
+#: Each of the patches at the end of this section. Call it with a listener, for a `with` block.
+Patch: TypeAlias = Listeners
 
 _ENGINE_ARGUMENTS = (
     "tensors",
@@ -303,10 +314,19 @@ def _hook_functions() -> Iterator[None]:
         function.apply = original  # type: ignore[method-assign]
 
 
+_inside_train = threading.local()
+
+
 def _train(original: Any, self: nn.Module, mode: bool = True) -> Any:
-    was_training = vars(self).get("training")
-    result = original(self, mode)
-    if was_training and not mode and not torch.compiler.is_dynamo_compiling():
+    # train() calls itself for each child, and only the outermost call is of interest.
+    if mode or torch.compiler.is_dynamo_compiling() or hasattr(_inside_train, "call"):
+        return original(self, mode)
+    was_training, _inside_train.call = vars(self).get("training"), True
+    try:
+        result = original(self, mode)
+    finally:
+        del _inside_train.call
+    if was_training:
         after_eval.tell(self)
     return result
 
@@ -320,7 +340,7 @@ after_empty_grad = Listeners(_hook_grads)
 before_functions = Listeners(_hook_functions)
 #: When an optimizer is given parameters: as it is made, or later.
 after_new_group = AfterCalls(Optimizer, "add_param_group")
-#: When a module is put into eval mode.
+#: When a module is put into eval mode, other than by its parent.
 after_eval = Listeners(lambda: wrapped(nn.Module, "train", _train))
 #: When DDP is asked for a block in which it averages no gradients.
 after_no_sync = AfterCalls(DistributedDataParallel, "no_sync")

@@ -13,8 +13,7 @@ from gradwalk._debug.checks import judgement
 from gradwalk._debug.report import storage
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.report import Report
-from gradwalk._debug.session.defaults import DEFAULT_STEPS
-from gradwalk._debug.session.session import Listener, Phase
+from gradwalk._debug.session.session import Listener
 from gradwalk._hosts.block import Block
 from gradwalk._hosts.options import Fate, Options
 
@@ -80,11 +79,10 @@ class CellWatch(Listener):
     def on_step(self) -> None:
         if self._preview or time.monotonic() < self._next_look:
             return
-        log = self.session.log
-        if self.session.phase is Phase.WATCHING and (
-            not log.watches_all or log.steps < DEFAULT_STEPS
-        ):
+        if self.session.clock.is_judging:
             return
+        self.session.update_log()
+        log = self.session.log
         self._wait *= 2
         self._next_look = time.monotonic() + self._wait
         content = self._options.applied_to(judgement.of_loop(log, self._options.ignore))

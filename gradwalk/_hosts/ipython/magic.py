@@ -62,8 +62,9 @@ def _run(shell: Any, options: Options, source: str) -> object:
     __tracebackhide__ = True
     from gradwalk._hosts.ipython.cell import Cell, CellWatch  # which imports torch
 
-    cell, watch = Cell(shell, source), CellWatch(shell, options)
+    cell = Cell(shell, source)
     try:
+        watch = CellWatch(shell, options)
         watch.session.begin()
     except BuildError as error:
         raise UsageError(f"%%gradwalk cannot watch, so the cell was not run. {error}") from None

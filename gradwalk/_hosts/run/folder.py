@@ -22,9 +22,8 @@ from gradwalk._hosts.options import Options
 
 
 class State(str, enum.Enum):
-    WATCHING = "watching"  # what it has reported, if anything, is out of date
-    ONGOING = "ongoing"  # it watches every step, and has reported on those so far
-    RESTING = "resting"
+    BEGUN = "begun"  # it has not reported yet
+    ONGOING = "ongoing"  # it has reported on the steps so far
     ENDED = "ended"
 
 
@@ -38,7 +37,7 @@ class Status:
     rank: int = 0
     size: int = 1
     attempt: int = 0  # how often torchrun has restarted the ranks
-    state: State = State.WATCHING
+    state: State = State.BEGUN
     log: list[str] = dataclasses.field(default_factory=list)
     fault: str = ""  # that kept gradwalk from watching it at all
     has_died: bool = False

@@ -219,7 +219,7 @@ class Process:
         deadline = time.monotonic() + seconds
         while True:
             statuses = self._folder.statuses()
-            busy = (s for s in statuses if s.state in (State.WATCHING, State.ONGOING))
+            busy = (s for s in statuses if s.state in (State.BEGUN, State.ONGOING))
             if time.monotonic() > deadline or not any(_is_running(status.pid) for status in busy):
                 return statuses
             time.sleep(0.02)

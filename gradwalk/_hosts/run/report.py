@@ -23,21 +23,25 @@ def jobs(statuses: Sequence[Status]) -> list[dict[int, Status]]:
     return list(found.values())
 
 
-def unheard_ranks(job: dict[int, Status]) -> list[int]:
+def unheard_ranks(job: dict[int, Status], is_over: bool = False) -> list[int]:
+    """Once the run `is_over`, a report from the middle of it vouches for nothing."""
+    heard = (State.ENDED,) if is_over else (State.ONGOING, State.ENDED)
     size = next(iter(job.values())).size
-    return [rank for rank in range(size) if rank not in job or job[rank].state is State.WATCHING]
+    return [rank for rank in range(size) if rank not in job or job[rank].state not in heard]
 
 
-def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate) -> Content:
+def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate | None) -> Content:
+    """`fate` is None while the program runs."""
     contents, missing = [], [status.fault for status in statuses if status.fault]
     for job in jobs([status for status in statuses if not status.fault]):
-        if unheard := unheard_ranks(job):
+        if unheard := unheard_ranks(job, is_over=fate is Fate.DONE):
             any_rank = next(iter(job.values()))
             who = grouping.named_ranks(unheard) if any_rank.size > 1 else f"process {any_rank.pid}"
             missing.append(
                 f"No report came from {who}, which may have been killed, or have run no backward "
                 "pass. Each process must run under `gradwalk run`, and end by itself."
             )
+    fate = fate or Fate.DONE
     if fate is Fate.DONE and any(status.has_died for status in statuses):
         fate = Fate.DIED
     crash = None
@@ -64,21 +68,21 @@ def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate) -> Conte
     return fate.applied_to(content, crash)
 
 
-def announce(folder: RunFolder, content: Content, stream: output.ErrorStream) -> None:
+def announce(
+    folder: RunFolder, content: Content, stream: output.ErrorStream, is_last: bool = True
+) -> None:
     """Show what no process of the run has shown yet."""
     problems = [
         (g.cause, g.file, g.line, len(g.findings)) for g in content.groups + content.warnings
     ]
     had_doubts = folder.has_mark("doubts")
-    # With every step watched, a gradient that had stopped may come back.
-    doubts = any(
-        g._detail.so_far or folder.options.steps is None for g in content.groups if g.findings
-    )
-    is_new = folder.swap_mark("shown", repr(problems or len(content.findings)))
+    # Later steps may refute almost any finding: a gradient that had stopped may come back.
+    doubts = any(group.findings for group in content.groups)
+    is_new = folder.swap_mark("shown", repr(problems or is_last))
     lacks = [sentence for sentence in content.missing if folder.claim(sentence)]
     if doubts:
         folder.swap_mark("doubts", "")
-    if is_new and had_doubts:
+    if is_new and had_doubts and (problems or not content.missing):
         stream.say("later steps have changed the report. This one withdraws the earlier.")
     if is_new and (problems or (folder.options.verbose and content.findings)):
         stream.show(content)

@@ -2,28 +2,28 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import sys
-import threading
 import time
 import traceback
 import uuid
 
 from gradwalk._debug.checks import judgement
-from gradwalk._debug.checks.check import is_later_look
-from gradwalk._debug.evidence import frameworks
-from gradwalk._debug.log.log import Alarm, Gap
-from gradwalk._debug.session.defaults import DEFAULT_STEPS
+from gradwalk._debug.evidence import frameworks, source
+from gradwalk._debug.log.log import Alarm, Extras, Gap
 from gradwalk._debug.session.finders import Everywhere
-from gradwalk._debug.session.schedule import Schedule
-from gradwalk._debug.session.session import Listener, Phase, Session
+from gradwalk._debug.session.session import Listener, Session
+from gradwalk._debug.torch_ import frames
 from gradwalk._hosts.options import Fate
 from gradwalk._hosts.output import ErrorStream
 from gradwalk._hosts.run import report as run_report
 from gradwalk._hosts.run.folder import RunFolder, State, Status, StoreExchange
 
-#: That all is well is said at the end, or once the program has trained on for this long.
+#: That all is well is said at the end, and once the program has trained for this long.
 _SECONDS_BEFORE_ALL_CLEAR = 30
+#: The log is judged again at least this often, unless that would take over a 200th of the time.
+_SECONDS_BETWEEN_REPORTS, _SHARE_OF_TIME = 10, 1 / 200
 #: Rank 0 waits for the others only when the program, or its process group, is over.
 _SECONDS_FOR_OTHER_RANKS = 20
 
@@ -31,30 +31,24 @@ _SECONDS_FOR_OTHER_RANKS = 20
 class Supervisor(Listener):
     def __init__(self, folder: RunFolder, stream: ErrorStream) -> None:
         options = folder.options
-        schedule = Schedule(options.steps, options.all_cuts, options.verify)
-        self.session = Session(Everywhere(), schedule, self)
+        extras = Extras(options.all_cuts, options.verify)
+        self.session = Session(Everywhere(), options.steps, extras, self)
         self._folder, self._stream, self._log = folder, stream, self.session.log
         self._status = Status(uuid.uuid4().hex, os.getpid(), time.time())
         self._has_begun = False  # to train, so that a report is expected of it
         self._exchange: StoreExchange | None = None
         self._sent: Status | None = None
-        self._threads: set[int] = set()  # that have run backward
-        self._alarms = self._steps = 0  # as of the last time that it published
-        self._rested_at = self._next_look = 0.0
+        self._next_report = self._earliest_report = self._all_clear_at = math.inf
 
     def has_trained_on(self, thread: int | None) -> bool:
-        return thread in self._threads
+        return thread in self.session.threads
 
     @property
     def has_begun(self) -> bool:
         """Whether the program got as far as an optimizer or a backward pass."""
         return self._has_begun or bool(self.session.loop.roster.holders())
 
-    def on_pass(self) -> None:
-        self._threads.add(threading.get_ident())
-        has_woken = self.session.phase is Phase.WATCHING and self._status.state is State.RESTING
-        if self._has_begun and not has_woken:
-            return
+    def on_first_pass(self) -> None:
         status = self._status
         if world := frameworks.world():
             status.rank, status.size = world.rank, world.size
@@ -65,42 +59,38 @@ class Supervisor(Listener):
                     self._exchange.listen(world.store)
         if _is_inside_a_test():
             self._log.gaps[Gap.RUNS_TESTS] = ""
-        self._has_begun, status.state = True, State.WATCHING
+        self._has_begun, self._earliest_report = True, 0.0
+        self._all_clear_at = time.monotonic() + _SECONDS_BEFORE_ALL_CLEAR
         self._folder.put_status(status)
+        for file in frames.files_of_program():
+            source.keep_as_it_is(file)
 
-    def on_rest(self) -> None:
-        self._publish(State.ONGOING if self.session.phase is Phase.WATCHING else State.RESTING)
-        self._rested_at = time.monotonic()
-        self._show_if_all_are_heard(even_all_clear=False)
+    def on_look(self) -> None:
+        self._next_report = 0 if Gap.FAULT in self._log.gaps else self._earliest_report
+        self.on_step()
 
     def on_step(self) -> None:
-        log = self._log
-        if log.watches_all and log.steps >= DEFAULT_STEPS:
-            alarms = sum(
-                len(seen) for kind, seen in log.sightings.items() if issubclass(kind, Alarm)
-            )
-            if alarms > self._alarms or (log.steps > self._steps and is_later_look(log.steps)):
-                self._alarms, self._steps = alarms, log.steps
-                self.on_rest()
-        if self._rested_at and (now := time.monotonic()) > self._next_look:
-            self._next_look = now + 2
-            is_time = now > self._rested_at + _SECONDS_BEFORE_ALL_CLEAR
-            if is_time and self._status.state is not State.WATCHING:
-                self._publish(self._status.state)  # with what later looks have seen
-                self._rested_at = now + 600
-            if self._receive() or is_time:
-                self._show_if_all_are_heard(even_all_clear=is_time)
+        now = time.monotonic()
+        if now < self._next_report:
+            return
+        self.session.update_log()
+        self._publish(State.ONGOING)
+        self._receive()
+        self._show_if_all_are_heard(even_all_clear=now > self._all_clear_at)
+        self._earliest_report = now + (time.monotonic() - now) / _SHARE_OF_TIME
+        self._next_report = max(self._earliest_report, now + _SECONDS_BETWEEN_REPORTS)
 
     def before_group_ends(self) -> None:
         """The last chance to pass logs on."""
         if self._exchange and self._has_begun:
-            self.session.look_now()
-            self.session.guard(self._hand_over, State.ENDED, sys.exc_info()[1] is None)
+            self.session.update_log(is_last=True)
+            self.session.guard.even_if_idle(self._hand_over, State.ENDED, sys.exc_info()[1] is None)
             self._exchange = None
 
     def on_sigterm(self) -> None:
         if self._has_begun:
-            self.session.guard(self._hand_over, State.ENDED, False)
+            self.session.update_log()
+            self.session.guard.even_if_idle(self._hand_over, State.ENDED, False)
             with contextlib.suppress(RuntimeError):
                 if self._exchange and (world := frameworks.world()):
                     self._status.is_passed_on |= self._exchange.has_crashed(world.store)
@@ -132,10 +122,10 @@ class Supervisor(Listener):
         statuses, has_fault = self._folder.statuses(), Gap.FAULT in self._log.gaps
         if any(map(run_report.unheard_ranks, run_report.jobs(statuses))) and not has_fault:
             return
-        content = run_report.combined(self._folder, statuses, Fate.DONE)
+        content = run_report.combined(self._folder, statuses, None)
         # An optimizer whose turn has not come is no news yet.
         if content.groups or content.warnings or has_fault or (even_all_clear and content.ok):
-            run_report.announce(self._folder, content, self._stream)
+            run_report.announce(self._folder, content, self._stream, is_last=False)
         run_report.write_files(self._folder, Fate.RUNNING.applied_to(content, None), self._stream)
 
     def _publish(self, state: State) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradwalk
-from gradwalk._debug.session import watching
+from gradwalk._debug.session import tracing
 from tests.debug.checks.helpers import is_clean, line_of, mlp, sgd, the_group, train, watched
 from tests.support import leaf
 
@@ -136,7 +136,7 @@ def test_nodes_that_saved_nothing_can_run_twice():
 
 @pytest.mark.parametrize("steps", [3, None])
 def test_a_state_that_is_first_carried_late(steps, monkeypatch):
-    monkeypatch.setattr(watching, "_OPS_BETWEEN_STEPS", 0)
+    monkeypatch.setattr(tracing, "_OPS_BETWEEN_STEPS", 0)
 
     def program():
         model, state = mlp(3), X

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwalk
-from gradwalk._debug.session import watching
+from gradwalk._debug.session import tracing
 from tests.debug.checks.helpers import is_clean, line_of, mlp, sgd, the_group, train, watched
 from tests.support import leaf
 
@@ -201,7 +201,7 @@ def test_retain_graph_does_not_mend_a_carried_state(fixed):
 @pytest.mark.parametrize("steps", [3, None])
 def test_a_write_that_begins_late(steps, monkeypatch):
     """With every step watched, the trace starts again between the forward pass and the error."""
-    monkeypatch.setattr(watching, "_OPS_BETWEEN_STEPS", 0)
+    monkeypatch.setattr(tracing, "_OPS_BETWEEN_STEPS", 0)
 
     def program():
         model = mlp()

@@ -15,7 +15,7 @@ def test_json_and_pickle_give_back_the_same_report(report):
     for copy in (Report.from_json(report.to_json()), pickle.loads(pickle.dumps(report))):
         assert copy == report and str(copy) == str(report) and copy.groups == report.groups
         assert copy["blocks.0.bias"].cause is Cause.DETACHED
-    assert json.loads(report.to_json())["schema_version"] == 3
+    assert json.loads(report.to_json())["schema_version"] == 4
     assert b"torch" not in pickle.dumps(report).replace(b"torch.", b"")
 
 

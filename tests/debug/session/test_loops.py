@@ -13,7 +13,7 @@ import gradwalk
 from gradwalk import audit, watch
 from gradwalk._debug import trace
 from gradwalk._debug.evidence import case
-from gradwalk._debug.session import watching
+from gradwalk._debug.session import tracing
 from gradwalk._debug.torch_ import batch
 from tests.support import blamed_lines, failures
 
@@ -59,19 +59,21 @@ def test_after_a_fault_there_is_no_all_clear(monkeypatch):
     optimizer = sgd(model)
     with watch(model, optimizer) as w:
         step(optimizer, model.a(X))
-        monkeypatch.setattr(watching.Watching, "before_pass", lambda *_: 1 / 0)
+        monkeypatch.setattr(tracing.Tracing, "before_pass", lambda *_: 1 / 0)
         step(optimizer, model.a(X))
     assert not w.report.complete and "All " not in str(w.report) and not trace._open
 
 
-def test_parameters_whose_optimizer_never_stepped_are_not_passed():
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_an_optimizer_that_never_steps_fails_only_if_its_weights_get_gradients(is_fed):
     model = layers("maker", "critic")
     for_maker, for_critic = sgd(model.maker), sgd(model.critic)
     with watch(model, [for_maker, for_critic]) as w:
         for _ in range(40):
-            step(for_critic, model.critic(model.maker(X).detach()))
-    assert not w.report.complete and not w.report.groups and "All " not in str(w.report)
-    assert "maker.weight, maker.bias took no step" in str(w.report)
+            fake = model.maker(X)
+            step(for_critic, model.critic(fake if is_fed else fake.detach()))
+    assert failures(w.report) == (of("maker", "not-in-optimizer") if is_fed else {})
+    assert w.report.complete and "All 4" not in str(w.report)
 
 
 def test_frozen_parameters_are_listed_and_a_group_of_them_is_a_warning():
@@ -415,7 +417,7 @@ def test_what_learnt_in_one_phase_is_judged_again_in_the_next():
     ids=["for good", "by a schedule", "at first"],
 )
 def test_every_step_finds_a_gradient_that_stops(is_cut, first_step, monkeypatch):
-    monkeypatch.setattr(watching, "_OPS_BETWEEN_STEPS", 100)
+    monkeypatch.setattr(tracing, "_OPS_BETWEEN_STEPS", 100)
     model = layers("a", "b")
     optimizer = sgd(model)
     with watch(model, optimizer, steps=None) as w:
@@ -429,7 +431,7 @@ def test_every_step_finds_a_gradient_that_stops(is_cut, first_step, monkeypatch)
 
 
 def test_a_full_trace_starts_again(monkeypatch):
-    monkeypatch.setattr(watching, "_MAX_OPS", 200)
+    monkeypatch.setattr(tracing, "_MAX_OPS", 200)
     model = layers("a", "b")
     optimizer = sgd(model)
     with watch(model, optimizer, steps=1) as w:

@@ -4,8 +4,8 @@ from torch import nn
 
 import gradwalk
 from gradwalk import watch
-from gradwalk._debug import trace
-from gradwalk._debug.session import schedule, watching
+from gradwalk._debug import clock, trace
+from gradwalk._debug.session import tracing
 from gradwalk._debug.session.finders import Everywhere
 from gradwalk._debug.torch_ import patches
 from gradwalk._debug.watch import Watch
@@ -26,11 +26,11 @@ def test_never_reached_and_sometimes_reached_are_told_apart():
             assert bool(trace._open) == (step < 3)
             optimizer.zero_grad(set_to_none=False)
             h = model.cut(X).detach()
-            model.head(model.rare(h) if step == 1 else h).sum().backward()
+            model.head(model.rare(h) if step in (1, 4) else h).sum().backward()
             optimizer.step()
     assert failures(w.report) == {"cut.weight": "detached", "cut.bias": "detached"}
     assert w.report.groups[0].file == __file__
-    assert "only 1 of 3 steps; in the others: unused" in w.report["rare.bias"].message
+    assert "only 2 of 5 steps; in the others: unused" in w.report["rare.bias"].message
 
 
 def test_accumulation_and_closures_raise_no_alarm():
@@ -228,8 +228,8 @@ def test_steps_without_a_backward_pass_are_counted():
 
 
 def test_a_loop_that_never_steps_is_let_go(monkeypatch):
-    monkeypatch.setattr(schedule, "_MAX_PASSES", 20)
-    monkeypatch.setattr(watching, "_MAX_OPS", 50)
+    monkeypatch.setattr(clock, "_MOST_PASSES", 20)
+    monkeypatch.setattr(tracing, "_MAX_OPS", 50)
     model, _ = setup("a", "spare")
     with watch(model) as w:
         for _ in range(25):
@@ -240,7 +240,7 @@ def test_a_loop_that_never_steps_is_let_go(monkeypatch):
 
 
 def test_a_fault_of_gradwalks_does_not_stop_the_program(monkeypatch):
-    monkeypatch.setattr(watching.Watching, "before_pass", lambda *_: 1 / 0)
+    monkeypatch.setattr(tracing.Tracing, "before_pass", lambda *_: 1 / 0)
     model, optimizer = setup("a")
     with watch(model, optimizer) as w:
         model.a(X).sum().backward()

@@ -284,7 +284,7 @@ def test_optimizers_that_step_inside_backward(device, broken, given):
             (model(x) if broken else model.head(model.spare(model.encoder(x)))).sum().backward()
     unchanged = {name for name, p in model.named_parameters() if torch.equal(p, before[name])}
     assert failures(w.report) == (BROKEN if broken else {}) and set(failures(w.report)) == unchanged
-    assert w.report.complete and "Watched 3 optimizer steps" in str(w.report)
+    assert w.report.complete and "Watched 6 optimizer steps" in str(w.report)
     assert blamed_lines(w.report) == [CUT] * broken
 
 

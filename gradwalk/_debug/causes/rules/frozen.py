@@ -7,9 +7,12 @@ from torch import Tensor, nn
 from gradwalk._debug.causes.cuts import Cuts
 from gradwalk._debug.causes.verdict import Cut, Verdict
 from gradwalk._debug.evidence.case import Case
-from gradwalk._debug.evidence.trace import Op
-from gradwalk._debug.report.finding import Cause
+from gradwalk._debug.evidence.trace import Op, Site
+from gradwalk._debug.report.finding import Cause, Rule
 from gradwalk._walk.load import C
+
+_TURNED_OFF = "This line turned requires_grad off."
+_TURN_ON = "Leave it out here, or call .requires_grad_() on it before the forward pass."
 
 
 def does_not_require_grad(case: Case, cuts: Cuts) -> Verdict | None:
@@ -20,17 +23,17 @@ def does_not_require_grad(case: Case, cuts: Cuts) -> Verdict | None:
     is_discrete = not (tensor.is_floating_point() or tensor.is_complex())
     trace, history = case.evidence.trace, case.history
     if trace is None or history is None or history.lost_grad is None:
-        return _as_given(is_discrete, is_parameter)
+        return as_given(is_discrete, is_parameter)
     lost = trace.op(history.lost_grad)
     if lost.kind == C.OpKind.FREEZE:
         is_own = is_parameter or lost.number > (history.made or 0)
         return _frozen_here(case, lost) if is_own else _made_from_frozen(lost)
     if is_discrete or is_parameter:
-        return dataclasses.replace(_as_given(is_discrete, True), site=lost.site)
+        return dataclasses.replace(as_given(is_discrete, True), site=lost.site)
     return _made_through(cuts.name(Cut(trace, [lost])))
 
 
-def _as_given(is_discrete: bool, is_parameter: bool) -> Verdict:
+def as_given(is_discrete: bool, is_parameter: bool) -> Verdict:
     if is_discrete:
         return Verdict(
             Cause.FROZEN,
@@ -47,8 +50,7 @@ def _as_given(is_discrete: bool, is_parameter: bool) -> Verdict:
 
 
 def _frozen_here(case: Case, op: Op) -> Verdict:
-    reason = "This line turned requires_grad off."
-    fix = "Leave it out here, or call .requires_grad_() on it before the forward pass."
+    reason, fix = _TURNED_OFF, _TURN_ON
     lineage = case.home.lineage if case.home else ()
     flagged = next((module for module in lineage if vars(module).get("requires_grad")), None)
     if flagged is not None:
@@ -60,6 +62,19 @@ def _frozen_here(case: Case, op: Op) -> Verdict:
     variant = "turned-off" if flagged is None else "flag-on-module"
     name = "requires_grad_()"
     return Verdict(Cause.FROZEN, reason, fix, op.site, name, variant=variant, order=op.number)
+
+
+def turned_off(site: Site) -> Verdict:
+    """For a line that ran while nothing was traced."""
+    return Verdict(
+        Cause.FROZEN, _TURNED_OFF, _TURN_ON, site, "requires_grad_()", variant="turned-off"
+    )
+
+
+def all_of_optimizer(frozen: Verdict) -> Verdict:
+    reason = f"{frozen.reason} Its optimizer goes on stepping, with nothing left to train."
+    fix = "Leave it out here, or call .requires_grad_() on it again before training goes on."
+    return dataclasses.replace(frozen, reason=reason, fix=fix, variant=Rule.NOTHING_TO_TRAIN)
 
 
 def _made_from_frozen(op: Op) -> Verdict:

@@ -330,13 +330,28 @@ def in_weights(names: str, step: Site | None, is_half: bool) -> Verdict:
     return _verdict(reason, fix, step, "step()")
 
 
-def after_watched_steps(names: str) -> Verdict:
-    return _verdict(
-        f"These weights hold NaN at the end, though no watched pass showed any: {names}.",
-        "To get the op and the step, watch every step: `--steps all`, or steps=None.",
-        Site(),
-        "weights",
+_TRACE_ALL = "To get the line, trace every step, with `--steps all` or steps=None."
+
+
+def by_traced_twin(op: Op, is_in_loss: bool) -> Verdict:
+    """For a step that was not traced. `op` made the same node in a step that was."""
+    origin = Origin(Holds.NAN, op, is_in_loss, is_in_derivative=not is_in_loss)
+    verdict = from_origin(origin)
+    reason = verdict.reason.replace("NaN", "NaN or Inf", 1)
+    return dataclasses.replace(verdict, reason=reason).noting(
+        "That step was not traced, so this line is from an earlier step with the same graph."
     )
+
+
+def in_untraced_step(is_in_loss: bool, is_in_data: bool, near: str, seen: Op | None) -> Verdict:
+    """`near` names the weights, or the module, that it was made at or after."""
+    reason = "The loss is NaN or Inf, in a step that was not traced."
+    if not is_in_loss:
+        reason = "The loss is finite, and backward makes NaN or Inf, in a step that was not traced."
+    if is_in_data:
+        reason += " It comes from a tensor that has no graph, such as the data."
+    more = places(seen=seen.site) if seen else ()
+    return _verdict(f"{reason} {near}".strip(), _TRACE_ALL, Site(), None, more)
 
 
 def in_dropped_loss(verdict: Verdict) -> Verdict:

@@ -15,9 +15,8 @@ AWAITS_FACTOR = (
     "The gradient is zero for now, since another factor is zero. That factor gets a gradient, so "
     "this ends with the first step, as in LoRA."
 )
-LATER = "It got its first gradient only after the watched steps."
 ALL_ZEROS = (
-    "Its .grad was all zeros at every watched step. If that does not end by itself, audit() with "
+    "Its .grad was all zeros at every step. If that does not end by itself, audit() with "
     "verify=True names the op."
 )
 

@@ -227,6 +227,17 @@ def with_outdated_optimizer(verdicts: list[Verdict]) -> list[Verdict]:
     ]
 
 
+def trains_old_model() -> Verdict:
+    return Verdict(
+        Cause.REPLACED,
+        "The optimizer goes on stepping these, and the loss now comes from another model, which no "
+        "optimizer holds.",
+        "Load the weights into the model that the optimizer holds, with load_state_dict(). Or "
+        "build a new optimizer for the new model.",
+        variant="old-model",
+    )
+
+
 def as_orphan(verdict: Verdict, model_has_unheld: bool) -> Verdict:
     """For a tensor that only an optimizer has. If nothing uses it, and the model has parameters
     that no optimizer holds, it was replaced by those."""

@@ -65,3 +65,26 @@ def squashed_twice(squash: Op, loss: Op) -> Verdict:
     )
     lines = places(loss=loss.site) if loss.site.place != squash.site.place else ()
     return Verdict(Cause.SQUASHED_TWICE, reason, fix, squash.site, variant=loss.name, places=lines)
+
+
+def exploded(usual: float, last: float, first_to_rise: str) -> Verdict:
+    first = f" It rose first in {first_to_rise}." if first_to_rise else ""
+    return Verdict(
+        Cause.EXPLODING_GRADIENT,
+        f"The gradient's norm has risen from about {usual:.3g} to {last:.3g}, and neither it nor "
+        f"the loss has come back.{first}",
+        "Lower the learning rate, and clip with torch.nn.utils.clip_grad_norm_(). If a state or an "
+        "activation can grow without bound, normalise it.",
+    )
+
+
+def left_in_eval(site: Site, module: str) -> Verdict:
+    return Verdict(
+        Cause.LEFT_IN_EVAL,
+        f"This line puts the {module} into eval mode, and it goes on training like that. Its "
+        "dropout is off, and its batch norms use their old statistics.",
+        "Call .train() on it once the validation is over. If that mode is meant, end this line "
+        "with `# gradwalk: ignore`.",
+        site,
+        "eval()",
+    )

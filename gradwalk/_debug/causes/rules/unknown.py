@@ -105,6 +105,14 @@ def partial_trace() -> Verdict:
     )
 
 
+def untraced_step() -> Verdict:
+    return _undetermined(
+        "untraced-step",
+        "The graph had no path to it, at a step that was not traced.",
+        "Trace every step, with `--steps all` or steps=None.",
+    )
+
+
 def in_compiled_code() -> Verdict:
     return _undetermined(
         "compiled",

@@ -33,6 +33,25 @@ def dropped_by_new_optimizer(step: int | None) -> Verdict:
     )
 
 
+def never_stepped() -> Verdict:
+    return _unapplied(
+        "never-stepped",
+        "A gradient arrives and the weight stands still, since its optimizer never takes a step.",
+        "Call optimizer.step() after backward(). A scheduler's step() only changes the rate.",
+    )
+
+
+def no_longer_stepped(step: int, passes: int) -> Verdict:
+    return _unapplied(
+        "no-longer-stepped",
+        f"A gradient has arrived in the last {passes:,} backward passes, and its optimizer has "
+        "taken no step after any of them.",
+        "Go on calling optimizer.step() after backward(). If it is no longer meant to train, "
+        "freeze it.",
+        step,
+    )
+
+
 def cleared_before_step(site: Site) -> Verdict:
     verdict = _unapplied(
         "cleared",
@@ -102,10 +121,32 @@ def _still(variant: str, reason: str, fix: str, site: Site | None = None) -> Ver
 def rate_is_zero(step: Site) -> Verdict:
     return _still(
         "rate",
-        "The learning rate was 0 at each step that was looked at, so the weights stand still.",
+        "The learning rate was 0 at every step, so the weights stand still.",
         "Give the optimizer a rate above 0. In a schedule, scale the first rate, and not the "
         "current one: once that is 0, it stays 0.",
         step,
+    )
+
+
+def rate_has_vanished(step: Site, steps: int, total: int) -> Verdict:
+    return _still(
+        "late-rate",
+        f"The learning rate has been 0, or next to it, for the last {steps:,} of {total:,} steps, "
+        "so the weights stand still.",
+        "Make the schedule as long as the run. If it counts epochs, step it once for each epoch, "
+        "and not for each batch.",
+        step,
+    )
+
+
+def rate_is_negative(step: Site) -> Verdict:
+    return Verdict(
+        Cause.NEGATIVE_RATE,
+        "This step is taken at a learning rate below zero, so it climbs the loss.",
+        "Stop the schedule at zero, as in `max(0.0, 1 - step / total)`, or make it as long as the "
+        "run. To maximise, pass maximize=True.",
+        step,
+        "step()",
     )
 
 

@@ -158,6 +158,33 @@ def ended_at(node: C.NodeInfo, op: Op | None) -> Verdict:
     return _on_this_batch(node, label(op) if op else node_label(node.name), op, False)
 
 
+#: The ops whose derivative is zero over a whole range of their input.
+_SATURATES = re.compile("Relu|Threshold|Clamp|Hard|Sigmoid|Tanh|Softmax|Exp|Gelu|Silu|Elu|Max|Min")
+
+
+def for_good(on_this_batch: Verdict, ending: C.Ending) -> Verdict | None:
+    """Return the verdict for zeros that last, or None if the op may be right to give them.
+
+    That is so for a weight's own op, whose input may be zeros, and for a part that is not selected.
+    """
+    node = ending.node
+    if node is None or ending.awaits_factor or node.rearrangement != C.Rearrangement.NONE:
+        return None
+    if node.role is not None:
+        return on_this_batch
+    reason = f"At step after step, the gradient turns to zeros at {on_this_batch.op}."
+    if _SATURATES.match(node.name):
+        fix = (
+            "That op's inputs are all where it is flat. Use one that is not, such as leaky_relu() "
+            "or softplus(), or keep them from getting there: lower the rate, or clip the gradients."
+        )
+        return dataclasses.replace(on_this_batch, reason=reason, fix=fix, variant=Rule.SATURATED)
+    if ending.is_own:
+        return None
+    fix = "Check that op's other factor, mask or condition. If it is meant, freeze these weights."
+    return dataclasses.replace(on_this_batch, reason=reason, fix=fix, variant="zeroed")
+
+
 def _on_this_batch(node: C.NodeInfo, name: str, op: Op | None, has_zero_factor: bool) -> Verdict:
     if node.role == C.FunctionRole.COMPILED:
         reason = f"The backward of {name} got a gradient, and returned only zeros for it."

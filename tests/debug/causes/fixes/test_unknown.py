@@ -102,11 +102,11 @@ def nan_without_a_trace(x):
     return gradwalk.explain(loss(), model, verify=True)
 
 
-@fix("watch every step", "steps=2", "steps=None")
-def nan_after_the_watched_steps(x):
+@fix("trace every step", "steps=2", "steps=None")
+def nan_in_an_untraced_step(x):
     model, scales = mlp(), iter([1, 1, 1, 1, 0, 1])
     with gradwalk.watch(model, steps=2) as watch:
-        train(model, lambda x: (model(x).square() * next(scales)).sqrt().sum(), 6)  # <-
+        train(model, lambda x: (model(x).exp() * next(scales)).sqrt().sum(), 6)  # <-
     return watch.report
 
 

@@ -1,4 +1,4 @@
-"""With every step watched, a steady step is cheap, and what goes wrong late still gets its line."""
+"""With every step traced, a steady step is cheap, and what goes wrong late still gets its line."""
 
 import collections
 import ctypes
@@ -11,7 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwalk
-from gradwalk._debug.session import routine, watching
+from gradwalk._debug import clock
+from gradwalk._debug.session import guard, tracing
+from gradwalk._debug.session.passes import PassObserver
 from tests import simulated_device
 from tests.debug.checks import test_non_finite as parts
 from tests.debug.checks.helpers import (
@@ -25,9 +27,22 @@ from tests.debug.checks.helpers import (
     watched,
 )
 
-#: No later look falls on this step or its neighbours.
+#: No checkup falls on this step or its neighbours.
 LATE = 21
 INF = float("inf")
+
+
+@pytest.fixture
+def judged(monkeypatch):
+    """The passes that are judged in full. `judged.all()` makes every one of them so."""
+
+    class Judged(list):
+        def all(self):
+            monkeypatch.setattr(clock._Look, "is_over", lambda _: False)
+
+    passes, finish = Judged(), PassObserver.finish
+    monkeypatch.setattr(PassObserver, "finish", lambda *a: passes.append(1) or finish(*a))
+    return passes
 
 
 class Block(nn.Module):
@@ -81,7 +96,8 @@ def test_the_kernels_and_the_synchronisations_of_a_steady_step(is_fused):
         assert each["kernels"] <= 1.25 * plain["kernels"] and each["waits"] == 1, (each, plain)
 
 
-def test_a_routine_step_runs_no_python_for_each_parameter(monkeypatch):
+@pytest.mark.parametrize("steps", [3, None])
+def test_a_steady_step_runs_no_python_for_each_parameter(steps, monkeypatch):
     def lines_run(blocks):
         (model, step), lines = transformer_step(blocks), collections.Counter()
 
@@ -89,7 +105,7 @@ def test_a_routine_step_runs_no_python_for_each_parameter(monkeypatch):
             lines[frame.f_code.co_filename] += "gradwalk" in frame.f_globals["__name__"]
             return trace
 
-        with gradwalk.watch(model, steps=None):
+        with gradwalk.watch(model, steps=steps):
             before = sys.gettrace()
             for number in range(1, LATE + 1):
                 sys.settrace(trace if number == LATE else before)
@@ -97,9 +113,9 @@ def test_a_routine_step_runs_no_python_for_each_parameter(monkeypatch):
             sys.settrace(before)
         return +lines
 
-    monkeypatch.setattr(routine.C, "call_unseen", lambda function, *given: function(*given))
+    monkeypatch.setattr(guard, "IS_DEBUGGED", True)
     small = lines_run(1)
-    assert routine.__file__ in small and lines_run(3) == small
+    assert clock.__file__ in small and lines_run(3) == small
 
 
 def step_by_hand(model, loss):
@@ -125,9 +141,9 @@ def heap_in_use():
 
 @pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_the_heap_is_flat_between_two_later_looks(by_hand, monkeypatch):
-    monkeypatch.setattr(watching, "_OPS_BETWEEN_STEPS", 100)
-    monkeypatch.setattr(watching, "_OPS_BETWEEN_PASSES", 100)
+def test_the_heap_is_flat_between_two_checkups(by_hand, monkeypatch):
+    monkeypatch.setattr(tracing, "_OPS_BETWEEN_STEPS", 100)
+    monkeypatch.setattr(tracing, "_OPS_BETWEEN_PASSES", 100)
     (model, step), sizes = transformer_step(1), []
     step = (
         (lambda: step_by_hand(model, model(torch.arange(8)).square().mean())) if by_hand else step
@@ -198,7 +214,7 @@ def zero_times_mask(h, is_late):
         mean_by_a_count_of_zero,
     ],
 )
-def test_a_nan_on_lines_that_are_routine(part, device):
+def test_a_nan_on_lines_that_have_run_before(part, device):
     model, late = mlp(device=device), from_step(LATE, part)
     report = watched(lambda: train(model, lambda x: late(model(x)).sum() * 1e-3, LATE), None)
     grads = [parameter.grad for parameter in model.parameters()]
@@ -286,7 +302,7 @@ def plain(model, x, is_late):
 @pytest.mark.parametrize(
     "loss", [cut_by_a_flag, thawed_under_no_grad, withheld, sometimes_unused, plain]
 )
-def test_the_report_is_that_of_judging_every_step(loss, late, micro_batches, monkeypatch):
+def test_the_report_is_that_of_judging_every_step(loss, late, micro_batches, judged):
     def program():
         torch.manual_seed(0)
         model, critic = mlp(), mlp()
@@ -303,17 +319,21 @@ def test_the_report_is_that_of_judging_every_step(loss, late, micro_batches, mon
             critic(torch.randn(3)).backward()
             other.step()
 
-    repeats, repeat = [], routine.Routine.repeat_pass
-    monkeypatch.setattr(routine.Routine, "repeat_pass", lambda *a: repeats.append(1) or repeat(*a))
-    quick = watched(program, None)
-    assert len(repeats) > 10
-    monkeypatch.setattr(routine.Routine, "_is_due", lambda *_: True)
-    assert quick.to_json() == watched(program, None).to_json()
+    def findings(steps):
+        report = watched(program, steps)
+        groups = [(g.cause, g.line, g.step, len(g.findings)) for g in report.groups]
+        return groups, report.complete, report.warnings, report._content.headline
+
+    traced = findings(None)
+    assert len(judged) < 45 * micro_batches / 2
+    observed = findings(3)
+    judged.all()
+    assert observed == traced == findings(None)
 
 
 @pytest.mark.parametrize("part", [log_of_negative, root_of_zero])
 def test_a_late_nan_with_no_optimizer_as_the_trace_starts_again(part, monkeypatch):
-    monkeypatch.setattr(watching, "_OPS_BETWEEN_PASSES", 1)
+    monkeypatch.setattr(tracing, "_OPS_BETWEEN_PASSES", 1)
     model, late = mlp(), from_step(LATE, part)
     with gradwalk.watch(model, steps=None) as watch:
         for _ in range(LATE):
@@ -332,9 +352,8 @@ def test_a_hook_on_a_weight_that_makes_a_nan_at_the_last_step(device):
     assert "hooks" in the_group(watched(program, None), "non-finite").fix
 
 
-def test_a_mask_of_infinities_that_the_graph_saves_is_routine(device, monkeypatch):
-    model, repeats, repeat = mlp(5, device), [], routine.Routine.repeat_pass
-    monkeypatch.setattr(routine.Routine, "repeat_pass", lambda *a: repeats.append(1) or repeat(*a))
+def test_a_mask_of_infinities_that_the_graph_saves_is_no_change(device, judged):
+    model = mlp(5, device)
     mask = torch.full((5, 5), -INF).triu(1).to(device)
 
     def loss(x):
@@ -342,7 +361,7 @@ def test_a_mask_of_infinities_that_the_graph_saves_is_routine(device, monkeypatc
         scores = h + mask
         return (scores.sigmoid() * h).sum() + scores.relu().sum()
 
-    assert is_clean(watched(lambda: train(model, loss, LATE), None)) and len(repeats) > 5
+    assert is_clean(watched(lambda: train(model, loss, LATE), None)) and len(judged) < 7
 
 
 def test_a_term_that_goes_idle_late():
@@ -359,7 +378,7 @@ def test_a_term_that_goes_idle_late():
     assert the_warning(report, "detached").step == LATE
 
 
-def test_an_error_in_a_routine_pass():
+def test_an_error_in_a_steady_pass():
     def write(y, is_late):
         y = y.exp()  # <- saved
         (y if is_late else y.clone()).add_(1)  # <- cause
@@ -430,21 +449,19 @@ def carried_over(y, is_late, last=[None]):  # noqa: B006
         (carried_over, "second time"),
     ],
 )
-def test_a_routine_pass_loses_no_line(part, error, monkeypatch):
+def test_a_steady_pass_loses_no_line(part, error, judged):
     def report():
         torch.manual_seed(0)
         model, late = mlp(), from_step(LATE, part)
         return watched(lambda: train(model, lambda x: late(model(x)), LATE), None, error)
 
-    repeats, repeat = [], routine.Routine.repeat_pass
-    monkeypatch.setattr(routine.Routine, "repeat_pass", lambda *a: repeats.append(1) or repeat(*a))
     quick = report()
-    assert len(repeats) > 5 and quick.groups[0].line and quick.groups[0].step == LATE
-    monkeypatch.setattr(routine.Routine, "_is_due", lambda *_: True)
+    assert len(judged) < 9 and quick.groups[0].line and quick.groups[0].step == LATE
+    judged.all()
     assert quick.to_json() == report().to_json()
 
 
-def test_others_hear_the_ops_of_a_routine_pass():
+def test_others_hear_the_ops_of_a_steady_pass():
     def heard(step):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             step()

@@ -1,0 +1,570 @@
+#include "observer.h"
+
+#include "../graph/saved_tensors.h"
+#include "../probe/engine_hook.h"
+
+namespace gradwalk {
+namespace {
+
+using Of = Norms::Of;
+
+/// A spell this long is looked into, however often others of its kind have been.
+constexpr uint64_t kLongSpell = 32;
+/// New weights that do just what earlier ones did are traced and named once they live this long.
+constexpr uint64_t kLongLife = 64;
+/// A rate this far below its peak moves nothing. ReduceLROnPlateau stops short of it.
+constexpr double kVanishedRate = 5e-8;
+constexpr size_t kMostGraphs = 4096, kMostEvents = 8, kMostDeferred = 1024, kMostWindows = 512;
+
+at::Tensor locked(const Timeline& timeline) {
+  auto tensor = timeline.tensor.lock();
+  return tensor ? at::Tensor(std::move(tensor)) : at::Tensor();
+}
+
+at::Tensor grad_of(const at::Tensor& tensor) {
+  const auto* meta = tensor.defined() ? torch::autograd::impl::get_autograd_meta(tensor) : nullptr;
+  return meta ? meta->grad_ : at::Tensor();
+}
+
+/// The engine replaces a .grad without the GIL, so it must not be read during a pass that has it.
+bool may_read_grad(const Timeline& timeline) {
+  const int own_passes = internals::running_backward() != -1;
+  return timeline.running_passes <= own_passes &&
+         (timeline.last_pass || !is_another_pass_running());
+}
+
+bool is_read(double value) {
+  return value != Norms::kUnread;
+}
+
+/// NaN if there is none, or if it would take a device to read it.
+double rate_of(py::handle group) {
+  static PyObject* const key = PyUnicode_InternFromString("lr");
+  PyObject* rate = PyDict_GetItem(group.ptr(), key);
+  if (!rate) return NAN;
+  if (PyFloat_Check(rate) || PyLong_CheckExact(rate)) return PyFloat_AsDouble(rate);
+  if (!internals::is_tensor(rate) || internals::unpack(rate).numel() != 1) return NAN;
+  Norms norms;
+  const double value = norms[norms.add(internals::unpack(rate), Of::Scalar)];
+  return is_read(value) ? value : NAN;
+}
+
+py::list tensors_of(py::handle group) {
+  static PyObject* const key = PyUnicode_InternFromString("params");
+  PyObject* tensors = PyDict_GetItem(group.ptr(), key);
+  return tensors ? py::list(py::reinterpret_borrow<py::object>(tensors)) : py::list();
+}
+
+/// The leaves among the `inputs` of a call of the engine, which may be given as edges.
+ska::flat_hash_set<const c10::TensorImpl*> leaves_among(const py::list& inputs) {
+  ska::flat_hash_set<const c10::TensorImpl*> leaves;
+  for (const Target& target : targets_of(inputs, py::none())) {
+    const Node* node = target.edge.function.get();
+    if (target.leaf.defined()) {
+      leaves.insert(target.leaf.unsafeGetTensorImpl());
+    } else if (node && type_of(*node).kind == Kind::Accumulator) {
+      leaves.insert(internals::accumulated_leaf(*node).unsafeGetTensorImpl());
+    }
+  }
+  return leaves;
+}
+
+/// The constant by which the root multiplies the loss; undefined if it does not.
+at::Tensor factor_at(const Edge& root) {
+  at::Tensor factor;
+  if (!root.is_valid() || type_of(*root.function).name != "MulBackward0") return factor;
+  const TypedNode node{root.function.get(), &type_of(*root.function)};
+  if (node.node->next_edge(0).is_valid() && node.node->next_edge(1).is_valid()) return factor;
+  SavedTensorReader().read(node, [&](const SavedTensor& saved) {
+    if (saved.state.data && saved.state.data->numel() == 1) factor = *saved.state.data;
+  });
+  return factor;
+}
+
+}  // namespace
+
+Observer::Observer(trace::Owners owners) : locator_(std::move(owners)) {
+  all().push_back(this);
+  trace::add_freeze_listener(this);
+}
+
+std::vector<Observer*>& Observer::all() {
+  static auto* observers = new std::vector<Observer*>;
+  return *observers;
+}
+
+void Observer::close() {
+  all().erase(std::remove(all().begin(), all().end(), this), all().end());
+  trace::remove_freeze_listener(this);
+  for (auto& [tensor, timeline] : timelines_) timeline->tensor = {};
+  timelines_.clear();
+  running_.clear();
+  deferred_.clear();
+}
+
+// Timelines.
+
+std::shared_ptr<Timeline> Observer::timeline_of(const at::Tensor& tensor, bool adopts) {
+  const auto found = timelines_.find(tensor.unsafeGetTensorImpl());
+  if (found != timelines_.end()) return found->second;
+  if (!adopts) return nullptr;
+  if (timelines_.size() >= size_for_sweep_) {
+    for (auto each = timelines_.begin(); each != timelines_.end();)
+      each = each->second->tensor.expired() ? timelines_.erase(each) : std::next(each);
+    size_for_sweep_ = 2 * timelines_.size() + 64;
+  }
+  const auto timeline = std::make_shared<Timeline>();
+  adopt(tensor.unsafeGetTensorImpl(), timeline);
+  return timeline;
+}
+
+std::shared_ptr<Timeline> Observer::release(const c10::TensorImpl* tensor) {
+  const auto found = timelines_.find(tensor);
+  if (found == timelines_.end()) return nullptr;
+  std::shared_ptr<Timeline> timeline = std::move(found->second);
+  timelines_.erase(found);
+  timeline->tensor = {};
+  return timeline;
+}
+
+void Observer::adopt(const c10::TensorImpl* tensor, std::shared_ptr<Timeline> timeline) {
+  timeline->tensor = trace::Pin(tensor);
+  timelines_[tensor] = std::move(timeline);
+}
+
+void Observer::note_frozen(const c10::TensorImpl* tensor) {
+  const auto found = timelines_.find(tensor);
+  if (found == timelines_.end()) return;
+  const std::shared_ptr<Timeline> timeline = found->second;
+  const trace::Id site = locator_.locate(trace::StackFrame::current());
+  timeline->frozen_at = site == trace::SiteLocator::kCompiling ? trace::kNoId : site;
+}
+
+// Values. See Note [Values arrive late].
+
+void Observer::defer(Norms norms, std::function<void(const Norms&)> then) {
+  norms.launch();
+  if (deferred_.empty() && !norms.is_on_device()) return then(norms);
+  deferred_.push_back({std::move(norms), std::move(then)});
+}
+
+bool Observer::catch_up(bool wait) {
+  // Even asking whether an event is over would ruin a CUDA graph's capture.
+  if (are_kernels_banned) return deferred_.empty();
+  while (!deferred_.empty() &&
+         deferred_.front().norms.have_arrived(wait || deferred_.size() > kMostDeferred)) {
+    const Deferred first = std::move(deferred_.front());
+    deferred_.pop_front();
+    first.then(first.norms);
+  }
+  return deferred_.empty();
+}
+
+void Observer::note_non_finite(NonFiniteEvent::Where where, uint64_t step,
+                               std::shared_ptr<Timeline> of) {
+  if (non_finite.empty() || non_finite.back().where != where || non_finite.back().step != step) {
+    if (non_finite.size() == kMostEvents) return;
+    non_finite.push_back({where, step, {}});
+  }
+  if (of) non_finite.back().timelines.push_back(std::move(of));
+}
+
+bool Observer::is_loss_zero() const {
+  return std::abs(loss_) <= 1e-6 * std::abs(first_loss_) && first_loss_ != 0;
+}
+
+// Passes.
+
+bool Observer::before_pass(const Pass& pass, bool adopts) {
+  after_pass(false);  // in case a signal's handler has raised in the last hook
+  const auto chosen = leaves_among(pass.inputs);
+  if (!pass.fills_grad && chosen.empty()) return false;
+  const edge_list roots = roots_of(pass.outputs);
+  const Outline outline(roots);
+  RunningPass running{PyThread_get_thread_ident(), 0, pass.fills_grad};
+  for (const at::Tensor& leaf : outline.leaves) {
+    if (!pass.inputs.empty() && !chosen.count(leaf.unsafeGetTensorImpl())) continue;
+    std::shared_ptr<Timeline> timeline = timeline_of(leaf, false);
+    if (!timeline && adopts && internals::is_parameter(internals::wrap(leaf)))
+      timeline = timeline_of(leaf, true);
+    if (timeline) running.reached.push_back(std::move(timeline));
+  }
+  if (running.reached.empty() && !(adopts && pass.fills_grad)) return false;
+
+  catch_up(false);
+  ++passes_;
+  for (const auto& timeline : running.reached)
+    running.step = std::max(running.step, timeline->steps);
+  running.step = (running.step ? running.step : steps_) + 1;
+  for (const auto& timeline : running.reached) note_reached(*timeline, pass);
+  note_graph(outline.signature);
+  add_new_weights(running.reached, false);
+  find_idle();
+  check_carried_gradients();
+
+  if (!pass.outputs.empty() && internals::is_tensor(pass.outputs[0])) {
+    const at::Tensor& loss = internals::unpack(pass.outputs[0]);
+    if (!loss.is_nested() && loss.numel() == 1) {
+      running.loss = running.norms.add(loss, Of::Scalar);
+      has_bad_loss = !std::isfinite(running.norms[running.loss]);
+      if (is_scaled) running.scale = running.norms.add(factor_at(roots[0]), Of::Scalar);
+    }
+  }
+  last_reached_ = running.reached;
+  for (const auto& timeline : running.reached) ++timeline->running_passes;
+  running_.push_back(std::move(running));
+  return true;
+}
+
+void Observer::note_reached(Timeline& timeline, const Pass& pass) {
+  Spell& idle = timeline[kIdle];
+  if (timeline.last_pass) idle.length = passes_ - timeline.last_pass - 1;
+  idle.end();
+  idle.first_step = steps_ + 2;
+  timeline.last_pass = passes_;
+  if (!timeline.first_step) timeline.first_step = steps_ + 1;
+  if (!timeline.steps || timeline.steps_in_backward)
+    next_search_for_idle_ = std::min(next_search_for_idle_, passes_ + 2 * idle.longest + 1);
+  if (pass.fills_grad) timeline[kUnapplied].mark(true, timeline.steps + 1);
+  if (timeline.steps) {
+    add_changes(timeline, kUnapplied, kUnapplied);
+  } else {
+    add_changes(timeline, kEmpty, kStill);
+  }
+}
+
+void Observer::note_graph(size_t new_signature) {
+  signature = new_signature;
+  if (graphs_.size() > kMostGraphs) graphs_.clear();
+  const KnownGraph& known = graphs_.emplace(signature, KnownGraph{steps_ + 1}).first->second;
+  first_step_of_graph = known.first_step;
+  if (!known.is_explained) changes[kNewGraph] = false;
+}
+
+/// No step tells of a miss if the tensor has no optimizer, or one that steps inside backward.
+void Observer::find_idle() {
+  if (passes_ < next_search_for_idle_) return;
+  next_search_for_idle_ = UINT64_MAX;
+  idle_.clear();
+  for (const auto& [tensor, timeline] : timelines_) {
+    const bool is_stepped = timeline->steps && !timeline->steps_in_backward;
+    if (is_stepped || !timeline->is_known || !timeline->last_pass || timeline->tensor.expired())
+      continue;
+    Spell& idle = (*timeline)[kIdle];
+    idle.length = passes_ - timeline->last_pass;
+    if (idle.is_unusual()) idle_.push_back(timeline);
+    add_changes(*timeline, kIdle, kIdle);
+    const uint64_t due = timeline->last_pass + 2 * idle.longest + 1;
+    if (!idle.is_explained) next_search_for_idle_ = std::min(next_search_for_idle_, due);
+  }
+}
+
+/// A write through .data leaves the version alone, so the norm must be as it was too.
+void Observer::check_carried_gradients() {
+  Norms norms;
+  std::vector<Reading> readings;
+  const auto is_done = [&](const std::shared_ptr<Timeline>& timeline) {
+    const at::Tensor tensor = locked(*timeline);
+    const at::Tensor grad = may_read_grad(*timeline) ? grad_of(tensor) : at::Tensor();
+    timeline->is_carried &= grad.defined() && GradVersion(grad) == timeline->left_by_pass;
+    if (timeline->is_carried) readings.push_back({timeline, norms.add(grad, Of::Whole)});
+    timeline->is_followed = tensor.defined() && (timeline->is_carried || timeline->is_hidden);
+    return !timeline->is_followed;
+  };
+  followed_.erase(std::remove_if(followed_.begin(), followed_.end(), is_done), followed_.end());
+  if (readings.empty()) return;
+  defer(std::move(norms), [readings = std::move(readings)](const Norms& norms) {
+    for (const Reading& reading : readings) {
+      Timeline& timeline = *reading.timeline;
+      const double norm = norms[reading.grad], before = timeline.carried_norm;
+      timeline.has_old_values &= norm > 0 && (norm == before || !is_read(before));
+    }
+  });
+}
+
+void Observer::after_pass(bool has_succeeded) {
+  changes.clear();
+  has_bad_loss = false;
+  const auto own = std::find_if(running_.begin(), running_.end(), [](const RunningPass& each) {
+    return each.thread == PyThread_get_thread_ident();
+  });
+  if (own == running_.end()) return;
+  RunningPass pass = std::move(*own);
+  running_.erase(own);
+  for (const auto& timeline : pass.reached) --timeline->running_passes;
+  if (!has_succeeded) return;
+
+  std::vector<Reading> readings;
+  if (pass.fills_grad) {
+    readings.reserve(pass.reached.size());
+    for (const auto& timeline : pass.reached) {
+      if (may_read_grad(*timeline)) readings.push_back(read_after_pass(timeline, pass.norms));
+    }
+    for (const auto& timeline : Timelines(followed_)) {
+      if (may_read_grad(*timeline) &&
+          !(GradVersion(grad_of(locked(*timeline))) == timeline->left_by_pass))
+        readings.push_back(read_after_pass(timeline, pass.norms));
+    }
+  }
+  defer(std::move(pass.norms), [this, readings = std::move(readings), step = pass.step,
+                                loss = pass.loss, scale = pass.scale](const Norms& norms) {
+    if (scale != kNoReading && norms[scale] > 0) scale_ = norms[scale];
+    if (loss != kNoReading && is_read(norms[loss])) {
+      if (!std::isfinite(norms[loss])) note_non_finite(NonFiniteEvent::InLoss, step, nullptr);
+      const bool is_first = std::exchange(has_stepped_on_loss_, !steps_) || !std::isfinite(loss_);
+      loss_ = norms[loss] / scale_ + (is_first ? 0 : loss_);
+      if (std::isnan(first_loss_)) first_loss_ = loss_;
+    }
+    count_pass(readings, norms, step);
+  });
+}
+
+Observer::Reading Observer::read_after_pass(const std::shared_ptr<Timeline>& timeline,
+                                            Norms& norms) {
+  const at::Tensor tensor = locked(*timeline), grad = grad_of(tensor);
+  Reading reading{timeline, norms.add(grad, Of::Whole)};
+  reading.has_grad = grad.defined();
+  reading.is_first = !timeline->steps;
+  const Spell& unapplied = (*timeline)[kUnapplied];
+  reading.lacks_step = !timeline->steps || unapplied.length > 2 * unapplied.longest;
+  if (std::exchange(timeline->needs_window, false) || reading.lacks_step)
+    reading.window = norms.add(tensor, Of::Window);
+  timeline->left_by_pass = GradVersion(grad);
+  timeline->has_norm_from_pass = grad.defined();
+  return reading;
+}
+
+void Observer::count_pass(const std::vector<Reading>& readings, const Norms& norms, uint64_t step) {
+  for (const Reading& reading : readings) count_window(reading, norms, step);
+  for (const Reading& reading : readings) {
+    Timeline& timeline = *reading.timeline;
+    const double norm = timeline.carried_norm = norms[reading.grad];
+    timeline.norm = is_read(norm) ? norm / scale_ : norm;
+    timeline.was_added_to = true;
+    if (!std::isfinite(norm)) note_non_finite(NonFiniteEvent::InGradients, step, reading.timeline);
+    if (reading.lacks_step) timeline[kStill].mark(timeline.is_unmoved && norm != 0, step);
+    if (!reading.is_first) continue;
+    // No optimizer has stepped it, so its spells count passes.
+    ++timeline.ticks;
+    timeline[kEmpty].mark(!reading.has_grad || (norm == 0 && !is_loss_zero()), step);
+  }
+}
+
+void Observer::count_window(const Reading& reading, const Norms& norms, uint64_t step) {
+  if (reading.window == kNoReading) return;
+  Timeline& timeline = *reading.timeline;
+  const double window = norms[reading.window];
+  timeline.is_unmoved = is_read(window) && window == timeline.window;
+  if (std::isnan(window) && !std::isnan(timeline.window))
+    note_non_finite(NonFiniteEvent::InWeights, step, reading.timeline);
+  timeline.window = window;
+  if (!timeline.windows || !is_read(window)) return;
+  timeline.windows->emplace_back(step, window);
+  if (timeline.windows->size() > kMostWindows) timeline.windows->pop_front();
+}
+
+// Steps.
+
+std::optional<Observer::Step> Observer::step(const py::list& groups, bool adopts) {
+  changes.clear();
+  last_stepped_.clear();
+  for (const py::handle group : adopts ? py::list() : groups) {
+    for (const py::handle tensor : tensors_of(group))
+      adopts |= internals::is_tensor(tensor) && timeline_of(internals::unpack(tensor), false);
+  }
+  if (!adopts || !passes_) return std::nullopt;
+
+  catch_up(false);
+  Norms norms;
+  std::vector<Reading> readings;
+  Step step{1, 0};
+  for (const py::handle group : groups) {
+    const double rate = rate_of(group);
+    for (const py::handle object : tensors_of(group)) {
+      if (!internals::is_tensor(object)) continue;
+      const at::Tensor& tensor = internals::unpack(object);
+      const std::shared_ptr<Timeline> timeline = timeline_of(tensor, true);
+      step = {std::max(step.number, timeline->steps + 1),
+              std::max(step.since, timeline->stepped_after)};
+      readings.push_back(read_at_step(timeline, tensor, norms));
+      readings.back().rate = rate;
+      last_stepped_.push_back(timeline);
+    }
+  }
+  if (readings.empty()) return std::nullopt;
+  steps_ = step.number;
+  const bool is_in_backward = internals::running_backward() != -1;
+  for (const auto& timeline : last_stepped_) {
+    (*timeline)[kUnapplied].is_first = false;  // the passes before its first step count too
+    timeline->steps = step.number;
+    timeline->stepped_after = passes_;
+    timeline->steps_in_backward = is_in_backward;
+    (*timeline)[kUnapplied].end();
+  }
+  defer(std::move(norms), [this, readings = std::move(readings), step](const Norms& norms) {
+    count_step(readings, norms, step.number);
+  });
+  for (const auto& timeline : last_stepped_) add_changes(*timeline, kFrozen, kNegativeRate);
+  add_new_weights(last_stepped_, true);
+  return step;
+}
+
+Observer::Reading Observer::read_at_step(const std::shared_ptr<Timeline>& timeline,
+                                         const at::Tensor& tensor, Norms& norms) {
+  Reading reading{timeline};
+  reading.is_trainable = tensor.requires_grad();
+  reading.is_reached = timeline->last_pass > timeline->stepped_after;
+  reading.is_first = !timeline->steps;
+  if (!may_read_grad(*timeline)) {
+    reading.has_grad = reading.is_trainable;
+    reading.grad = norms.add(at::Tensor(), Of::Whole);
+    return reading;
+  }
+  const at::Tensor grad = grad_of(tensor);
+  const GradVersion version(grad);
+  reading.has_grad = grad.defined();
+  reading.is_written = !(version == timeline->left_by_step);
+  reading.is_from_pass = std::exchange(timeline->has_norm_from_pass, false);
+  reading.is_carried = timeline->is_carried && version.tensor == timeline->left_by_pass.tensor;
+  if (grad.defined() && !(reading.is_from_pass && version == timeline->left_by_pass))
+    reading.grad = norms.add(grad, reading.is_from_pass ? Of::Start : Of::Whole);
+  if (grad.defined() && timeline->needs_window) reading.window = norms.add(tensor, Of::Window);
+  timeline->is_hidden = grad.defined() && !timeline->last_pass;
+  timeline->needs_window = true;
+  return reading;
+}
+
+void Observer::count_step(const std::vector<Reading>& readings, const Norms& norms, uint64_t step) {
+  double squares = 0;
+  for (const Reading& reading : readings) {
+    Timeline& timeline = *reading.timeline;
+    if (reading.is_first) {  // what was counted in passes says nothing of its steps
+      timeline.ticks = 0;
+      timeline[kEmpty] = timeline[kStill] = {};
+    }
+    count_window(reading, norms, step);
+    double now = 0;
+    if (reading.has_grad) now = reading.grad == kNoReading ? timeline.norm : norms[reading.grad];
+    // A .grad that the last step has left, and that nothing has written since, is no gradient.
+    const bool is_new = reading.is_written || now != timeline.norm_at_step || !is_read(now);
+    const bool is_fed = now != 0 && (reading.is_reached || is_new);
+    const bool is_starved = reading.is_trainable && !is_fed;
+    timeline.norm_at_step = now;
+    if (!reading.is_from_pass) timeline.norm = is_fed ? now : 0;
+    timeline.peak_rate = std::max(timeline.peak_rate, reading.rate);
+
+    ++timeline.ticks;
+    timeline[kFrozen].mark(!reading.is_trainable && !is_fed, step);
+    timeline[kFed].mark(is_fed, step);
+    timeline[kUnreached].mark(reading.is_trainable && !reading.is_reached, step);
+    timeline[kMissed].mark(is_starved && !reading.is_reached, step);
+    timeline[kEmpty].mark(is_starved && reading.is_reached && !is_loss_zero(), step);
+    timeline[kStill].mark(is_fed && timeline.is_unmoved, step - 1);
+    timeline[kStale].mark(
+        is_fed && reading.is_carried && timeline.has_old_values && timeline.was_added_to, step);
+    timeline[kNoRate].mark(std::abs(reading.rate) <= kVanishedRate * timeline.peak_rate, step);
+    timeline[kNegativeRate].mark(reading.rate < 0 && !timeline[kNoRate].length, step);
+    timeline.has_old_values = true;
+    timeline.was_added_to = timeline.is_unmoved = false;
+    timeline.carried_norm = Norms::kUnread;
+    if (is_read(timeline.norm)) {
+      timeline.own.add(timeline.norm, step);
+      squares += timeline.norm * timeline.norm;
+    }
+  }
+  count_levels(*readings[0].timeline, std::sqrt(squares), step);
+  has_stepped_on_loss_ = true;
+}
+
+void Observer::count_levels(Timeline& first, double norm, uint64_t step) {
+  const Level &total = first.total, &loss = first.loss;
+  first.total.add(norm, step);
+  first.loss.add(std::abs(loss_), step);
+  const bool is_loss_up = !loss.count || loss.last > 1.5 * loss.usual;
+  // A model that has converged may rightly return to the norms that it began with.
+  const bool is_far_up =
+      total.last > std::max(Level::kExploded * total.usual, 100 * total.at_start);
+  Spell& exploding = first[kExploding];
+  exploding.mark(total.risen_step && is_loss_up && (is_far_up || exploding.length), step);
+}
+
+void Observer::after_step() {
+  Norms norms;
+  std::vector<Reading> readings;
+  for (const auto& timeline : last_stepped_) {
+    const at::Tensor grad = may_read_grad(*timeline) ? grad_of(locked(*timeline)) : at::Tensor();
+    // Only a loop that has carried a gradient over before pays for its norm.
+    if (timeline->is_carried) readings.push_back({timeline, norms.add(grad, Of::Whole)});
+    timeline->left_by_step = timeline->left_by_pass = GradVersion(grad);
+    timeline->is_carried = grad.defined();
+    const bool is_of_interest = timeline->is_carried || timeline->is_hidden;
+    if (is_of_interest && !std::exchange(timeline->is_followed, true))
+      followed_.push_back(timeline);
+  }
+  if (readings.empty()) return;
+  defer(std::move(norms), [readings = std::move(readings)](const Norms& norms) {
+    for (const Reading& reading : readings) reading.timeline->carried_norm = norms[reading.grad];
+  });
+}
+
+// Changes.
+
+void Observer::add_changes(Timeline& timeline, Condition first, Condition last) {
+  for (int condition = first; condition <= last && timeline.is_known; ++condition) {
+    Spell& spell = timeline.spells[condition];
+    // Zeros behind a factor that starts at zero get a second look, once it has had time to move.
+    if (condition == kEmpty && spell.length == kLongSpell) spell.is_explained = false;
+    if (!spell.is_unusual() || (condition == kFed && spell.length < spell.times)) continue;
+    // These three are common in healthy loops, and a finding can wait for them to last.
+    const bool can_wait = condition == kUnreached || condition == kStill || condition == kUnapplied;
+    const bool is_miss = condition == kUnreached || condition == kIdle;
+    changes[is_miss ? kMissed : condition] |=
+        spell.length >= kLongSpell || (!spell.longest && !can_wait);
+  }
+}
+
+/// New weights that do what earlier ones did, as those of each trial of a search may, are the same
+/// change over again.
+void Observer::add_new_weights(const Timelines& timelines, bool is_step) {
+  size_t pattern = is_step ? c10::hash_combine(signature, new_leaves_) : signature, count = 0;
+  bool has_lasted = false;
+  for (const auto& timeline : timelines) {
+    pattern = c10::hash_combine(pattern, timeline->is_known);
+    if (timeline->is_known) continue;
+    ++count;
+    // With no optimizer, only a trace shows the weights that a pass has missed.
+    has_lasted |= timeline->ticks >= (steps_ ? kLongLife : 1);
+    for (int condition = kFrozen; is_step && condition <= kNegativeRate; ++condition)
+      pattern = c10::hash_combine(pattern, timeline->spells[condition].length > 0);
+  }
+  if (!is_step) new_leaves_ = count;
+  if (count) changes[std::max(pattern, kNewGraph + 1)] = has_lasted;
+}
+
+void Observer::explain_pass() {
+  graphs_[signature].is_explained = true;
+  for (const auto& timeline : std::exchange(idle_, {})) (*timeline)[kIdle].is_explained = true;
+  for (const auto& timeline : last_reached_) {
+    (*timeline)[kUnapplied].is_explained |= (*timeline)[kUnapplied].is_unusual();
+    timeline->is_known = true;
+    if (timeline->steps) continue;
+    for (const Condition condition : {kEmpty, kStill})
+      (*timeline)[condition].is_explained = (*timeline)[condition].length;
+  }
+  next_search_for_idle_ = 0;
+}
+
+void Observer::forget_other_graphs() {
+  const KnownGraph current = graphs_[signature];
+  graphs_ = {{signature, current}};
+}
+
+void Observer::explain_step() {
+  for (const auto& timeline : last_stepped_) {
+    timeline->is_known = true;
+    for (int condition = kFrozen; condition <= kNegativeRate; ++condition)
+      timeline->spells[condition].is_explained = timeline->spells[condition].length;
+  }
+}
+
+}  // namespace gradwalk
