@@ -200,7 +200,7 @@ bool Observer::before_pass(const Pass& pass, bool adopts) {
   note_graph(outline.signature);
   add_new_weights(running.reached, false);
   find_idle();
-  check_carried_gradients();
+  check_carried_gradients(running.reached);
 
   if (!pass.outputs.empty() && internals::is_tensor(pass.outputs[0])) {
     const at::Tensor& loss = internals::unpack(pass.outputs[0]);
@@ -259,19 +259,32 @@ void Observer::find_idle() {
   }
 }
 
+/// Another thread may be in the middle of freeing the .grad of a tensor that it steps.
+Timelines Observer::hidden_on_this_thread() {
+  const auto has_left = [](const std::shared_ptr<Timeline>& timeline) {
+    timeline->is_hidden &= !timeline->last_pass && !timeline->tensor.expired();
+    return !timeline->is_hidden;
+  };
+  hidden_.erase(std::remove_if(hidden_.begin(), hidden_.end(), has_left), hidden_.end());
+  Timelines own;
+  for (const auto& timeline : hidden_) {
+    if (timeline->thread == PyThread_get_thread_ident()) own.push_back(timeline);
+  }
+  return own;
+}
+
 /// A write through .data leaves the version alone, so the norm must be as it was too.
-void Observer::check_carried_gradients() {
+void Observer::check_carried_gradients(const Timelines& reached) {
   Norms norms;
   std::vector<Reading> readings;
-  const auto is_done = [&](const std::shared_ptr<Timeline>& timeline) {
-    const at::Tensor tensor = locked(*timeline);
-    const at::Tensor grad = may_read_grad(*timeline) ? grad_of(tensor) : at::Tensor();
-    timeline->is_carried &= grad.defined() && GradVersion(grad) == timeline->left_by_pass;
+  const auto check = [&](const std::shared_ptr<Timeline>& timeline) {
+    if (!timeline->is_carried) return;
+    const at::Tensor grad = may_read_grad(*timeline) ? grad_of(locked(*timeline)) : at::Tensor();
+    timeline->is_carried = grad.defined() && GradVersion(grad) == timeline->left_by_pass;
     if (timeline->is_carried) readings.push_back({timeline, norms.add(grad, Of::Whole)});
-    timeline->is_followed = tensor.defined() && (timeline->is_carried || timeline->is_hidden);
-    return !timeline->is_followed;
   };
-  followed_.erase(std::remove_if(followed_.begin(), followed_.end(), is_done), followed_.end());
+  for (const auto& timeline : reached) check(timeline);
+  for (const auto& timeline : hidden_on_this_thread()) check(timeline);
   if (readings.empty()) return;
   defer(std::move(norms), [readings = std::move(readings)](const Norms& norms) {
     for (const Reading& reading : readings) {
@@ -300,7 +313,7 @@ void Observer::after_pass(bool has_succeeded) {
     for (const auto& timeline : pass.reached) {
       if (may_read_grad(*timeline)) readings.push_back(read_after_pass(timeline, pass.norms));
     }
-    for (const auto& timeline : Timelines(followed_)) {
+    for (const auto& timeline : hidden_on_this_thread()) {
       if (may_read_grad(*timeline) &&
           !(GradVersion(grad_of(locked(*timeline))) == timeline->left_by_pass))
         readings.push_back(read_after_pass(timeline, pass.norms));
@@ -367,7 +380,6 @@ void Observer::count_window(const Reading& reading, const Norms& norms, uint64_t
 
 std::optional<Observer::Step> Observer::step(const py::list& groups, bool adopts) {
   changes.clear();
-  last_stepped_.clear();
   for (const py::handle group : adopts ? py::list() : groups) {
     for (const py::handle tensor : tensors_of(group))
       adopts |= internals::is_tensor(tensor) && timeline_of(internals::unpack(tensor), false);
@@ -377,6 +389,7 @@ std::optional<Observer::Step> Observer::step(const py::list& groups, bool adopts
   catch_up(false);
   Norms norms;
   std::vector<Reading> readings;
+  Timelines stepped;
   Step step{1, 0};
   for (const py::handle group : groups) {
     const double rate = rate_of(group);
@@ -388,15 +401,16 @@ std::optional<Observer::Step> Observer::step(const py::list& groups, bool adopts
               std::max(step.since, timeline->stepped_after)};
       readings.push_back(read_at_step(timeline, tensor, norms));
       readings.back().rate = rate;
-      last_stepped_.push_back(timeline);
+      stepped.push_back(timeline);
     }
   }
   if (readings.empty()) return std::nullopt;
   steps_ = step.number;
   const bool is_in_backward = internals::running_backward() != -1;
-  for (const auto& timeline : last_stepped_) {
+  for (const auto& timeline : stepped) {
     (*timeline)[kUnapplied].is_first = false;  // the passes before its first step count too
     timeline->steps = step.number;
+    timeline->thread = PyThread_get_thread_ident();
     timeline->stepped_after = passes_;
     timeline->steps_in_backward = is_in_backward;
     (*timeline)[kUnapplied].end();
@@ -404,8 +418,9 @@ std::optional<Observer::Step> Observer::step(const py::list& groups, bool adopts
   defer(std::move(norms), [this, readings = std::move(readings), step](const Norms& norms) {
     count_step(readings, norms, step.number);
   });
-  for (const auto& timeline : last_stepped_) add_changes(*timeline, kFrozen, kNegativeRate);
-  add_new_weights(last_stepped_, true);
+  for (const auto& timeline : stepped) add_changes(*timeline, kFrozen, kNegativeRate);
+  add_new_weights(stepped, true);
+  stepping_[PyThread_get_thread_ident()] = std::move(stepped);
   return step;
 }
 
@@ -429,7 +444,8 @@ Observer::Reading Observer::read_at_step(const std::shared_ptr<Timeline>& timeli
   if (grad.defined() && !(reading.is_from_pass && version == timeline->left_by_pass))
     reading.grad = norms.add(grad, reading.is_from_pass ? Of::Start : Of::Whole);
   if (grad.defined() && timeline->needs_window) reading.window = norms.add(tensor, Of::Window);
-  timeline->is_hidden = grad.defined() && !timeline->last_pass;
+  if (grad.defined() && !timeline->last_pass && !std::exchange(timeline->is_hidden, true))
+    hidden_.push_back(timeline);
   timeline->needs_window = true;
   return reading;
 }
@@ -491,15 +507,16 @@ void Observer::count_levels(Timeline& first, double norm, uint64_t step) {
 void Observer::after_step() {
   Norms norms;
   std::vector<Reading> readings;
+  const auto own = stepping_.find(PyThread_get_thread_ident());
+  if (own == stepping_.end()) return;
+  last_stepped_ = std::move(own->second);
+  stepping_.erase(own);
   for (const auto& timeline : last_stepped_) {
     const at::Tensor grad = may_read_grad(*timeline) ? grad_of(locked(*timeline)) : at::Tensor();
     // Only a loop that has carried a gradient over before pays for its norm.
     if (timeline->is_carried) readings.push_back({timeline, norms.add(grad, Of::Whole)});
     timeline->left_by_step = timeline->left_by_pass = GradVersion(grad);
     timeline->is_carried = grad.defined();
-    const bool is_of_interest = timeline->is_carried || timeline->is_hidden;
-    if (is_of_interest && !std::exchange(timeline->is_followed, true))
-      followed_.push_back(timeline);
   }
   if (readings.empty()) return;
   defer(std::move(norms), [readings = std::move(readings)](const Norms& norms) {

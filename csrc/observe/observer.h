@@ -117,7 +117,8 @@ class Observer : trace::FreezeListener {
   void defer(Norms norms, std::function<void(const Norms&)> then);
   void note_graph(size_t new_signature);
   void note_reached(Timeline& timeline, const Pass& pass);
-  void check_carried_gradients();
+  Timelines hidden_on_this_thread();
+  void check_carried_gradients(const Timelines& reached);
   void find_idle();
   void add_changes(Timeline& timeline, Condition first, Condition last);
   void add_new_weights(const Timelines& timelines, bool is_step);
@@ -138,8 +139,8 @@ class Observer : trace::FreezeListener {
   ska::flat_hash_map<size_t, KnownGraph> graphs_;
   std::list<RunningPass> running_;  // at most one for each thread
   std::deque<Deferred> deferred_;
-  Timelines last_reached_, last_stepped_, idle_;
-  Timelines followed_;  // those whose .grad is looked at in every pass: hidden or carried ones
+  ska::flat_hash_map<unsigned long, Timelines> stepping_;  // by thread, during its step
+  Timelines last_reached_, last_stepped_, idle_, hidden_;
   uint64_t passes_ = 0, steps_ = 0, next_search_for_idle_ = 0;
   size_t size_for_sweep_ = 64, new_leaves_ = 0;
 

@@ -105,11 +105,11 @@ struct Timeline {
   uint64_t last_pass = 0;      ///< that reached it
   uint64_t steps = 0;          ///< the number of its last step
   uint64_t stepped_after = 0;  ///< the pass that this step followed
+  unsigned long thread = 0;    ///< that took this step
   int running_passes = 0;      ///< that reach it
   bool steps_in_backward = false;
-  bool is_hidden = false;    ///< its .grad is filled though no graph shows it, as under FSDP
-  bool is_followed = false;  ///< it is in the Observer's list of that name
-  bool is_carried = false;   ///< nothing but backward has written its .grad since its last step
+  bool is_hidden = false;   ///< its .grad is filled though no graph shows it, as under FSDP
+  bool is_carried = false;  ///< nothing but backward has written its .grad since its last step
   bool needs_window = true, has_norm_from_pass = false;
   double peak_rate = 0;
   GradVersion left_by_step, left_by_pass;

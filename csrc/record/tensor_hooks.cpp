@@ -133,18 +133,33 @@ PyObject* call_untyped_storage(PyObject* self, PyObject* unused) {
                  [](Recorder&, PyObject*) {});
 }
 
-/// Whether the rest of the frame's line compares, or builds a set or dict, as checks for tied
-/// weights and for alignment do with an address.
+/// Whether the result of the frame's current call is compared, or put into a set or dict, as checks
+/// for tied weights and for alignment do with an address.
 bool goes_on_to_compare(StackFrame frame) {
-  PyCodeObject* code = frame.code();
+  constexpr size_t kFurthest = 256;  // bytes of code
   const std::string bytes =
-      py::bytes(py::handle(reinterpret_cast<PyObject*>(code)).attr("co_code"));
-  const int line = PyCode_Addr2Line(code, frame.offset());
-  for (size_t at = frame.offset(); at < bytes.size() && PyCode_Addr2Line(code, at) == line;
-       at += 2) {
-    const int opcode = static_cast<unsigned char>(bytes[at]);
-    if (opcode == COMPARE_OP || opcode == CONTAINS_OP || opcode == SET_ADD || opcode == MAP_ADD)
-      return true;
+      py::bytes(py::handle(reinterpret_cast<PyObject*>(frame.code())).attr("co_code"));
+  const auto byte = [&](size_t at) { return static_cast<unsigned char>(bytes[at]); };
+  size_t at = frame.offset() + 2;
+#if PY_MINOR_VERSION == 11
+  // A call may run at its PRECALL, before its CALL.
+  if (byte(frame.offset()) == PRECALL) at += 4;
+#endif
+  // It counts the address, or what has been computed from it, and all that lies above on the stack.
+  int depth = 1;
+  for (const size_t end = std::min(bytes.size(), at + kFurthest); at < end; at += 2) {
+    const int opcode = byte(at);
+    if (opcode == 0) continue;  // the cache of an instruction
+    if (opcode == COMPARE_OP || opcode == CONTAINS_OP || opcode == MAP_ADD) {
+      if (depth <= 2) return true;
+    } else if (opcode == SET_ADD || opcode == BUILD_SET) {
+      if (depth <= (opcode == SET_ADD ? 1 : byte(at + 1))) return true;
+    }
+    const int effect = PyCompile_OpcodeStackEffect(opcode, byte(at + 1));
+    if (effect == PY_INVALID_STACK_EFFECT) return false;
+    depth += effect;
+    if (opcode == BUILD_TUPLE) depth = std::max(depth, 1);
+    if (depth < 1) return false;
   }
   return false;
 }

@@ -151,10 +151,11 @@ def test_a_finding_that_later_steps_refute_is_withdrawn(script, tmp_path):
 
 def test_a_cut_that_ends_again_is_withdrawn(script, tmp_path):
     path = script("""
-        import torch
+        import time, torch
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for step in range(80):
+            time.sleep(12 * (step == 30))  # a report in the middle of a run is due every 10 s
             optimizer.zero_grad()
             h = model[0](torch.ones(2))
             model[1](h.detach() if 10 < step < 40 else h).sum().backward()

@@ -101,7 +101,6 @@ def result_of(report):
         "test_shared[after]",
         "test_uses_watch",
         "test_ignores_both",
-        "test_late_cut",
     ],
 )
 def test_sound_training_is_audited_and_passes(watched, name):
@@ -137,6 +136,7 @@ def test_the_rest_pass_and_do_not_count_as_audited(watched, name):
         "test_cut_in_a_fixtures_forward_pass",
         "test_cut_in[test]",
         "test_cut_in[fixture]",
+        "test_late_cut",
         "test_late_cut_with_all_steps",
     ],
 )
@@ -208,7 +208,7 @@ def test_the_summary_counts_only_what_was_audited(watched):
     results = [result_of(report) for report in watched.reports.values()]
     audited = len(results) - results.count(None)
     assert f"Audited {audited} of {len(results)} tests: " in watched.printed
-    assert ", 11 clean.\n" in watched.printed and watched.code == 1
+    assert ", 10 clean.\n" in watched.printed and watched.code == 1
 
 
 @pytest.mark.parametrize("name", ["keyword", "skip", "steps", "ignore", "enabled"])

@@ -29,7 +29,7 @@ def test_training_is_audited_and_bit_for_bit_the_same(tmp_path, name, needs, cut
     ] * len(cut)
     if not cut:
         [line] = [line for line in result.stderr.splitlines() if line not in plain.stderr]
-        assert line.startswith("gradwalk: All ") and "3 optimizer steps" in line
+        assert line.startswith("gradwalk: All ") and "5 optimizer steps" in line
 
 
 def test_findings_change_the_exit_code_only_under_strict():

@@ -81,7 +81,7 @@ def test_a_first_query_builds_only_the_walker_and_a_first_run_the_rest(tmp_path)
     said = python(
         "-m", "gradwalk", "run", ROOT / "tests/hosts/programs/plain.py", env=env, fresh=True
     )
-    assert "compiling the tracer" in said.stderr and "Watched 3 optimizer steps" in said.stderr
+    assert "compiling the tracer" in said.stderr and "Watched 5 optimizer steps" in said.stderr
 
 
 def test_a_build_killed_halfway_blocks_no_later_one(source, tmp_path):

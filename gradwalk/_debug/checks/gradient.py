@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import frozen as frozen_rules
@@ -41,7 +41,7 @@ _LEAST_STEPS = 10
 #: The share of a run's passes that must lack a step. Fewer may be an analysis after the training.
 _GOOD_PART = 0.25
 
-Outcomes = Mapping[Outcome, Span]
+Outcomes = dict[Outcome, Span]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -272,7 +272,12 @@ class _Judge:
             verdict = _most_telling(missed) if _most_telling(missed).is_cut else verdict
         awaits_factor = max(outcomes, key=lambda outcome: outcomes[outcome].last).awaits_factor
         may_be_refuted = verdict.cause in (*IDLE, Cause.UNDETERMINED, None) or verdict.so_far
-        if (may_be_refuted or awaits_factor) and weight.spell(Condition.FED).times:
+        is_shared = any(outcome.is_shared for outcome in outcomes)  # so others may have been fed
+        if (
+            (may_be_refuted or awaits_factor)
+            and weight.spell(Condition.FED).times
+            and not is_shared
+        ):
             return self._when_stopped(number, weight) or _when_fed(weight, missed)
         if awaits_factor:
             return REACHED.noting(reached.AWAITS_FACTOR)
@@ -337,7 +342,9 @@ class _Judge:
     ) -> Verdict | None:
         """`since` are the outcomes of the judged steps that the spell has had."""
         verdicts = [outcome.arrival.verdict for outcome in since]
-        if cut := next((verdict for verdict in reversed(verdicts) if verdict.is_cut), None):
+        last_fed = max((s.last for o, s in since.items() if o.arrival.verdict.is_sound), default=0)
+        later = (o.arrival.verdict for o in reversed(since) if since[o].last >= last_fed)
+        if cut := next((verdict for verdict in later if verdict.is_cut), None):
             return cut
         zeroed = next((o.arrival.zeroed_at for o in since if o.arrival.zeroed_at), None)
         if zeroed:

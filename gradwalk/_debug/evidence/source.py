@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import linecache
 import re
-import tokenize
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import executing
 
+from gradwalk._debug.evidence.files import lines_of
 from gradwalk._debug.report.finding import Place
 from gradwalk._walk.load import C
 
@@ -22,25 +20,6 @@ _COLLECTS = ("append", "appendleft", "extend", "insert", "add", "update", "setde
 _DROPS_GRAPH = ("item", "detach", "tolist", "numpy", "float", "len")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _OPERATIONS = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.AugAssign)
-
-
-#: The files of a program that runs for long, as they were when it began.
-_kept: dict[str, list[str]] = {}
-
-
-def keep_as_it_is(file: str) -> None:
-    """Read a file now and never again, since the user may edit it for the next run."""
-    if file not in _kept:
-        with contextlib.suppress(OSError, SyntaxError, UnicodeError), tokenize.open(file) as text:
-            _kept[file] = text.readlines()
-
-
-def lines_of(file: str) -> list[str]:
-    if file in _kept:
-        return _kept[file]
-    linecache.checkcache(file)
-    # Every exec() goes by this name, and Python 3.13 keeps the text of `python -c` under it.
-    return [] if file == "<string>" else linecache.getlines(file)
 
 
 class _Source(executing.Source):

@@ -75,6 +75,11 @@ class Weight:
             if self.holding is Holding.FLAT_MASTER:
                 shared.append(Condition.STILL)
             masters = self.master_timeline.spells()
+            # What a flat master gets may all be for others.
+            if self.holding is Holding.FLAT_MASTER and not (
+                self.timeline and self.timeline.last_pass
+            ):
+                masters.pop(Condition.FED, None)
             own = {key: spell for key, spell in own.items() if key not in shared}
             own |= {key: spell for key, spell in masters.items() if key in shared}
         return {Condition(key): Spell(*spell) for key, spell in own.items()}

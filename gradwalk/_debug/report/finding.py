@@ -81,7 +81,7 @@ class Place:
     source: str = ""
 
     def __str__(self) -> str:
-        return f"{printable(_shortened(self.file, os.getcwd()))}:{self.line}"
+        return f"{printable(_shortened(self.file, _working_folder()))}:{self.line}"
 
     @property
     def heading(self) -> str:
@@ -90,6 +90,13 @@ class Place:
     @property
     def listing(self) -> str:
         return f"{self.line:>6} | {self.source}" if self.source else ""
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # the program has deleted it
+        return ""
 
 
 @functools.lru_cache(maxsize=256)

@@ -80,7 +80,7 @@ class _Branch:
         """Return the children by label. Numbered ones that are alike become one."""
         alike: dict[object, list[str]] = {}
         for name, child in self.children.items():
-            key = child.outline() if name.isascii() and name.isdigit() else name
+            key = child.outline() if names.is_number(name) else name
             alike.setdefault(key, []).append(name)
         by_label = {}
         for first, *others in alike.values():

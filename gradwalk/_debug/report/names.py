@@ -17,6 +17,11 @@ def _parts(name: str) -> list[str]:
     return _DOT.split(name) if "]" in name else name.split(".")
 
 
+def is_number(part: str) -> bool:
+    """Return whether a part of a name is a number that prints as it is written, unlike `007`."""
+    return part.isascii() and part.isdigit() and str(int(part)) == part
+
+
 class Folder:
     """Folds sets of names out of one model's, as in `layers.{0..60}.self_attn.indexer`."""
 
@@ -50,7 +55,7 @@ class Folder:
 
         whole = map(outermost, names)
         paths = list(dict.fromkeys(whole))
-        layers = {path: int(path[0]) for path in paths if len(path) == 1 and path[0].isdigit()}
+        layers = {path: int(path[0]) for path in paths if len(path) == 1 and is_number(path[0])}
         first = [f"layer{'s' * (len(layers) > 1)} {ranges(layers.values())}"] if layers else []
         paths = [path for path in paths if path not in layers]  # those are an nn.Sequential's
         depth = max(map(len, paths), default=0)
@@ -73,8 +78,7 @@ def _merge(paths: list[tuple[str, ...]], position: int, numbers: bool) -> list[t
     merged: dict[tuple[tuple[str, ...], tuple[str, ...] | None], list[str]] = {}
     for path in paths:
         part = path[position] if position < len(path) else "{"
-        is_number = part.isascii() and part.isdigit() and str(int(part)) == part
-        if is_number if numbers else not part.startswith("{"):
+        if is_number(part) if numbers else not part.startswith("{"):
             merged.setdefault((path[:position], path[position + 1 :]), []).append(part)
         else:
             merged[path, None] = []

@@ -105,7 +105,7 @@ def from_document(document: Document) -> Content:
     findings = tuple(map(_load_finding, document["findings"]))
     failed_terms = tuple(map(_load_finding, document["failed_terms"]))
     members = findings + failed_terms
-    return Content(
+    content = Content(
         findings=findings,
         noun=document["noun"],
         groups=tuple(_load_group(group, members) for group in document["groups"]),
@@ -118,6 +118,9 @@ def from_document(document: Document) -> Content:
         missing=tuple(document["missing"]),
         memory=_load_memory(document["memory"]) if document["memory"] else None,
     )
+    if content.ok and not (document["ok"] and document.get("complete", True)):
+        raise ValueError("it says that it is not ok, and has no failure and nothing missing")
+    return content
 
 
 def _load_memory(stored: Document) -> Memory:
@@ -140,9 +143,16 @@ def _load_cause(name: str | None) -> Cause | str | None:
         return name
 
 
+def _load_place(stored: Document) -> Place:
+    place = Place(**stored)
+    if tuple(map(type, dataclasses.astuple(place))) != (str, int, str, str):
+        raise ValueError(f"a place has the file {place.file!r} and the line {place.line!r}")
+    return place
+
+
 def _load_detail(stored: Document) -> Detail:
     detail = {key: value for key, value in stored.items() if key in Detail.__dataclass_fields__}
-    detail |= {key: Place(**detail[key]) for key in _PLACES if key in detail}
+    detail |= {key: _load_place(detail[key]) for key in _PLACES if key in detail}
     detail |= {key: tuple(detail[key]) for key in _LISTS if key in detail}
     for key, value in detail.items():
         if key not in _PLACES and type(value) is not type(getattr(Detail, key)):
@@ -161,7 +171,7 @@ def _load_group(stored: Document, members: tuple[Finding, ...]) -> Group:
     fields["cause"] = _load_cause(fields["cause"])
     return Group(
         **fields,
-        places={role: Place(**place) for role, place in stored["places"].items()},
+        places={role: _load_place(place) for role, place in stored["places"].items()},
         findings=tuple(members[number] for number in stored["members"]),
         _detail=_load_detail(stored["detail"]),
         _variant=stored["variant"],

@@ -47,15 +47,30 @@ class Status:
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
-        stored = json.loads((self.path / "options.json").read_text("utf-8"))
-        self.options = Options(**stored["options"])
+        self._settings = (self.path / "options.json").read_bytes()
+        stored = json.loads(self._settings)
+        self.options, self._root = Options(**stored["options"]), stored["root"]
 
     @classmethod
     def create(cls, options: Options) -> RunFolder:
         path = tempfile.mkdtemp(prefix="gradwalk-run-")
         stored = {"options": dataclasses.asdict(options), "flags": options.as_flags()}
-        Path(path, "options.json").write_text(json.dumps(stored), "utf-8")
+        Path(path, "options.json").write_text(json.dumps(stored | {"root": os.getpid()}), "utf-8")
         return cls(path)
+
+    def _restore(self) -> None:
+        """Make the folder again, if the program has emptied its scratch space."""
+        is_root = self._root == os.getpid()
+        if (self.path / "options.json").exists() or not (is_root or is_running(self._root)):
+            return
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        (self.path / "options.json").write_bytes(self._settings)
+        if not is_root or os.times().children_user:
+            fault = (
+                "The program deleted gradwalk's folder in TMPDIR, with the reports of any "
+                "processes that had ended. Give the program a scratch folder of its own."
+            )
+            self.put_status(Status("lost", 0, 0, state=State.ENDED, fault=fault))
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -82,6 +97,7 @@ class RunFolder:
 
     def claim(self, what: str) -> bool:
         """True for the first process that asks, and so should do or say `what`."""
+        self._restore()
         try:
             (self.path / f"{_digest(what)}.claim").touch(exist_ok=False)
         except FileExistsError:
@@ -102,9 +118,21 @@ class RunFolder:
         return True
 
     def _write(self, name: str, data: bytes) -> None:
+        self._restore()
         private = self.path / f"{os.getpid()}.part"
         private.write_bytes(data)
         private.replace(self.path / name)
+
+
+def is_running(pid: int) -> bool:
+    """Return whether this is another process of this machine, which has not ended."""
+    if pid in (0, os.getpid()):
+        return False
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 def status_from(text: str) -> Status:

@@ -12,6 +12,7 @@ import zipfile
 from typing import Any
 
 import gradwalk
+from gradwalk._debug.evidence import files
 from gradwalk._debug.report.names import CannotRun
 from gradwalk._debug.torch_.imports import after_import
 from gradwalk._hosts import options, output, shadowing
@@ -84,6 +85,7 @@ class Launch:
         else:
             path = os.path.abspath(target)
             _search_first(os.path.dirname(os.path.realpath(path)))
+            files.keep_as_it_is(path)
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))

@@ -20,7 +20,7 @@ from gradwalk._hosts import shadowing
 from gradwalk._hosts.options import Fate
 from gradwalk._hosts.output import ErrorStream
 from gradwalk._hosts.run import report as run_report
-from gradwalk._hosts.run.folder import RunFolder, State, Status
+from gradwalk._hosts.run.folder import RunFolder, State, Status, is_running
 from gradwalk._hosts.run.sigterm import Sigterm
 
 if TYPE_CHECKING:
@@ -100,11 +100,10 @@ class Process:
             supervisor.before_group_ends()
 
     def _on_sigterm(self, is_ending: bool) -> None:
-        if self._ended_in == os.getpid():
-            return
-        if supervisor := self._own_supervisor():
+        # A pool terminates its workers just as they end by themselves.
+        if (supervisor := self._own_supervisor()) and not supervisor.has_finished:
             supervisor.on_sigterm()
-        if self._root == os.getpid():
+        if self._root == os.getpid() and self._ended_in != os.getpid():
             self._report(supervisor, Fate.TERMINATED)
             if is_ending:
                 self._folder.remove()
@@ -220,16 +219,6 @@ class Process:
         while True:
             statuses = self._folder.statuses()
             busy = (s for s in statuses if s.state in (State.BEGUN, State.ONGOING))
-            if time.monotonic() > deadline or not any(_is_running(status.pid) for status in busy):
+            if time.monotonic() > deadline or not any(is_running(status.pid) for status in busy):
                 return statuses
             time.sleep(0.02)
-
-
-def _is_running(pid: int) -> bool:
-    if pid in (0, os.getpid()):
-        return False
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True

@@ -10,7 +10,7 @@ import traceback
 import uuid
 
 from gradwalk._debug.checks import judgement
-from gradwalk._debug.evidence import frameworks, source
+from gradwalk._debug.evidence import files, frameworks
 from gradwalk._debug.log.log import Alarm, Extras, Gap
 from gradwalk._debug.session.finders import Everywhere
 from gradwalk._debug.session.session import Listener, Session
@@ -36,6 +36,7 @@ class Supervisor(Listener):
         self._folder, self._stream, self._log = folder, stream, self.session.log
         self._status = Status(uuid.uuid4().hex, os.getpid(), time.time())
         self._has_begun = False  # to train, so that a report is expected of it
+        self.has_finished = False
         self._exchange: StoreExchange | None = None
         self._sent: Status | None = None
         self._next_report = self._earliest_report = self._all_clear_at = math.inf
@@ -63,7 +64,7 @@ class Supervisor(Listener):
         self._all_clear_at = time.monotonic() + _SECONDS_BEFORE_ALL_CLEAR
         self._folder.put_status(status)
         for file in frames.files_of_program():
-            source.keep_as_it_is(file)
+            files.keep_as_it_is(file)
 
     def on_look(self) -> None:
         self._next_report = 0 if Gap.FAULT in self._log.gaps else self._earliest_report
@@ -111,6 +112,7 @@ class Supervisor(Listener):
                     status.is_passed_on = not self._exchange.is_first_to_crash(world.store)
             self._exchange = None
         self._hand_over(State.ENDED, may_wait=not has_died)
+        self.has_finished = True
 
     def _hand_over(self, state: State, may_wait: bool) -> None:
         self._publish(state)

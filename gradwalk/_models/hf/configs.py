@@ -32,6 +32,8 @@ def load_config(model: str, trust_remote_code: bool) -> Any:
                 settings = json.loads(stored)  # knows byte-order marks, as transformers does not
                 if not isinstance(settings, dict) or "model_type" not in settings:
                     raise CannotRun(f'{path} is not a model\'s config: it has no "model_type".')
+                if not isinstance(settings.get("architectures") or [], list):
+                    raise CannotRun(f'"architectures" in {path} is no list. Put it in brackets.')
                 if not (trust_remote_code and "auto_map" in settings):  # that code lies beside it
                     Path(folder, "config.json").write_text(json.dumps(settings))
                     source = folder

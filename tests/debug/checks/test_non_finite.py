@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import gradwalk
 from gradwalk._debug.evidence import finite
 from gradwalk._debug.torch_ import batch
-from tests.debug.checks.helpers import is_clean, mlp, sgd, the_group, train, watched
+from tests.debug.checks.helpers import is_clean, line_of, mlp, sgd, the_group, train, watched
 from tests.support import leaf
 
 INF = float("inf")
@@ -170,7 +170,7 @@ def test_a_nan_that_comes_late(steps):
         return (model(x).square() * (next(numbers) != 6)).sqrt().sum()  # <- cause
 
     group = the_group(watched(lambda: train(model, loss, 9), steps), "non-finite")
-    assert group.step == 7 if steps is None else "--steps all" in group.fix
+    assert group.step == 7 and "<- cause" in line_of(group)
 
 
 @pytest.mark.parametrize("guard", ["skips", "stops", "op raises"])
@@ -349,7 +349,7 @@ def test_the_device_is_read_once_for_each_pass(accelerator, monkeypatch):
     model, reads, read = mlp(device=accelerator), [], batch._read
     monkeypatch.setattr(batch, "_read", lambda given: reads.append(len(given)) or read(given))
     with gradwalk.watch(model, steps=None) as watch:
-        train(model, lambda x: F.gelu(model(x)).sum(), 1)
+        train(model, lambda x: F.gelu(model(x)).sum(), 8)
         reads.clear()
         train(model, lambda x: F.gelu(model(x)).sum(), 5)
         assert sum(map(bool, reads)) == 5

@@ -30,7 +30,7 @@ def around_function(cut: Cut) -> Verdict | None:
     call = cut.trace.op(op.call)
     if op.context != C.Context.FUNCTION:
         return _reentrant_checkpoint(call, leaked=op.context == C.Context.CHECKPOINT)
-    if is_result and (op.is_discrete or marks_non_differentiable(call.name)):
+    if is_result and (op.is_discrete or marks_non_differentiable(call, cut.trace.sources(op))):
         return cut.verdict(
             Cause.NON_DIFFERENTIABLE,
             f"a result of the custom Function {call.name} that has no gradient",

@@ -94,8 +94,9 @@ def unused(case: Case, cuts: Cuts) -> Verdict:
 def _owner(case: Case) -> tuple[str, ...]:
     """The innermost module around it whose forward is not torch's."""
     for module in reversed(case.home.lineage) if case.home else ():
-        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-        if code and not type(module).__module__.startswith("torch."):
+        forward = inspect.unwrap(type(module).forward)
+        code = getattr(forward, "__code__", None)
+        if code and not str(forward.__module__).startswith("torch."):
             place = Place(code.co_filename, code.co_firstlineno)
             return (f"It is part of {type(module).__name__}, whose forward is at {place}.",)
     return ()

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import re
+from collections.abc import Iterable
+from types import CodeType
 
 import torch
 
@@ -230,16 +233,26 @@ def has_derivative(op: str) -> bool:
     )
 
 
-def marks_non_differentiable(function: str) -> bool:
-    """Whether a custom Function of this name calls ctx.mark_non_differentiable."""
+def marks_non_differentiable(call: Op, inner_ops: Iterable[Op]) -> bool:
+    """Return whether the custom Function of this call uses ctx.mark_non_differentiable.
+
+    The trace has only its name. Among classes that share that, it is the one that ran these ops.
+    """
     classes: list[type] = [torch.autograd.Function]
     for each in classes:
         classes += each.__subclasses__()
-    methods = (
-        getattr(each, method)
-        for each in classes
-        if each.__name__ == function
-        for method in ("forward", "setup_context")
+    named = [_forward_code(each) for each in classes if each.__name__ == call.name]
+    lines = {(op.site.nearest.file, op.site.nearest.line) for op in inner_ops if op.site.nearest}
+    ran = [codes for codes in named if not lines.isdisjoint(_lines_of(codes))] or named
+    return bool(ran) and all(
+        any("mark_non_differentiable" in code.co_names for code in codes) for codes in ran
     )
-    codes = (getattr(getattr(each, "__wrapped__", each), "__code__", None) for each in methods)
-    return any(code and "mark_non_differentiable" in code.co_names for code in codes)
+
+
+def _forward_code(function: type) -> list[CodeType]:
+    methods = (inspect.unwrap(getattr(function, name)) for name in ("forward", "setup_context"))
+    return [method.__code__ for method in methods if hasattr(method, "__code__")]
+
+
+def _lines_of(codes: list[CodeType]) -> set[tuple[str, int | None]]:
+    return {(code.co_filename, line) for code in codes for *_, line in code.co_lines()}
