@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -35,20 +36,35 @@ def _train(model: nn.Module, loss: Callable[[], torch.Tensor], steps: int) -> No
 
 
 def in_library(program: str) -> list[str]:
-    """Return the CPU seconds of the loop, which the program prints; the best of 3."""
+    """Return the CPU seconds of the loop, which the program prints, and the ratios to those.
+
+    The three ways share one core at the same time, so that a machine's drift hits all alike.
+    """
     path = Path(__file__).with_name("programs") / f"{program}.py"
     env = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
-
-    def seconds(*tool: str) -> float:
-        printed = subprocess.check_output(
-            [sys.executable, *tool, path], env=env, stderr=subprocess.DEVNULL
-        )
-        return float(printed.split()[-1])
-
     tools = [(), ("-m", "gradwalk", "run"), ("-m", "gradwalk", "run", "--steps=all")]
-    rounds = [[seconds(*tool) for tool in tools] for _ in range(3)]
-    plain, *watched = map(min, *rounds)
-    return [f"{plain:.1f} s", *(f"{each / plain:.2f}x" for each in watched)]
+    core = {min(os.sched_getaffinity(0))}
+
+    def seconds() -> list[float]:
+        started = [
+            subprocess.Popen(
+                [sys.executable, *tool, path],
+                env=env,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+            for tool in tools
+        ]
+        for process in started:
+            os.sched_setaffinity(process.pid, core)
+        return [float(process.communicate()[0].split()[-1]) for process in started]
+
+    rounds = [seconds() for _ in range(5)]
+    ratios = [statistics.median(each[way] / each[0] for each in rounds) for way in (1, 2)]
+    return [
+        f"{statistics.median(each[0] for each in rounds):.1f} s",
+        *(f"{r:.2f}x" for r in ratios),
+    ]
 
 
 def merge_of_ranks() -> list[float]:

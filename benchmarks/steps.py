@@ -6,6 +6,7 @@ keeps a shared machine's drift out of the ratios.
 
 import contextlib
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -25,8 +26,14 @@ Step = Callable[[], None]
 WAYS = ("default", "--steps all", "anomaly mode")
 #: The turns that come before the steady ones.
 _FIRST_TURNS = 10
+#: Two processes that run the same code can differ by a tenth for as long as they live.
+_PAIRS = 5
 #: Lets the threads of the process before stop spinning.
 _PAUSE = 0.02
+
+#: Otherwise a watch's first allocations raise these limits, and the plain loop alone pays for page
+#: faults, which can make it the slower of the two.
+_STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 _process: dict[str, Any] = {}
 
@@ -87,7 +94,15 @@ def _was_watched_throughout() -> bool:
 
 
 def ratios(make: Callable[[], Step], way: str, turns: int, steps_in_turn: int) -> Ratios:
-    """`make` must be picklable."""
+    """Return the medians over several pairs of processes. `make` must be picklable."""
+    found = [_ratios_of_one_pair(make, way, turns, steps_in_turn) for _ in range(_PAIRS)]
+    return Ratios(*map(statistics.median, zip(*found, strict=True)))
+
+
+def _ratios_of_one_pair(
+    make: Callable[[], Step], way: str, turns: int, steps_in_turn: int
+) -> Ratios:
+    os.environ.update(_STEADY_MALLOC)
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         plain, other = (

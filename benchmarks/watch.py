@@ -3,6 +3,7 @@
 import functools
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -114,12 +115,12 @@ def main() -> None:
         "A steady training step",
         ["loop", "plain", *steps.WAYS],
         [
-            ["GPT-2, 4 x 64 tokens", *steps.cells(functools.partial(gpt2, 4, 64), 200)],
-            ["GPT-2, 1 x 32 tokens", *steps.cells(functools.partial(gpt2, 1, 32), 200)],
-            ["MLP", *steps.cells(mlp, 100, 40)],
+            ["GPT-2, 4 x 64 tokens", *steps.cells(functools.partial(gpt2, 4, 64), 50)],
+            ["GPT-2, 1 x 32 tokens", *steps.cells(functools.partial(gpt2, 1, 32), 80)],
+            ["MLP", *steps.cells(mlp, 50, 40)],
         ],
     )
-    changing = {
+    changing: dict[str, Callable[[], steps.Step]] = {
         "graph and dropped layers": new_graph,
         "optimizer": functools.partial(new_optimizer, False),
         "layer and optimizer": functools.partial(new_optimizer, True),

@@ -181,7 +181,8 @@ class Timeline:
     """What has been observed of one tensor; see csrc/observe/timeline.h."""
 
     first_step: int  # that was under way when a pass first reached it
-    last_pass: int  # that reached it, as Observer.passes counts
+    first_pass: int  # that reached it; 0 if none has
+    last_pass: int
     steps: int  # the number of its last step
     ticks: int  # how many steps its spells have counted or, if it has had none, how many passes
     norm: float  # of its gradient; negative if that could not be read

@@ -61,7 +61,10 @@ def _run_on_cpu(op, *args, **kwargs):
     result = op(*held_args, **held_kwargs)
     _counts["kernels"] += not (op.is_view or op.__name__.startswith(_LAUNCH_NOTHING))
     is_to_host = target is not None and target.type == "cpu"
-    _counts["waits"] += is_to_host or torch.Tag.data_dependent_output in op.tags
+    is_copy_to_host = op is torch.ops.aten.copy_.default and not isinstance(args[0], SimTensor)
+    is_blocking = not (kwargs.get("non_blocking") or (is_copy_to_host and args[-1] is True))
+    _counts["waits"] += (is_to_host or is_copy_to_host) and is_blocking
+    _counts["waits"] += torch.Tag.data_dependent_output in op.tags
     if is_to_host:
         return result
     if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:

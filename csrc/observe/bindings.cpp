@@ -58,6 +58,7 @@ void bind_timeline(py::module_& module) {
       .def_readonly("risen_step", &Level::risen_step);
   py::class_<Timeline, std::shared_ptr<Timeline>>(module, "Timeline", py::module_local())
       .def_readonly("first_step", &Timeline::first_step)
+      .def_readonly("first_pass", &Timeline::first_pass)
       .def_readonly("last_pass", &Timeline::last_pass)
       .def_readonly("steps", &Timeline::steps)
       .def_readonly("ticks", &Timeline::ticks)

@@ -222,7 +222,10 @@ void Observer::note_reached(Timeline& timeline, const Pass& pass) {
   idle.end();
   idle.first_step = steps_ + 2;
   timeline.last_pass = passes_;
-  if (!timeline.first_step) timeline.first_step = steps_ + 1;
+  if (!timeline.first_pass) {
+    timeline.first_pass = passes_;
+    timeline.first_step = steps_ + 1;
+  }
   if (!timeline.steps || timeline.steps_in_backward)
     next_search_for_idle_ = std::min(next_search_for_idle_, passes_ + 2 * idle.longest + 1);
   if (pass.fills_grad) timeline[kUnapplied].mark(true, timeline.steps + 1);

@@ -101,8 +101,9 @@ struct Timeline {
   bool is_known = false;  ///< it has been part of a pass or step that was traced and judged
 
   // These are set as a hook runs.
-  uint64_t first_step = 0;     ///< that was under way when a pass first reached it
-  uint64_t last_pass = 0;      ///< that reached it
+  uint64_t first_step = 0;  ///< that was under way when a pass first reached it
+  uint64_t first_pass = 0;  ///< that reached it
+  uint64_t last_pass = 0;
   uint64_t steps = 0;          ///< the number of its last step
   uint64_t stepped_after = 0;  ///< the pass that this step followed
   unsigned long thread = 0;    ///< that took this step

@@ -87,7 +87,7 @@ class Clock:
                 return False
             if len(self._not_before) > _MOST_KINDS:
                 self._not_before.clear()
-            self._not_before[change] = self._passes + 8 * (looks + 1) ** 2, looks + 1
+            self._not_before[change] = self._passes + 8 * (looks + 1) ** 3, looks + 1
         before, self._look = self._look, _Look(DEFAULT_STEPS, _LATER_PASSES)
         if self.is_judging:
             self._look.awaited, self._look.changed = before.awaited, before.changed

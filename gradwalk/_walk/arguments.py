@@ -40,6 +40,8 @@ def flatten_outputs(outputs: object, argument: str = "outputs") -> list[Endpoint
 
 
 def find_endpoints(outputs: object, argument: str = "outputs") -> list[Endpoint]:
+    if type(outputs) is tuple and all(isinstance(each, ENDPOINT) for each in outputs):
+        return list(outputs)  # as the engine is given them, at every pass
     found: list[Endpoint] = []
     seen: dict[int, object] = {}  # holds each container, so that its id is not reused
     open_ids: dict[int, None] = {}  # the containers on the stack, in order

@@ -241,7 +241,7 @@ def _may_be_frozen(verdict: Verdict, any_trainable: bool, last_frozen: Verdict) 
 
 
 def _lines_of(warning: Verdict) -> set[Place | None]:
-    is_cut = warning.passage or warning.places
+    is_cut = warning.passage or warning.places or warning.cause is Cause.FROZEN
     return {warning.site.place, warning.root, *warning.same_fault} if is_cut else set()
 
 

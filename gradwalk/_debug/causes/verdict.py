@@ -181,8 +181,13 @@ class Cut:
         return dataclasses.replace(verdict, may_be_meant=may_be_meant and not flat)
 
 
+_LONGEST_STATEMENT = 100  # lines
+
+
 def _continues(first: Place | None, other: Place | None) -> bool:
     if first is None or other is None or first == other:
         return first == other
+    if first.file != other.file or abs(first.line - other.line) > _LONGEST_STATEMENT:
+        return False  # which spares parsing the file
     statement = source.statement_at(first)
     return statement is not None and statement is source.statement_at(other)

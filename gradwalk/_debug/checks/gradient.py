@@ -365,7 +365,8 @@ class _Judge:
                 outside.is_model and span.last_pass >= min(s.last_pass for s in since.values())
                 for outside, span in self._log.seen(Outside).items()
             )
-            if has_stranger and weight.record.optimizer not in self._in_use:
+            is_orphan = weight.record.role is Role.LOOSE and self._has_unheld
+            if (has_stranger or is_orphan) and weight.record.optimizer not in self._in_use:
                 return stand_ins.trains_old_model()
             return _stopped(f"{until}: {idle.cause}{at(idle.site)}.")
         if not any(outcome.arrival.verdict.cause in IDLE for outcome in weight.outcomes):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -216,6 +217,8 @@ class LongForwards:
     def __init__(self, loop: Loop, look: Callable[[C.Recorder], None]) -> None:
         self._loop, self._look, self._nodes = loop, look, _FIRST_NODES
         self._eval_after = -1  # the pass that the last call of eval() followed
+        #: The module of the call that has reset the distance, and the distance before.
+        self._before_eval: tuple[weakref.ref[nn.Module], int] | None = None
         self._own: RollingTrace | None = None
         self.begin_again()
 
@@ -240,13 +243,18 @@ class LongForwards:
                 self._own = RollingTrace(_MOST_OPS, is_shared=False, starts_again=False)
                 recorder = self._own.__enter__().recorder
                 loop.events.each_call.add(self.close)
+            self._before_eval = weakref.ref(module), self._nodes
             self._nodes = _FIRST_NODES
             self._look_later(recorder)
 
     def _look_later(self, recorder: C.Recorder) -> None:
         def callback() -> None:
-            self._nodes += self._nodes // 2
-            self._look(recorder)
+            if self._before_eval and getattr(self._before_eval[0](), "training", False):
+                # The evaluation is over, and these nodes are those of a training step.
+                self._nodes, self._before_eval = max(self._nodes, self._before_eval[1]), None
+            else:
+                self._nodes += self._nodes // 2
+                self._look(recorder)
             self._look_later(recorder)
 
         recorder.call_after(self._nodes, callback)

@@ -104,9 +104,8 @@ class Evidence:
             self._recording or Recording(self.recorder, self.outputs, self.inputs)
         )
         for facts, history in zip(self.facts, trace.histories, strict=True):
-            is_explained = (
-                facts.open and facts.live and not facts.opaque
-            ) or history.has_uncut_path
+            arrives = facts.open and facts.live and not facts.opaque
+            is_explained = arrives or history.has_uncut_path or history.before_cut is not None
             if facts.wants_gradient and not is_explained and history.escape is not None:
                 trace.follow_numbers()
                 break

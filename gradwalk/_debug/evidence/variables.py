@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 #: How far the search goes into lists, dicts and attributes. It never scans the heap.
 _DEPTH, _OBJECTS = 3, 20_000
-_PLAIN = (int, float, str, type(None))
+_PLAIN = {bool, int, float, str, type(None)}
 #: pytest and IPython run the user's code, and hold much that is no part of it, such as the fixtures
 #: of other tests. A worker of xdist runs its main loop under the name `__channelexec__`.
 _HOSTS = ("_pytest", "pluggy", "xdist", "execnet", "__channelexec__", "IPython", "ipykernel")
@@ -52,9 +52,11 @@ class Variables:
             *more,
         ]
         self._search(scopes, keeps_names=True)
-        self._search(map(frames.variables, libraries), keeps_names=False)
+        self._library_scopes = list(map(frames.variables, libraries))  # searched on first need
 
     def of_type(self, kind: type[T]) -> list[T]:
+        self._search(self._library_scopes, keeps_names=False)
+        self._library_scopes = []
         return [found for found in self._found.values() if objects.is_a(found, kind)]  # type: ignore[misc]
 
     def all_names(self) -> dict[int, str]:
@@ -101,15 +103,17 @@ class Variables:
                     continue
             if depth < _DEPTH and id(value) not in entered and len(queue) < _OBJECTS:
                 entered.add(id(value))
-                owner = type(value) if objects.attributes(value) else owner
+                owner = type(value) if objects.own_dict(value) else owner
                 queue += [(path, each, depth + 1, owner) for path, each in _members(name, value)]
 
 
 def _members(name: str, value: object) -> list[tuple[str, object]]:
-    members = [(f"{name}[{key!r}]", member) for key, member in objects.items(value)]
-    members += [(f"{name}.{key}", m) for key, m in objects.attributes(value) if key != "_modules"]
-    members += [(f"{name}.{key}", m) for key, m in objects.bound_into(value)]
-    return [pair for pair in members if not objects.is_a(pair[1], _PLAIN)]
+    items, attributes = objects.items(value), objects.attributes(value) + objects.bound_into(value)
+    return [(f"{name}[{key!r}]", item) for key, item in items if type(item) not in _PLAIN] + [
+        (f"{name}.{key}", member)
+        for key, member in attributes
+        if type(member) not in _PLAIN and key != "_modules"
+    ]
 
 
 def _without_outputs(scope: dict[str, object]) -> dict[str, object]:

@@ -95,15 +95,16 @@ class Roster:
 
     def _forget(self, dead: set[Model]) -> None:
         self._models = {key: model for key, model in self._models.items() if model not in dead}
-        self.weights_by_id = {
-            key: w for key, w in self.weights_by_id.items() if w.model not in dead
-        }
+        is_full = len(self._log.weights) > _MOST_LOGGED
         for weight in (weight for model in dead for weight in model.weights.values()):
-            if (
-                len(self._log.weights) > _MOST_LOGGED
-                and self._log.weights[weight.number].was_reached
-            ):
+            is_stepped = weight.holding is Holding.ITSELF and weight.holder and weight.holder.get()
+            if is_stepped and weight.timeline and not weight.timeline.is_gone():
+                weight.role = Role.LOOSE  # its optimizer has outlived its model
+            elif is_full and self._log.weights[weight.number].was_reached:
                 del self._log.weights[weight.number]
+        self.weights_by_id = {
+            key: w for key, w in self.weights_by_id.items() if w.owner not in dead
+        }
 
     # Weights.
 
@@ -113,8 +114,7 @@ class Roster:
 
     def _is_alive(self, weight: Weight) -> bool:
         """Only its owner vouches for the id of a tensor."""
-        owner = weight.model or weight.holder
-        return owner is not None and owner.get() is not None
+        return weight.owner is not None and weight.owner.get() is not None
 
     def next_step(self, weights: Iterable[Weight | None]) -> int:
         """The number of the step that they are waiting for."""
@@ -218,7 +218,7 @@ class Roster:
 
     def binding(self, weights: Collection[Weight]) -> Bound:
         """Those of them that still exist."""
-        owners = {weight.model or weight.holder for weight in weights}
+        owners = {weight.owner for weight in weights}
         bound: Bound = {}
         for owner in filter(None, owners):
             if isinstance(owner, Model):

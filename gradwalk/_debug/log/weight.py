@@ -58,6 +58,11 @@ class Weight:
     master_timeline: C.Timeline | None = None  # of what its optimizer steps in its place
     tensor_id: int = 0  # of what an optimizer would hold, if it had no master
 
+    @property
+    def owner(self) -> Model | Holder | None:
+        """What keeps its tensor alive."""
+        return self.holder if self.role is Role.LOOSE else self.model or self.holder
+
     def is_fed(self) -> bool:
         """Return whether its last step found a gradient for it."""
         spells = self.spells()

@@ -153,9 +153,11 @@ class Everywhere:
         roots = sorted((r for r in roots if id(r) in parts), key=lambda r: -len(parts[id(r)]))
         ran, leaves = set(map(id, scene.ran)), set(map(id, scene.leaves))
 
+        def has_leaf(root: nn.Module) -> bool:
+            return any(id(subject.value) in leaves for subject in parts[id(root)])
+
         def is_used(root: nn.Module) -> bool:
-            has_leaf = any(id(subject.value) in leaves for subject in parts[id(root)])
-            return has_leaf or not ran.isdisjoint(map(id, root.modules()))
+            return has_leaf(root) or not ran.isdisjoint(map(id, root.modules()))
 
         chosen = [
             root
@@ -166,6 +168,8 @@ class Everywhere:
         if not (chosen or known) or (self._has_bystanders and not self._log.steps):
             used = list(filter(is_used, roots))
             chosen += used if set(map(id, used)).isdisjoint(map(id, chosen)) else ()
+        elif not (roster.holders() or self._log.steps):
+            chosen += filter(has_leaf, roots)
         others: dict[int, str] = {}
         for root in (*chosen, *roots):
             label = scene.variables.names.get(id(root)) or type(root).__name__

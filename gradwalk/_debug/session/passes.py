@@ -10,7 +10,7 @@ from gradwalk._debug.causes.rules import frozen as frozen_rules
 from gradwalk._debug.causes.rules import updates, zeros
 from gradwalk._debug.causes.verdict import REACHED, Verdict
 from gradwalk._debug.checks.check import Loop, Pass
-from gradwalk._debug.evidence import observed
+from gradwalk._debug.evidence import finite, observed
 from gradwalk._debug.evidence.case import Case, Evidence
 from gradwalk._debug.evidence.finite import FiniteCheck
 from gradwalk._debug.evidence.trace import Recording, Site, place_of
@@ -91,6 +91,16 @@ class Probed:
             return False
         checks = self.probe.checks()
         return not (checks.found() or checks.has_large()) and self.finite.is_finite
+
+    def is_harmless(self) -> bool:
+        """Return whether any NaN or Inf in it has stayed out of the loss and the gradients."""
+        if self.is_calm:
+            return True
+        if self.probe is None or not self.may_read_grads or self.probe.is_sparing():
+            return False
+        if self.finite.origins(self.probe, [*self.graph.leaves()]):
+            return False
+        return finite.dropped_loss(self.recording.recorder, has_died=False) is None
 
 
 class PassObserver:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -215,7 +215,7 @@ class Tracing:
         self._traced_steps.append(self._loop.step)
         if observer is None:
             self._loop.read(self._loop.step)
-            if probed.is_calm or not probed.fills_all:
+            if not probed.fills_all or probed.is_harmless():
                 past = PastPass(0, probed.recording, probed.is_whole, None, {})
                 self._add_pass(PassRecord(self._loop.step, {}), past)
                 return
@@ -275,7 +275,7 @@ class Tracing:
         idle = {
             weight
             for weight in self._loop.roster.unheld()
-            if weight not in reached and _is_starving(weight)
+            if weight not in reached and _is_starving(weight) and not _is_succeeded(weight, reached)
         }
         verdicts = past.judge(self._loop.roster.binding(idle), self._loop).items()
         return [CutOff(w.number, verdict.stripped()) for w, verdict in verdicts if verdict.is_cut]
@@ -396,3 +396,12 @@ class Tracing:
 def _is_starving(weight: Weight) -> bool:
     spells = weight.spells()
     return any(spells.get(each, Spell()).length for each in (Condition.IDLE, Condition.EMPTY))
+
+
+def _is_succeeded(weight: Weight, reached: Collection[Weight]) -> bool:
+    """Return whether the program has moved on to a model that began where this weight ended."""
+    last = weight.timeline.last_pass if weight.timeline else 0
+    return bool(reached) and all(
+        other.model is not weight.model and other.timeline and other.timeline.first_pass > last
+        for other in reached
+    )

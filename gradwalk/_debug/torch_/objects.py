@@ -23,20 +23,26 @@ def is_a(value: object, kind: Any) -> bool:
 
 def items(value: Any) -> list[tuple[str | int, object]]:
     """Of a list, tuple, dict or deque. A key that is no string or number goes by its position."""
-    if is_a(value, dict):
+    kind = type(value)
+    if issubclass(kind, dict):
         pairs = enumerate(list(itertools.islice(dict.items(value), _WIDTH)))
         return [(k if type(k) is str or type(k) is int else n, v) for n, (k, v) in pairs]
     # A deque with a maxlen is a window of recent values, and no place to keep a model or a leak.
-    is_open_deque = type(value) is collections.deque and value.maxlen is None
-    for kind in (collections.deque,) if is_open_deque else (list, tuple):
-        if is_a(value, kind):
-            return list(enumerate(itertools.islice(kind.__iter__(value), _WIDTH)))
+    is_open_deque = kind is collections.deque and value.maxlen is None
+    for base in (collections.deque,) if is_open_deque else (list, tuple):
+        if issubclass(kind, base):
+            return list(enumerate(itertools.islice(base.__iter__(value), _WIDTH)))
     return []
 
 
+def own_dict(value: object) -> dict[str, Any]:
+    """Return an instance's attributes. A class, a module or a function counts as having none."""
+    return {} if issubclass(type(value), _WITHOUT_STATE) else C.attributes_of(value)
+
+
 def attributes(value: object) -> list[tuple[str, object]]:
-    own = {} if is_a(value, _WITHOUT_STATE) else C.attributes_of(value)
-    return [(name, member) for name, member in items(own) if isinstance(name, str)]
+    pairs = list(itertools.islice(dict.items(own_dict(value)), _WIDTH))
+    return [pair for pair in pairs if type(pair[0]) is str]
 
 
 def bound_into(value: Any) -> list[tuple[str, object]]:

@@ -349,9 +349,9 @@ def test_the_device_is_read_once_for_each_pass(accelerator, monkeypatch):
     model, reads, read = mlp(device=accelerator), [], batch._read
     monkeypatch.setattr(batch, "_read", lambda given: reads.append(len(given)) or read(given))
     with gradwalk.watch(model, steps=None) as watch:
-        train(model, lambda x: F.gelu(model(x)).sum(), 8)
+        train(model, lambda x: F.gelu(model(x)).sum(), 8, optimizer := sgd(model))
         reads.clear()
-        train(model, lambda x: F.gelu(model(x)).sum(), 5)
+        train(model, lambda x: F.gelu(model(x)).sum(), 5, optimizer)
         assert sum(map(bool, reads)) == 5
     assert is_clean(watch.report)
 

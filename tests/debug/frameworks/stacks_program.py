@@ -22,17 +22,25 @@ from tests.support import HAS_FSDP2
 
 FAULTS = ("healthy", "detach", "unused head", "idle term", "left out")
 STEPS = 5
+#: The step from which the fault "late detach" cuts. It falls on no checkup.
+LATE = 19
+
+
+def steps_for(fault):
+    return LATE + 12 if fault == "late detach" else STEPS
 
 
 class Net(nn.Module):
     def __init__(self, fault):
         super().__init__()
         self.fault, self.encoder, self.head = fault, nn.Linear(4, 4), nn.Linear(4, 16)
-        self.spare = nn.Linear(4, 4) if fault == "unused head" else None
+        self.spare, self.calls = nn.Linear(4, 4) if fault == "unused head" else None, 0
 
     def forward(self, x):
+        self.calls += 1
+        is_cut = self.fault == "detach" or (self.fault == "late detach" and self.calls >= LATE)
         h = self.encoder(x.to(self.encoder.bias.dtype)).tanh()
-        y = self.head(h.detach() if self.fault == "detach" else h)  # <- detach
+        y = self.head(h.detach() if is_cut else h)  # <- detach
         loss = (y.float() - 1).square().mean()
         if self.fault == "idle term":
             loss = loss + h.detach().float().square().mean()  # <- idle term
@@ -54,8 +62,8 @@ def batch():
     return torch.randn(8, 4) + dist.get_rank()
 
 
-def plain_loop(model, optimizer):
-    for _ in range(STEPS):
+def plain_loop(model, optimizer, fault):
+    for _ in range(steps_for(fault)):
         optimizer.zero_grad()
         model(batch()).backward()
         optimizer.step()
@@ -69,7 +77,7 @@ def ddp(fault, watch):
     before = values(model)
     with watch:
         wrapper = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-        plain_loop(wrapper, torch.optim.Adam(trained(model, fault), 0.1))
+        plain_loop(wrapper, torch.optim.Adam(trained(model, fault), 0.1), fault)
     return before, values(model)
 
 
@@ -81,7 +89,7 @@ def fsdp1(fault, watch):
     with watch:
         model.encoder, model.head = wrap(model.encoder), wrap(model.head)
         wrapper = wrap(model)
-        plain_loop(wrapper, torch.optim.Adam(trained(wrapper, fault), 0.1))
+        plain_loop(wrapper, torch.optim.Adam(trained(wrapper, fault), 0.1), fault)
     with FullyShardedDataParallel.summon_full_params(wrapper):
         return before, values(wrapper)
 
@@ -94,7 +102,7 @@ def fsdp2(fault, watch):
     with watch:
         for part in (model.encoder, model.head, model):
             fully_shard(part, mesh=mesh)
-        plain_loop(model, torch.optim.Adam(trained(model, fault), 0.1))
+        plain_loop(model, torch.optim.Adam(trained(model, fault), 0.1), fault)
     return before, values(model)
 
 
@@ -227,7 +235,7 @@ def zero(stage, dtype, fault, watch):
     with watch:
         optimizer = torch.optim.AdamW(trained(model, fault), 0.1, weight_decay=0)
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-        for _ in range(STEPS):
+        for _ in range(steps_for(fault)):
             engine.backward(engine(batch()))
             engine.step()
     return before, gathered(model)
@@ -307,11 +315,16 @@ STACKS = {
 }
 
 
+CUT_LATE = [name for name in STACKS["torch"] if name in ("ddp", "fsdp1", "fsdp2")]
+CUT_LATE += _each_zero(zero)
+
+
 def main(library, rank, store, *only):
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
     for name, stack in STACKS[library].items():
-        for fault in FAULTS if name in only or not only else ():
+        faults = [*FAULTS, "late detach"] if name in CUT_LATE else FAULTS
+        for fault in faults if name in only or not only else ():
             torch.manual_seed(0)
             watch, ranks = Watch(Everywhere(), 3), [None, None]
             with contextlib.redirect_stdout(sys.stderr):

@@ -9,7 +9,7 @@ import pytest
 
 from gradwalk import Report
 from tests.debug.checks.helpers import line_of
-from tests.debug.frameworks.stacks_program import FAULTS, STACKS
+from tests.debug.frameworks.stacks_program import CUT_LATE, FAULTS, LATE, STACKS
 from tests.support import LOOPBACK, ROOT, python
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stacks")]
@@ -52,3 +52,15 @@ def test_stack(results, library, stack, fault):
     for group in (*report.groups, *report.warnings) if fault in ("detach", "idle term") else ():
         assert f"# <- {fault}" in line_of(group), report
     assert fault != "healthy" or "and move" in str(report)
+
+
+@pytest.mark.parametrize("stack", CUT_LATE)
+def test_a_late_cut_gets_its_step_and_its_line(results, stack):
+    library = "torch" if stack in STACKS["torch"] else "deepspeed"
+    pytest.importorskip(library)
+    rows, errors = results(library)
+    assert (stack, "late detach") in rows, errors
+    report = Report.from_json(rows[stack, "late detach"][1])
+    [group] = report.groups
+    assert (group.cause, group.step, len(group.findings)) == ("detached", LATE, 2), report
+    assert "# <- detach" in line_of(group) and report.complete, report

@@ -58,6 +58,7 @@ def test_version_1_said_in_a_note_what_it_had_not_seen(keeps_findings, note, com
     stored = json.loads(STORED[0].read_text())
     findings = [finding for finding in stored["findings"] if finding["ok"] and keeps_findings]
     stored |= {"findings": findings, "failed_terms": [], "groups": [], "terms": {}, "notes": [note]}
+    stored["ok"] = True  # whatever it had not seen
     report = Report.from_json(json.dumps(stored))
     assert report.complete == report.ok == complete and report.warnings == ()
     assert note in json.loads(report.to_json())["notes"] and note in " ".join(str(report).split())
@@ -112,3 +113,17 @@ def test_an_incomplete_report_is_never_ok():
 def test_what_is_no_report(text, error, says):
     with pytest.raises(error, match=says):
         Report.from_json(text)
+
+
+@pytest.mark.parametrize("keys", [{"ok": False}, {"complete": False}])
+def test_a_file_that_says_it_is_not_ok_never_opens_as_ok(keys):
+    healthy = gradwalk.audit(layer := torch.nn.Linear(1, 1), lambda: layer(torch.ones(1)))
+    with pytest.raises(ValueError, match="not a gradwalk report"):
+        changed(healthy, **keys)
+
+
+def test_a_file_whose_paths_were_blanked_is_refused(report):
+    stored = json.loads(report.to_json())
+    stored["groups"][0]["detail"]["place"]["file"] = None
+    with pytest.raises(ValueError, match="a place has the file None"):
+        Report.from_json(json.dumps(stored))

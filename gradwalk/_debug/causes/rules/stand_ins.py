@@ -234,7 +234,7 @@ def trains_old_model() -> Verdict:
         "optimizer holds.",
         "Load the weights into the model that the optimizer holds, with load_state_dict(). Or "
         "build a new optimizer for the new model.",
-        variant="old-model",
+        variant=Rule.ORPHANED,
     )
 
 

@@ -30,6 +30,10 @@ FOLLOWED_ELSEWHERE = {
     "Pass retain_graph=True{}, which frees": "test_a_fix_that_is_followed_to_the_letter",
     "If its other callers need the cut": "test_a_fix_that_is_followed_to_the_letter",
     "Give the loss the result of": "test_the_fix_gives_a_confident_mistake_a_gradient",
+    "Trace every step, with": "test_a_cut_in_the_very_last_steps_is_no_all_clear",
+    "Go on calling optimizer.step()": "test_an_optimizer_that_stops_stepping",
+    "Stop the schedule at zero": "test_a_rate_that_turns_negative",
+    "Check that op's other factor": "test_a_factor_that_turns_to_zero_for_good",
 }
 #: Words of a fix, and the whole program whose --fixed form follows it.
 FOLLOWED_IN_PROGRAMS = {
@@ -48,6 +52,11 @@ FOLLOWED_IN_PROGRAMS = {
     "depend on its arguments alone": "key_cache_grows_during_recompute",
     "Derive that gradient again": "custom_backward_drops_a_term",
     "keep the Parameter itself as an attribute": "length_scale_exponentiated_in_constructor",
+    "Load the weights into the model that": "best_model_restored_as_a_new_object",
+    "Lower the learning rate, and clip": "recurrent_gradient_explodes",
+    "Call .train() on it once": "training_goes_on_in_eval_mode",
+    "Call optimizer.step() after": "schedule_stepped_instead_of_optimizer",
+    "Make the schedule as long as": "epoch_schedule_stepped_at_every_batch",
     "Do so for all that is carried over": "memory_state_carried_with_retain_graph",
 }
 #: These name no edit, or answer a node that the tested releases of torch do not make.
