@@ -299,7 +299,7 @@ class Recorder:
     def set_sparing(self, is_sparing: bool, /) -> None:
         """See Note [Sparing a device] in csrc/arithmetic.h."""
     def set_passing_over_nodes(self, passes_over: bool, /) -> None:
-        """See Note [A routine pass announces only its nodes] in csrc/record/routine_pass.h."""
+        """See Note [A steady pass announces only its nodes] in csrc/record/steady_pass.h."""
     def site_of_first_nan(self) -> int | None:
         """With its callers, that of the first op that was seen to read one."""
     def has_recomputed(self) -> bool:

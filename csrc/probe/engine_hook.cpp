@@ -1,7 +1,7 @@
 #include "engine_hook.h"
 
 #include "../method_hook.h"
-#include "../record/routine_pass.h"
+#include "../record/steady_pass.h"
 #include "../torch_internals.h"
 
 namespace gradwalk {
@@ -39,7 +39,7 @@ PyObject* run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
       PyObject_CallFunctionObjArgs(listener, args, kwargs ? kwargs : Py_None, nullptr);
   Py_DECREF(listener);
   const auto run = [&] {
-    const trace::RoutinePass if_routine;
+    const trace::SteadyPass if_steady;
     return call_with_keywords(engine_hook, engine, args, kwargs);
   };
   PyObject* result = ending ? after_pass(ending, run()) : nullptr;

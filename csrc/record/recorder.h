@@ -56,7 +56,7 @@ class Recorder {
   void set_sparing(bool is_sparing) { is_sparing_ = is_sparing; }
   /// Call before a backward pass, with the GIL.
   void check_spared();
-  /// See Note [A routine pass announces only its nodes].
+  /// See Note [A steady pass announces only its nodes].
   void set_passing_over_nodes(bool passes_over) { passes_over_nodes_ = passes_over; }
   bool passes_over_nodes() const { return passes_over_nodes_; }
   /// Whether the program has turned grad mode on inside a backward pass, as a checkpoint does.
@@ -107,7 +107,7 @@ class Recorder {
   void start(const at::RecordFunction& record, PendingOp& pending);
   void finish(const at::RecordFunction& record, PendingOp& pending);
   void leave_function(const at::RecordFunction& record);
-  /// In a routine pass, a node is about to run.
+  /// In a steady pass, a node is about to run.
   void note_node(const Node& node);
 
   // What hooks report. All need the GIL.

@@ -159,6 +159,14 @@ bool goes_on_to_compare(StackFrame frame) {
     if (effect == PY_INVALID_STACK_EFFECT) return false;
     depth += effect;
     if (opcode == BUILD_TUPLE) depth = std::max(depth, 1);
+    if (depth == 0 && effect == -1) {
+      // It has been stored. In an assert that pytest has rewritten, the same line compares it
+      // later.
+      const int line = PyCode_Addr2Line(frame.code(), at);
+      while ((at += 2) < bytes.size() && PyCode_Addr2Line(frame.code(), at) == line) {
+        if (byte(at) == COMPARE_OP || byte(at) == CONTAINS_OP) return true;
+      }
+    }
     if (depth < 1) return false;
   }
   return false;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "routine_pass.h"
+#include "steady_pass.h"
 #include "tensor_hooks.h"
 
 namespace gradwalk::trace {
@@ -174,7 +174,7 @@ Recorders traces_of_thread() {
 
 Recorders listeners() {
   const at::CallbackHandle handle = callback_handle();
-  if (handle == at::INVALID_CALLBACK_HANDLE || is_inside_op() || RoutinePass::is_running())
+  if (handle == at::INVALID_CALLBACK_HANDLE || is_inside_op() || SteadyPass::is_running())
     return {};
   return traces_for(handle).value_or(Recorders());
 }

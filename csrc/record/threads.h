@@ -37,7 +37,7 @@ void abandon_all();
 
 /// Its own traces, whether or not it is paused.
 Recorders traces_of_thread();
-/// The traces that it reports to now: none while it is paused, or inside an op or a routine pass.
+/// The traces that it reports to now: none while it is paused, or inside an op or a steady pass.
 Recorders listeners();
 /// The Python id of the thread that started the backward pass which this one is working on.
 unsigned long thread_that_called_backward();

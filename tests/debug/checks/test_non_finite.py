@@ -349,9 +349,10 @@ def test_the_device_is_read_once_for_each_pass(accelerator, monkeypatch):
     model, reads, read = mlp(device=accelerator), [], batch._read
     monkeypatch.setattr(batch, "_read", lambda given: reads.append(len(given)) or read(given))
     with gradwalk.watch(model, steps=None) as watch:
-        train(model, lambda x: F.gelu(model(x)).sum(), 8, optimizer := sgd(model))
-        reads.clear()
-        train(model, lambda x: F.gelu(model(x)).sum(), 5, optimizer)
+        optimizer = sgd(model)
+        for steps in (8, 5):
+            reads.clear()
+            train(model, lambda x: F.gelu(model(x)).sum(), steps, optimizer)
         assert sum(map(bool, reads)) == 5
     assert is_clean(watch.report)
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.debug.checks.helpers import is_clean, line_of, mlp, the_group, watched
 
-#: No later look falls between these passes.
+#: No checkup falls between these passes.
 LATE, LAST = 36, 45
 
 

@@ -1,4 +1,4 @@
-#include "routine_pass.h"
+#include "steady_pass.h"
 
 #include "../core/node_type.h"
 #include "threads.h"
@@ -25,7 +25,7 @@ std::unique_ptr<at::ObserverContext> on_node(const at::RecordFunction& record) {
 
 }  // namespace
 
-RoutinePass::RoutinePass() {
+SteadyPass::SteadyPass() {
   const Recorders recorders = listeners();
   const auto passes_over = [](const auto& recorder) { return recorder->passes_over_nodes(); };
   has_switched_ =
@@ -36,11 +36,11 @@ RoutinePass::RoutinePass() {
       at::RecordFunctionCallback(on_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }
 
-RoutinePass::~RoutinePass() {
+SteadyPass::~SteadyPass() {
   if (has_switched_) listen_to_ops_again();
 }
 
-bool RoutinePass::is_running() {
+bool SteadyPass::is_running() {
   return internals::handle_of_callback(on_node);
 }
 

@@ -1,11 +1,11 @@
-/// Spares a routine backward pass the cost of announcing its ops.
+/// Spares a steady backward pass the cost of announcing its ops.
 #pragma once
 
 #include <ATen/record_function.h>
 
 namespace gradwalk::trace {
 
-/// Note [A routine pass announces only its nodes]
+/// Note [A steady pass announces only its nodes]
 /// For anyone who listens to ops, the engine formats a title for each node, which takes longer than
 /// most nodes of a small model do. A node also announces itself, in a scope of its own and for much
 /// less. So if all of a thread's traces pass over nodes, it listens to that scope instead, for as
@@ -13,12 +13,12 @@ namespace gradwalk::trace {
 ///
 /// A node whose ops matter switches back. The engine undoes that when the node has run; see
 /// Note [Following threads].
-class RoutinePass {
+class SteadyPass {
  public:
-  RoutinePass();
-  ~RoutinePass();
-  RoutinePass(const RoutinePass&) = delete;
-  RoutinePass& operator=(const RoutinePass&) = delete;
+  SteadyPass();
+  ~SteadyPass();
+  SteadyPass(const SteadyPass&) = delete;
+  SteadyPass& operator=(const SteadyPass&) = delete;
 
   /// Whether the calling thread is in one, and has not switched back.
   static bool is_running();
