@@ -35,7 +35,9 @@ benchmark: extension
 	$(BIN)/python -m benchmarks $(SUITES)
 
 libraries: extension
-	$(INSTALL) -r tests/libraries/requirements.txt
+	$(INSTALL) -r requirements.txt -r tests/libraries/requirements.txt
+	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.version.cuda)'; then \
+	  $(INSTALL) -r tests/libraries/requirements-cuda.txt; fi
 	$(BIN)/python -m pytest tests/libraries
 
 operators: extension

@@ -98,11 +98,10 @@ bool has_plain_floats(const at::Tensor& tensor) {
          impl->layout() == at::kStrided;
 }
 
-bool is_under_dispatch_mode() {
+bool is_under_transform() {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet modes{Key::Python,   Key::FuncTorchDynamicLayerFrontMode,
-                                      Key::Tracer,   Key::Functionalize,
-                                      Key::VmapMode, Key::PreDispatch};
+  constexpr c10::DispatchKeySet modes{Key::FuncTorchDynamicLayerFrontMode, Key::Tracer,
+                                      Key::Functionalize, Key::VmapMode, Key::PreDispatch};
   return c10::impl::tls_local_dispatch_key_set().included_.has_any(modes);
 }
 

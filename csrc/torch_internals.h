@@ -62,8 +62,8 @@ at::Tensor stored_values(const at::Tensor& tensor);
 
 /// Whether it holds real floats in strided memory, and an op on it would run no code but a kernel.
 bool has_plain_floats(const at::Tensor& tensor);
-/// Whether a mode, a transform or a tracer would see the ops of the calling thread.
-bool is_under_dispatch_mode();
+/// Whether an op would be traced or transformed, as by torch.func, torch.jit.trace or export.
+bool is_under_transform();
 
 // Storages.
 

@@ -41,6 +41,8 @@ def rearrangement_of(op: str, /) -> Rearrangement: ...
 
 class NodeInfo:
     name: str  # as type(grad_fn).__name__, such as "SignBackward0"
+    sequence_nr: int  # these two tell it from every other node
+    thread_id: int
     has_derivative: bool
     routes_by_element: bool  # each output's gradient goes to its own argument alone
     rearrangement: Rearrangement
@@ -79,6 +81,8 @@ class GraphQuery:
     def leaves(self) -> list[Tensor]: ...
     def nodes_on_path(self, input: list[Endpoint], /) -> list[NodeInfo]: ...
     def facts(self, inputs: list[Endpoint], names: list[Any] | None, /) -> list[GraphFacts]: ...
+    def newest_users(self, inputs: list[Endpoint], /) -> list[NodeInfo | None]:
+        """For each input, the last node to be made of those that have an edge to it."""
     def trained_by(
         self, term_of_output: Sequence[int], terms: int, inputs: list[Endpoint], /
     ) -> list[list[int]]:
@@ -107,6 +111,9 @@ class Checksums:
     def resolve(self, elements: list[int], /) -> None: ...
 
 CHECKSUM_OF_NOTHING: int
+
+def local_values(tensor: object, /) -> Tensor | None:
+    """The plain tensor of floats that this process holds of it, or None. It runs no op."""
 
 def ban_kernels(is_banned: bool, /) -> None: ...
 def may_run_ops() -> bool:
@@ -186,6 +193,7 @@ class Timeline:
     steps: int  # the number of its last step
     ticks: int  # how many steps its spells have counted or, if it has had none, how many passes
     norm: float  # of its gradient; negative if that could not be read
+    window: float  # a digest of its values before its last step
     own: Level  # of that norm
     total: Level  # these two are its optimizer's, if it is the first tensor which that holds
     loss: Level
@@ -438,6 +446,7 @@ class Site:
     user: int | None
     module: int | None
     callers: list[int]
+    library_caller: int | None
 
 class GradModeOff:
     site: int | None

@@ -44,13 +44,13 @@ py::dict ops_of(const RoutedGraph& query) {
   return counts;
 }
 
-py::list ddp_sinks(const RoutedGraph& query) {
-  py::list sinks;
+py::list contexts_of(const RoutedGraph& query, FunctionRole role) {
+  py::list contexts;
   for (uint32_t v = 0; v < query.graph->size(); ++v) {
-    if (query.graph->role(v) == FunctionRole::DdpSink)
-      sinks.append(internals::python_context(*(*query.graph)[v].node));
+    if (query.graph->role(v) == role)
+      contexts.append(internals::python_context(*(*query.graph)[v].node));
   }
-  return sinks;
+  return contexts;
 }
 
 py::list path_to(const RoutedGraph& query, const py::list& input) {
@@ -96,6 +96,9 @@ PYBIND11_MODULE(_walker, module) {
   bind_routed_graph<RoutedGraph>(module, "Graph")
       .def("ops", &ops_of)
       .def("path", &path_to)
-      .def("ddp_sinks", &ddp_sinks)
+      .def("ddp_sinks",
+           [](const RoutedGraph& self) { return contexts_of(self, FunctionRole::DdpSink); })
+      .def("custom_functions",
+           [](const RoutedGraph& self) { return contexts_of(self, FunctionRole::Custom); })
       .def("sparing_retained", &sparing_retained);
 }

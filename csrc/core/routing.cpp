@@ -27,11 +27,11 @@ Arrival feeding(const Graph& graph, const std::vector<Arrival>& arrivals, uint32
 
 /// Corrects what was expected to leave vertex `v` by what a backward pass showed.
 void apply(Delivery delivery, uint32_t v, Arrival& out) {
-  if (delivery != Delivery::AsExpected) out.withholder = v;
+  if (delivery == Delivery::Nothing || delivery == Delivery::Zeros) out.withholder = v;
   if (delivery == Delivery::Nothing && out.fed) {
     out.fed = out.live = 0;
     out.dropper = v;
-  } else if (delivery == Delivery::Zeros && out.live) {
+  } else if (delivery >= Delivery::Zeros && out.live) {
     out.live = 0;
     out.zeroer = v;
   }

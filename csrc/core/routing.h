@@ -25,8 +25,9 @@ struct Arrival {
   void merge(const Arrival& other);
 };
 
-/// What an edge out of an opaque node was seen to carry in a real backward pass.
-enum class Delivery : uint8_t { AsExpected, Nothing, Zeros };
+/// What an edge out of an opaque node was seen to carry in a real backward pass. TimesZero is for
+/// the edge out of a product with the number zero.
+enum class Delivery : uint8_t { AsExpected, Nothing, Zeros, TimesZero };
 
 /// Returns the arrivals by port. `terms[i]` holds the bits of root i; if it is empty, every root is
 /// the first term. `deliveries` is by arc, or empty.

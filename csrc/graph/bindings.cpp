@@ -26,6 +26,8 @@ void bind_graph(py::module_& module) {
 
   py::class_<NodeInfo>(module, "NodeInfo", py::module_local())
       .def_readonly("name", &NodeInfo::name)
+      .def_readonly("sequence_nr", &NodeInfo::sequence_nr)
+      .def_readonly("thread_id", &NodeInfo::thread_id)
       .def_readonly("has_derivative", &NodeInfo::has_derivative)
       .def_readonly("routes_by_element", &NodeInfo::routes_by_element)
       .def_readonly("rearrangement", &NodeInfo::rearrangement)
@@ -58,6 +60,7 @@ void bind_graph(py::module_& module) {
                nodes.append(describe(*self.graph, step.vertex));
              return nodes;
            })
+      .def("newest_users", &GraphQuery::newest_users)
       .def("facts", &GraphQuery::facts)
       .def("trained_by", &GraphQuery::trained_by);
 }

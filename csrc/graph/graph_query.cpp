@@ -4,6 +4,7 @@
 
 #include "../core/arguments.h"
 #include "../core/gil.h"
+#include "saved_tensors.h"
 
 namespace gradwalk {
 namespace {
@@ -38,14 +39,55 @@ UsedSource describe_source(const Edge& edge) {
   return source;
 }
 
+bool multiplies_by_zero(const Graph& graph, uint32_t vertex) {
+  const auto [node, type, first_port, first_arc] = graph[vertex];
+  if (graph.arcs(vertex).size() != 1 || type->name != "MulBackward0") return false;
+  bool is_zero = false;
+  SavedTensorReader().read(TypedNode{node, type}, [&](const SavedTensor& saved) {
+    const at::Tensor* factor = saved.state.data;
+    if (!factor || !factor->defined() || !factor->unsafeGetTensorImpl()->is_wrapped_number())
+      return;
+    if (!factor->is_cpu() || factor->unsafeGetTensorImpl()->is_python_dispatch()) return;
+    const auto* bytes = static_cast<const char*>(factor->const_data_ptr());
+    is_zero = std::all_of(bytes, bytes + factor->element_size(), [](char byte) { return !byte; });
+  });
+  return is_zero;
+}
+
 }  // namespace
+
+GraphQuery::GraphQuery(const py::list& outputs) : RoutedGraph(outputs) {
+  for (uint32_t v = 0; v < graph->size(); ++v) {
+    if (!multiplies_by_zero(*graph, v)) continue;
+    times_zero_.resize(graph->arc_count());
+    times_zero_[graph->index(graph->arcs(v)[0])] = Delivery::TimesZero;
+  }
+  if (!times_zero_.empty()) arrivals_ = route_gradients(*graph, {}, times_zero_);
+}
+
+std::vector<std::optional<NodeInfo>> GraphQuery::newest_users(const py::list& inputs) const {
+  std::vector<uint32_t> newest(graph->ports(), kNone);
+  for (uint32_t v = 0; v < graph->size(); ++v) {
+    for (const Graph::Arc& arc : graph->arcs(v)) {
+      uint32_t& user = newest[arc.port];
+      if (user == kNone || (*graph)[v].node->sequence_nr() > (*graph)[user].node->sequence_nr())
+        user = v;
+    }
+  }
+  std::vector<std::optional<NodeInfo>> users;
+  for (const uint32_t port : ports_of(inputs))
+    users.push_back(describe(*graph, port == kNone ? kNone : newest[port]));
+  return users;
+}
 
 std::optional<NodeInfo> describe(const Graph& graph, uint32_t vertex) {
   return vertex == kNone ? std::nullopt : describe(graph[vertex].node, graph.role(vertex));
 }
 
-void GraphQuery::correct(const std::vector<Delivery>& deliveries) {
+void GraphQuery::correct(std::vector<Delivery> deliveries) {
   TORCH_CHECK(deliveries.size() == graph->arc_count(), "the deliveries are of another graph");
+  for (size_t arc = 0; arc < times_zero_.size(); ++arc)
+    deliveries[arc] = std::max(deliveries[arc], times_zero_[arc]);
   arrivals_ = route_gradients(*graph, {}, deliveries);
 }
 
@@ -101,7 +143,7 @@ std::vector<std::vector<size_t>> GraphQuery::trained_by(const std::vector<size_t
     std::vector<Terms> bits;
     for (const size_t term : term_of_output)
       bits.push_back(term - first < 64 ? Terms{1} << (term - first) : 0);
-    const auto by_term = route_gradients(*graph, bits);
+    const auto by_term = route_gradients(*graph, bits, times_zero_);
     for (size_t i = 0; i < ports.size(); ++i) {
       for (Terms live = ports[i] == kNone ? 0 : by_term[ports[i]].live; live; live &= live - 1) {
         trained.at(first + __builtin_ctzll(live)).push_back(i);

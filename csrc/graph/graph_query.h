@@ -40,19 +40,23 @@ struct GraphFacts {
 
 /// Every function needs the GIL.
 struct GraphQuery : RoutedGraph {
-  using RoutedGraph::RoutedGraph;
+  explicit GraphQuery(const py::list& outputs);
 
   /// Routes the gradients again, now by what a backward pass was seen to deliver.
-  void correct(const std::vector<Delivery>& deliveries);
+  void correct(std::vector<Delivery> deliveries);
 
   std::vector<GraphFacts> facts(const py::list& inputs, py::handle names) const;
   std::vector<std::vector<size_t>> trained_by(const std::vector<size_t>& term_of_output,
                                               size_t terms, const py::list& inputs) const;
+  /// For each input, the last node to be made of those that have an edge to it.
+  std::vector<std::optional<NodeInfo>> newest_users(const py::list& inputs) const;
   /// kNone for an input that is not in the graph.
   std::vector<uint32_t> ports_of(const py::list& inputs) const;
 
  private:
   uint32_t port_of(const Target& target) const;
+
+  std::vector<Delivery> times_zero_;  // by arc; empty if no product has the factor zero
 };
 
 }  // namespace gradwalk

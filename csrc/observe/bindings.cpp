@@ -63,6 +63,7 @@ void bind_timeline(py::module_& module) {
       .def_readonly("steps", &Timeline::steps)
       .def_readonly("ticks", &Timeline::ticks)
       .def_readonly("norm", &Timeline::norm)
+      .def_readonly("window", &Timeline::window)
       .def_readonly("own", &Timeline::own)
       .def_readonly("total", &Timeline::total)
       .def_readonly("loss", &Timeline::loss)

@@ -37,16 +37,15 @@ bool is_read(double value) {
   return value != Norms::kUnread;
 }
 
-/// NaN if there is none, or if it would take a device to read it.
-double rate_of(py::handle group) {
+/// A group's learning rate: a number, or the position in `norms` of a tensor's value.
+std::pair<double, size_t> rate_of(py::handle group, Norms& norms) {
   static PyObject* const key = PyUnicode_InternFromString("lr");
   PyObject* rate = PyDict_GetItem(group.ptr(), key);
-  if (!rate) return NAN;
-  if (PyFloat_Check(rate) || PyLong_CheckExact(rate)) return PyFloat_AsDouble(rate);
-  if (!internals::is_tensor(rate) || internals::unpack(rate).numel() != 1) return NAN;
-  Norms norms;
-  const double value = norms[norms.add(internals::unpack(rate), Of::Scalar)];
-  return is_read(value) ? value : NAN;
+  if (rate && (PyFloat_Check(rate) || PyLong_CheckExact(rate)))
+    return {PyFloat_AsDouble(rate), SIZE_MAX};
+  if (!rate || !internals::is_tensor(rate) || internals::unpack(rate).numel() != 1)
+    return {NAN, SIZE_MAX};
+  return {NAN, norms.add(internals::unpack(rate), Of::Scalar)};
 }
 
 py::list tensors_of(py::handle group) {
@@ -395,7 +394,7 @@ std::optional<Observer::Step> Observer::step(const py::list& groups, bool adopts
   Timelines stepped;
   Step step{1, 0};
   for (const py::handle group : groups) {
-    const double rate = rate_of(group);
+    const auto rate = rate_of(group, norms);
     for (const py::handle object : tensors_of(group)) {
       if (!internals::is_tensor(object)) continue;
       const at::Tensor& tensor = internals::unpack(object);
@@ -403,7 +402,7 @@ std::optional<Observer::Step> Observer::step(const py::list& groups, bool adopts
       step = {std::max(step.number, timeline->steps + 1),
               std::max(step.since, timeline->stepped_after)};
       readings.push_back(read_at_step(timeline, tensor, norms));
-      readings.back().rate = rate;
+      std::tie(readings.back().rate, readings.back().rate_tensor) = rate;
       stepped.push_back(timeline);
     }
   }
@@ -470,7 +469,10 @@ void Observer::count_step(const std::vector<Reading>& readings, const Norms& nor
     const bool is_starved = reading.is_trainable && !is_fed;
     timeline.norm_at_step = now;
     if (!reading.is_from_pass) timeline.norm = is_fed ? now : 0;
-    timeline.peak_rate = std::max(timeline.peak_rate, reading.rate);
+    const bool is_rate_read =
+        reading.rate_tensor != kNoReading && is_read(norms[reading.rate_tensor]);
+    const double rate = is_rate_read ? norms[reading.rate_tensor] : reading.rate;
+    timeline.peak_rate = std::max(timeline.peak_rate, rate);
 
     ++timeline.ticks;
     timeline[kFrozen].mark(!reading.is_trainable && !is_fed, step);
@@ -481,8 +483,8 @@ void Observer::count_step(const std::vector<Reading>& readings, const Norms& nor
     timeline[kStill].mark(is_fed && timeline.is_unmoved, step - 1);
     timeline[kStale].mark(
         is_fed && reading.is_carried && timeline.has_old_values && timeline.was_added_to, step);
-    timeline[kNoRate].mark(std::abs(reading.rate) <= kVanishedRate * timeline.peak_rate, step);
-    timeline[kNegativeRate].mark(reading.rate < 0 && !timeline[kNoRate].length, step);
+    timeline[kNoRate].mark(std::abs(rate) <= kVanishedRate * timeline.peak_rate, step);
+    timeline[kNegativeRate].mark(rate < 0 && !timeline[kNoRate].length, step);
     timeline.has_old_values = true;
     timeline.was_added_to = timeline.is_unmoved = false;
     timeline.carried_norm = Norms::kUnread;

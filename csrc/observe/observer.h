@@ -88,7 +88,7 @@ class Observer : trace::FreezeListener {
   /// A timeline, with the positions of its readings in some Norms.
   struct Reading {
     std::shared_ptr<Timeline> timeline;
-    size_t grad = kNoReading, window = kNoReading;
+    size_t grad = kNoReading, window = kNoReading, rate_tensor = kNoReading;
     bool is_trainable = true, is_reached = false, has_grad = false, is_written = false;
     bool is_from_pass = false;  ///< backward has left a norm for this step
     bool is_first = false;      ///< no optimizer has stepped it before

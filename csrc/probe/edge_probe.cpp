@@ -58,6 +58,7 @@ struct ProbeHook {
 struct AfterNode : torch::autograd::FunctionPostHook, ProbeHook {
   c10::SmallVector<Graph::Arc, 3> arcs;
   uint32_t first_arc, noted_inputs;
+  bool may_write_inputs;
 
   Gradients operator()(const Gradients& outputs, const Gradients& inputs) override {
     const auto into = log.lock();
@@ -65,7 +66,8 @@ struct AfterNode : torch::autograd::FunctionPostHook, ProbeHook {
     note_inputs(*into, inputs, noted_inputs);
     for (uint32_t i = 0; i < arcs.size(); ++i) {
       const at::Tensor given = arcs[i].slot < outputs.size() ? outputs[arcs[i].slot] : at::Tensor();
-      into->note(first_arc + i, given, inputs.size() == 1 && given.is_same(inputs[0]));
+      const bool is_as_given = !may_write_inputs && inputs.size() == 1 && given.is_same(inputs[0]);
+      into->note(first_arc + i, given, is_as_given);
       if (into->cancellation) into->cancellation->add(arcs[i].port, given);
     }
     return outputs;
@@ -175,6 +177,14 @@ void EdgeProbe::attach(bool every_node) {
     hooked_[v] = notes_inputs ? Hooked::AfterWithInputs : Hooked::After;
     auto hook = std::make_unique<AfterNode>();
     hook->noted_inputs = prepare(*hook, v) * notes_inputs;
+    // A custom backward may write its results over the gradients that it is given.
+    hook->may_write_inputs = graph.is_opaque(v);
+    if (hook->may_write_inputs) {
+      auto before = std::make_unique<BeforeNode>();
+      before->ports = prepare(*before, v);
+      node.add_pre_hook(std::move(before));
+      hook->noted_inputs = 0;
+    }
     hook->arcs.assign(graph.arcs(v).begin(), graph.arcs(v).end());
     hook->first_arc = graph.index(graph.arcs(v)[0]);
     node.add_post_hook(std::move(hook));
@@ -194,7 +204,9 @@ void EdgeProbe::finish(bool may_read_grads) {
   if (is_attached_ && may_read_grads) check_grads();
   if (!std::exchange(is_attached_, false) || is_another_pass_running()) return;
   for (uint32_t v = 0; v < graph_->size(); ++v) {
-    if (hooked_[v] >= Hooked::After) remove_idle<AfterNode>((*graph_)[v].node->post_hooks());
+    if (hooked_[v] < Hooked::After) continue;
+    remove_idle<AfterNode>((*graph_)[v].node->post_hooks());
+    remove_idle<BeforeNode>((*graph_)[v].node->pre_hooks());
   }
   for (const uint32_t v : receivers_)
     remove_idle<BeforeNode>((*graph_)[v].node->tensor_pre_hooks());

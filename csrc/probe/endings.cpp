@@ -71,8 +71,12 @@ std::vector<Blame> blame_endings(const EdgeProbe& probe) {
   const Traffic traffic = probe.traffic();
   const auto learns = learning_vertices(graph, traffic);
   const auto selector = selectors(graph);
-  const auto merge = [](Blame& into, const Blame& other) {
-    if (into.vertex == kNone || (other.awaits_factor && !into.awaits_factor)) into = other;
+  const auto merge = [&](Blame& into, const Blame& other) {
+    // If values have come as far as a tensor's own op, what other paths have lost is no reason.
+    const auto rank = [&](const Blame& blame) {
+      return std::pair(blame.awaits_factor, blame.is_own && !graph.is_opaque(blame.vertex));
+    };
+    if (into.vertex == kNone || (other.vertex != kNone && rank(other) > rank(into))) into = other;
   };
   std::vector<Blame> blames(graph.ports());
   for (const uint32_t v : graph.order()) {

@@ -58,9 +58,10 @@ void bind_places(py::module_& module) {
     return std::vector(self.callers.begin(),
                        std::find(self.callers.begin(), self.callers.end(), kNoId));
   });
-  for (const auto& [name, field] : {std::pair("inner", &Site::inner), std::pair("via", &Site::via),
-                                    std::pair("near", &Site::near), std::pair("user", &Site::user),
-                                    std::pair("module", &Site::module)}) {
+  for (const auto& [name, field] :
+       {std::pair("inner", &Site::inner), std::pair("via", &Site::via),
+        std::pair("near", &Site::near), std::pair("user", &Site::user),
+        std::pair("module", &Site::module), std::pair("library_caller", &Site::library_caller)}) {
     site.def_property_readonly(name,
                                [field = field](const Site& self) { return maybe(self.*field); });
   }

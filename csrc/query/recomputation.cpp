@@ -18,7 +18,10 @@ std::vector<TraceQuery::Parting> TraceQuery::partings() const {
   const auto are_alike = [&](Id a, Id b) {
     const Op &first = tape_.ops[a], &second = tape_.ops[b];
     const Site here = sites()[first.site], there = sites()[second.site];
-    return first.name == second.name && here.near == there.near && here.module == there.module;
+    // If only torch's own code runs inside, the nearest line is that of the call, or of backward().
+    const bool is_torchs = here.inner != kNoId && here.inner == there.inner && here.module != kNoId;
+    return first.name == second.name && here.module == there.module &&
+           (here.near == there.near || is_torchs);
   };
   const auto next_compared = [&](Id op) {
     while (op < recorded_ops_ && !is_compared(tape_.ops[op])) ++op;

@@ -137,6 +137,11 @@ std::optional<TermSearch::Values> TermSearch::summands_of(Id value) const {
         tape_.values[source].discrete && op.kind == OpKind::Rearrange && all.size() > 1;
     if (has(source, kDepends | kTrains) && !is_index) summands.push_back(source);
   }
+  // A Function may attach a gradient to a value that was computed without one.
+  if (op.kind == OpKind::Result && op.context == Context::Function && has(value, kTrains) &&
+      !summands.empty() && !has(summands[0], kTrains)) {
+    return std::nullopt;
+  }
   // If ops show how a Function's result was made, its other arguments do not count.
   if (op.kind == OpKind::Result && summands.size() == 2) summands.pop_back();
   const auto is_discrete = [&](Id source) { return tape_.values[source].discrete; };

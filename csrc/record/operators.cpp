@@ -1,6 +1,6 @@
 #include "operators.h"
 
-#include <ATen/core/function_schema.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 #include "../arithmetic.h"
 
@@ -88,6 +88,9 @@ Operator* Operators::find(const at::RecordFunction& record, Tape& tape) {
   if (one_of(name, {"wait_tensor", "_wrap_tensor_autograd"}))
     op.checks_reads = op.checks_updates = false;
   if (name.find("add") != name.npos) op.beta = schema->argumentIndexWithName("beta").value_or(-1);
+  op.epsilon = schema->argumentIndexWithName("eps").value_or(-1);
+  const auto handle = c10::Dispatcher::singleton().findSchema(schema->operator_name());
+  op.is_random = handle && handle->hasTag(at::Tag::nondeterministic_seeded);
   for (const c10::Argument& argument : schema->arguments()) {
     op.arguments.push_back(access_to(argument, op.arguments.size(), name, op.kind));
   }

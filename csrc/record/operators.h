@@ -24,6 +24,8 @@ struct Operator {
   bool is_tame;         ///< see Note [Sparing a device]
   bool divides;         ///< which is tame too, if it is by a Python number
   int beta = -1;        ///< the position of the factor of its first argument, as addmm has
+  int epsilon = -1;     ///< the position of a norm's `eps`, without which it is not tame
+  bool is_random;
   std::vector<Access> arguments;
 };
 

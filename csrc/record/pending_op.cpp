@@ -1,5 +1,7 @@
 #include "pending_op.h"
 
+#include <ATen/Context.h>
+
 #include <cmath>
 
 namespace gradwalk::trace {
@@ -38,6 +40,10 @@ bool is_tame(const Operator& what, c10::ArrayRef<const c10::IValue> arguments) {
   if (what.divides) {
     const auto divisor = arguments.size() > 1 ? python_number(arguments[1]) : std::nullopt;
     return divisor && std::abs(*divisor) > 1 / kLargest;
+  }
+  if (what.epsilon >= 0 && what.epsilon < static_cast<int>(arguments.size()) &&
+      python_number(arguments[what.epsilon]).value_or(1) < 1 / kLargest / kLargest) {
+    return false;
   }
   const auto is_moderate = [](const c10::IValue& argument) {
     return std::abs(python_number(argument).value_or(0)) < kLargest;
@@ -98,6 +104,7 @@ void PendingOp::start(const Target& target, const Operator& what, const at::Reco
     arguments_[0].read = {Role::Structure, arguments_[0].read.value()};
     arguments_[0].given = nullptr;
   }
+  if (what.is_random && !arguments_.empty()) device_ = arguments_[0].tensor->device();
   op_ = target.thread.begin_op(what.kind, what.name, site);
   op_.takes_number = takes_number_;
   op_.is_tame = is_tame(what, values);
@@ -158,8 +165,24 @@ void PendingOp::spare_arguments(const Tape& tape, ValueChecks& checks, SparedVal
 
 void PendingOp::check_arguments(ValueChecks& checks) const {
   for (const Argument& argument : arguments_) {
-    if (wants_check(argument) && !checks.was_checked(argument.read.value()))
+    if (!wants_check(argument)) continue;
+    // In a device's backward pass, a tensor on the host has been offloaded, perhaps not yet in
+    // full.
+    const bool is_offloaded = op_.engine && checks.has_seen_device() && argument.given->is_cpu();
+    if (!is_offloaded && !checks.was_checked(argument.read.value()))
       checks.check(argument.read.value(), *argument.given);
+  }
+}
+
+std::optional<size_t> PendingOp::random_state() const {
+  if (!operator_->is_random || arguments_.empty() || !may_run_ops()) return std::nullopt;
+  try {
+    const OwnOps guard;
+    const at::Tensor state = at::globalContext().defaultGenerator(device_).get_state();
+    const auto* bytes = static_cast<const char*>(state.const_data_ptr());
+    return std::hash<std::string_view>()({bytes, state.nbytes()});
+  } catch (const c10::Error&) {  // this device has no generator
+    return std::nullopt;
   }
 }
 

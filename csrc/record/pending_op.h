@@ -43,6 +43,10 @@ class PendingOp {
   void finish(const Target& target, const at::RecordFunction& record);
   FailedOp failure() const;
   void clear();
+  /// A hash of the state of the generator that it may draw from. Hold no lock.
+  std::optional<size_t> random_state() const;
+
+  std::optional<size_t> random_state_before;
 
  private:
   struct Argument {
@@ -62,6 +66,7 @@ class PendingOp {
                          c10::ArrayRef<const TensorImpl*> results);
 
   const Operator* operator_ = nullptr;
+  at::Device device_ = at::kCPU;  // only for a random op
   Op op_;
   bool takes_number_ = false;
   bool is_in_transform_ = false;

@@ -245,7 +245,9 @@ bool Recorder::wants_checks(const Op& op) const {
 }
 
 void Recorder::start(const at::RecordFunction& record, PendingOp& pending) {
-  const Id site = locate(one_of(record.name(), {"aten::detach", "aten::item"}));
+  const std::string_view name = record.name();
+  const bool writes = !name.empty() && name.back() == '_' && internals::running_backward() == -1;
+  const Id site = locate(writes || one_of(name, {"aten::detach", "aten::item"}));
   if (site == SiteLocator::kCompiling) return;
   {
     Lock held = lock();
@@ -259,6 +261,7 @@ void Recorder::start(const at::RecordFunction& record, PendingOp& pending) {
       if (is_checked && is_sparing_) pending.spare_arguments(tables_.tape, *checks_, spared_);
       held.unlock();
       if (is_checked) pending.check_arguments(*checks_);
+      pending.random_state_before = takes_fingerprints_ ? pending.random_state() : std::nullopt;
       if (site_of_first_nan_ == kNoId && checks_->found() & kNan) site_of_first_nan_ = locate();
       return;
     }
@@ -276,16 +279,29 @@ void Recorder::finish(const at::RecordFunction& record, PendingOp& pending) {
                            !pending.op().grad_off && !record.outputs().empty() &&
                            record.outputs()[0].isTensor() && !pending.is_in_transform();
   const auto print = wants_print ? fingerprint_of(record.outputs()[0].toTensor()) : std::nullopt;
+  const std::optional<size_t> state = pending.random_state_before;
+  const bool has_drawn = state && state != pending.random_state();
   const Lock held = lock();
   if (is_recording()) count_ops();
   if (!is_recording()) return;
-  if (record.outputs().empty() && std::uncaught_exceptions()) failed_op_ = pending.failure();
+  const bool has_failed = record.outputs().empty() && std::uncaught_exceptions();
+  if (has_failed) failed_op_ = pending.failure();
   const Id number = tables_.tape.ops.size();
   pending.finish({tables_, tracker_, this_thread()}, record);
-  if (print && number < tables_.tape.ops.size()) fingerprints_[number] = *print;
+  // A checkpoint ends its second run by raising inside the last op that saves a tensor.
+  if (has_failed && has_drawn && pending.op().engine && number == tables_.tape.ops.size()) {
+    this_thread().writer.push(pending.op(), {});
+    this_thread().writer.push_value(first_value(false));
+  }
+  if (number == tables_.tape.ops.size()) return;
+  if (print) fingerprints_[number] = *print;
+  if (has_drawn) random_states_[number] = *state;
 }
 
 bool Recorder::results_differ(Id op, Id other) const {
+  const auto drawn = random_states_.find(op), redrawn = random_states_.find(other);
+  if (drawn != random_states_.end() && redrawn != random_states_.end())
+    return drawn->second != redrawn->second;
   const auto first = fingerprints_.find(op), second = fingerprints_.find(other);
   return first != fingerprints_.end() && second != fingerprints_.end() &&
          first->second.differs_from(second->second);

@@ -191,6 +191,7 @@ class Recorder {
   ska::flat_hash_map<uint64_t, std::unique_ptr<RecordedThread>> threads_;
   ska::flat_hash_map<int, Id> passes_;                // by the engine's number
   ska::flat_hash_map<Id, Fingerprint> fingerprints_;  // by op
+  ska::flat_hash_map<Id, size_t> random_states_;      // by op, for those that drew numbers
   std::optional<FailedOp> failed_op_;                 // the last
 };
 

@@ -155,6 +155,13 @@ StackFrame SiteLocator::users_frame_above(StackFrame frame) {
   return frame;
 }
 
+Id SiteLocator::library_caller_of(StackFrame frame) {
+  for (const StackFrame above : {outside_package(frame), frame.caller()}) {
+    if (above && owner_of(above.code()) == Owner::Library) return frame_number(above);
+  }
+  return kNoId;
+}
+
 Id SiteLocator::locate(StackFrame frame, bool with_callers) {
   Site site;
   StackFrame inner, via;
@@ -184,6 +191,7 @@ Id SiteLocator::locate(StackFrame frame, bool with_callers) {
       }
     } else if (owner == Owner::Library && site.near == kNoId) {
       site.near = frame_number(frame);
+      if (with_callers) site.library_caller = library_caller_of(frame);
     }
   }
   site.inner = frame_number(inner);

@@ -65,6 +65,7 @@ class SiteLocator {
   }
   static int line_at(Code& code, int offset);
   StackFrame users_frame_above(StackFrame frame);
+  Id library_caller_of(StackFrame frame);
   Id site_number(const Site& site);
 
   Owners owners_;

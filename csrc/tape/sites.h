@@ -38,12 +38,16 @@ struct Site {
   Id near = kNoId;   ///< the innermost frame that is not plumbing
   Id user = kNoId;   ///< the innermost frame in the user's code
   Id module = kNoId;
-  /// The user's frames that lie straight above `user`. Only for an op that may be a cut.
+  /// The user's frames that lie straight above `user`. Only for a write or a possible cut.
   std::array<Id, 2> callers = {kNoId, kNoId};
+  /// With those, if `near` is a library's: the frame of another library that called into its
+  /// package, or else its own caller.
+  Id library_caller = kNoId;
 
   bool operator==(const Site& other) const {
     return inner == other.inner && via == other.via && near == other.near && user == other.user &&
-           module == other.module && callers == other.callers;
+           module == other.module && callers == other.callers &&
+           library_caller == other.library_caller;
   }
 };
 

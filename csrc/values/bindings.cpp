@@ -54,7 +54,13 @@ void bind_values(py::module_& module) {
       .def_readonly("results", &Checksums::results);
   module.attr("CHECKSUM_OF_NOTHING") = Checksums::kOfNothing;
   module.def("ban_kernels", [](bool is_banned) { are_kernels_banned = is_banned; });
-  module.def("may_run_ops", &may_run_ops);
+  module.def("may_run_ops",
+             [] { return may_run_ops() && !c10::impl::TorchDispatchModeTLS::any_modes_set(); });
+  module.def("local_values", [](py::handle object) -> py::object {
+    if (!internals::is_tensor(object)) return py::none();
+    const std::optional<Readable> values = readable(internals::unpack(object));
+    return values ? internals::wrap(values->tensor) : py::none();
+  });
 }
 
 }  // namespace gradwalk

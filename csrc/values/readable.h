@@ -4,6 +4,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/record_function.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
 #include <atomic>
@@ -12,8 +13,27 @@
 
 namespace gradwalk {
 
-/// Keeps gradwalk's own ops out of the graph, of traces and of profiles.
+/// Hides ops from the Python dispatch modes that are on, such as a selective checkpoint's.
+class WithoutModes {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+
+ public:
+  WithoutModes() {
+    if (!Modes::any_modes_set()) return;
+    modes_ = Modes::get_state();
+    Modes::set_state({});
+  }
+  ~WithoutModes() {
+    if (modes_) Modes::set_state(*modes_);
+  }
+
+ private:
+  std::optional<Modes> modes_;
+};
+
+/// Keeps gradwalk's own ops out of the graph, of traces, of modes and of profiles.
 struct OwnOps {
+  WithoutModes without_modes;
   at::DisableRecordFunctionGuard unrecorded;
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   c10::impl::ExcludeDispatchKeyGuard without_autocast{c10::autocast_dispatch_keyset};
@@ -23,7 +43,7 @@ struct OwnOps {
 inline std::atomic<bool> are_kernels_banned = false;
 
 inline bool may_run_ops() {
-  return !are_kernels_banned && !internals::is_under_dispatch_mode();
+  return !are_kernels_banned && !internals::is_under_transform();
 }
 
 /// A tensor's elements as (size, stride) pairs, in as few and as long runs as its memory allows.
@@ -73,7 +93,11 @@ struct Readable {
 /// The numbers that this process holds of a tensor, be it dense, sparse, complex or a DTensor.
 /// Nothing if they cannot be read harmlessly. It may take the GIL, so hold no lock.
 inline std::optional<Readable> readable(const at::Tensor& given) {
-  at::Tensor tensor = internals::has_plain_floats(given) ? given : internals::stored_values(given);
+  constexpr int kMostWrappers = 4;
+  at::Tensor tensor = given;
+  for (int i = 0; i < kMostWrappers && tensor.defined() && !internals::has_plain_floats(tensor);
+       ++i)
+    tensor = internals::stored_values(tensor);
   if (tensor.defined() && tensor.is_complex() && may_run_ops()) {
     const OwnOps guard;
     tensor = at::view_as_real(tensor.is_conj() ? tensor.conj() : tensor);

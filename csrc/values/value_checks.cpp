@@ -226,6 +226,7 @@ void ValueChecks::check_together(c10::ArrayRef<KeyedTensor> tensors) {
 
 void ValueChecks::await(Extremes extremes) {
   std::unique_lock<std::mutex> lock(mutex_);
+  has_seen_device_ = true;
   set(extremes.key, kWaiting);
   waiting_.push_back(std::move(extremes));
   if (waiting_.size() < kMaxWaiting) return;

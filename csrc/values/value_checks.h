@@ -56,6 +56,7 @@ class ValueChecks {
   std::vector<NonFinite> results() const;
   /// All that any of the checks has found.
   NonFinite found() const { return found_; }
+  bool has_seen_device() const { return has_seen_device_; }
   /// Whether a device held a value so large that an overflow may be near.
   bool has_large() const { return has_large_; }
   /// It is the next bit, so `result % kUnchecked` is what a tensor is known to hold.
@@ -85,7 +86,7 @@ class ValueChecks {
   std::vector<Packed> packed_;
   std::vector<std::pair<uint32_t, at::ScalarType>> being_read_;
   std::atomic<NonFinite> found_ = 0;
-  std::atomic<bool> has_large_ = false;
+  std::atomic<bool> has_large_ = false, has_seen_device_ = false;
 };
 
 }  // namespace gradwalk

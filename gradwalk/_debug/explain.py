@@ -85,6 +85,8 @@ def explained(
     evidence, loop = Evidence(outputs, subjects, recorder, whole), new_loop(recorder)
     diagnosis = Diagnosis(evidence)
     verdicts = diagnosis.verdicts(verify)
+    if not are_parameters:
+        verdicts = [verdict.for_input_of_grad() for verdict in verdicts]
     for index, subject in enumerate(subjects):
         if not subject.is_named:
             home = Case(evidence, index).home if verdicts[index].cause else None

@@ -92,7 +92,7 @@ def watch(
     `all_cuts=True` warns of every cut between a trained parameter and the loss. `verify=True`
     compares custom backwards and recomputations with their forward pass.
     """
-    check_model(model)
+    check_model(model, may_be_built_later=True)
     remedy = "Pass an int of at least 1, or None for every step."
     if steps is not None and (isinstance(steps, bool) or not isinstance(steps, int)):
         raise TypeError(f"steps is of type {type(steps).__name__}. {remedy}")

@@ -64,7 +64,8 @@ def _attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
     if attn_mask is not None:
-        attn_mask = _aligned(attn_mask).expand(*query.shape[:3], key.shape[2])
+        attn_mask = _aligned(attn_mask) if kernel == "memory-efficient" else attn_mask
+        attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
     # The fused kernels all save their arguments, their result and one float32 for each query.
     if query.shape[1] != key.shape[1]:  # the efficient op's backward takes no grouped queries
         return _aten._scaled_dot_product_cudnn_attention(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -52,13 +52,15 @@ class Engine:
             return self._graph.sparing_retained(passes) if is_alone else passes()
 
     def grad(self, inputs: Sequence[Endpoint], scale: float = 1) -> Sequence[Tensor | None]:
-        return torch.autograd.grad(
-            self._outputs,  # type: ignore[arg-type]
-            inputs,  # type: ignore[arg-type]
-            self._seeds if scale == 1 else [seed * scale for seed in self._seeds],
-            retain_graph=True,
-            allow_unused=True,
-        )
+        with _saved_tensors_kept(self._graph.custom_functions()) as memories:
+            gradients = torch.autograd.grad(
+                self._outputs,  # type: ignore[arg-type]
+                inputs,  # type: ignore[arg-type]
+                [seed.clone() if scale == 1 else seed * scale for seed in self._seeds],
+                retain_graph=True,
+                allow_unused=True,
+            )
+            return [each.clone() if _memory_of(each) in memories else each for each in gradients]
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
@@ -67,6 +69,40 @@ class Engine:
                 yield
         except Exception as error:  # a custom backward or a hook may raise anything
             raise EngineUnavailable(_reason(error)) from error
+
+
+@contextlib.contextmanager
+def _saved_tensors_kept(contexts: Sequence[Any]) -> Iterator[Collection[object]]:
+    """Undo what custom backwards write over the tensors that they have kept, as Liger's do.
+
+    No version counter tells of such a write, so all are copied, into the host's memory.
+    """
+    copies = {}
+    for context in contexts:
+        kept = list(vars(context).values())
+        with contextlib.suppress(RuntimeError):  # they are freed, and its backward may not care
+            kept += context.saved_tensors
+        for tensor in kept:
+            if (memory := _memory_of(tensor)) is not None and memory not in copies:
+                copies[memory] = _bytes_of(memory).to("cpu", copy=True)
+    try:
+        yield copies.keys()
+    finally:
+        for memory, copy in copies.items():
+            now = _bytes_of(memory)
+            if now.shape == copy.shape and not torch.equal(now.cpu(), copy):
+                now.copy_(copy)
+
+
+def _memory_of(tensor: object) -> torch.UntypedStorage | None:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    if is_plain and isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+        return None if tensor.is_nested or tensor.is_meta else tensor.untyped_storage()
+    return None
+
+
+def _bytes_of(memory: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
 
 
 def lacks_values(tensor: Tensor) -> bool:

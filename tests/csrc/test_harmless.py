@@ -99,7 +99,7 @@ def test_forked_dataloader_workers_do_not_record():
 def test_ctrl_c(work):
     result = run_code(f"""
         import os, signal, threading, torch, gradwalk
-        from gradwalk import _trace
+        from gradwalk._debug.trace import _open
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         model, enter = torch.nn.Linear(1, 1), torch.no_grad.__enter__
         def forward():
@@ -110,7 +110,7 @@ def test_ctrl_c(work):
             try:
                 {work}
             except KeyboardInterrupt:
-                assert not _trace._open and torch.no_grad.__enter__ is enter
+                assert not _open and torch.no_grad.__enter__ is enter
         print(gradwalk.audit(model, lambda: model(torch.ones(1)).detach()).groups[0].cause)
     """)
     assert result.stdout == "detached\n"

@@ -254,3 +254,11 @@ def test_an_adapter_whose_base_has_moved(audit, tmp_path):
 def test_a_bad_option_gets_one_line(audit, flags, words):
     line = audit(flags)
     assert all(each in line for each in words), line
+
+
+def test_lora_on_all_linear_layers_of_a_model_with_stacked_experts(audit):
+    pytest.importorskip("peft")
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    qwen = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], **experts}
+    memory = audit("--memory --lora all-linear", num_key_value_heads=2, **qwen)
+    assert 0 < memory.gradients < memory.weights / 4

@@ -34,6 +34,8 @@ RULES: Sequence[Callable[[Case, Cuts], Verdict | None]] = (
     grad_mode.inference_tensor,
     stand_ins.replaced,
     stand_ins.enabled_late,
+    grad_mode.stale_cache,
+    grad_mode.target_network,
     lambda case, cuts: cuts.first(case),
     no_derivative.edge_carries_nothing,
     functions.asked_inside_forward,

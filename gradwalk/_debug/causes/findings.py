@@ -151,7 +151,18 @@ class Draft:
     def add_failed_term(self, name: str, verdict: Verdict) -> None:
         self._failed_terms.append(_Entry(Identity(name), verdict, f"The loss term {name!r}"))
 
+    def _withdraw_zeros_beside_nan(self) -> None:
+        """Zero times Inf is NaN, so a product with zero is no proof of zeros in such a pass."""
+        verdicts = (*self.failures, *(entry.verdict for entry in self._entries.values()))
+        if all(verdict.cause is not Cause.NON_FINITE for verdict in verdicts):
+            return
+        self.warnings = [each for each in self.warnings if each.variant is not Rule.TIMES_ZERO]
+        for entry in list(self._entries.values()):
+            if entry.verdict.variant is Rule.TIMES_ZERO:
+                self.add(entry.identity, REACHED)
+
     def finish(self) -> Content:
+        self._withdraw_zeros_beside_nan()
         entries = list(self._entries.values())
         joined = stand_ins.with_outdated_optimizer([entry.verdict for entry in entries])
         entries = [e._replace(verdict=verdict) for e, verdict in zip(entries, joined, strict=True)]
@@ -268,7 +279,7 @@ def _finding(entry: _Entry, outcome: str = "") -> Finding:
     identity, verdict, label = entry
     detail, place = _detail(verdict, identity), verdict.site.place
     is_reachable = verdict.status == "reachable"
-    has_values = verdict.cause in _WITH_VALUES
+    has_values = verdict.cause in _WITH_VALUES or verdict.variant is Rule.OLD_CAST
     if not outcome and verdict.cause is Cause.NON_FINITE:
         outcome = "gets a gradient that is NaN or Inf"
     elif not outcome:

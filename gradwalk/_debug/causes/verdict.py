@@ -64,6 +64,15 @@ class Verdict:
         if_meant = " If the cut is meant, freeze what lies before it."
         return self.fix and self.fix + if_meant * self.may_be_meant
 
+    def for_input_of_grad(self) -> Verdict:
+        """Return it for a tensor that is passed to autograd.grad, which refuses a frozen one."""
+        fix = self.fix or ""
+        if self.may_be_meant:
+            fix += " If the cut is meant, leave what lies before it out of `inputs`."
+        elif "freeze" in fix:
+            fix += " Leave whatever you freeze out of the `inputs` of autograd.grad."
+        return dataclasses.replace(self, fix=fix or None, may_be_meant=False)
+
     def stripped(self) -> Verdict:
         """Equal at every step that has the same fault."""
         return (

@@ -80,6 +80,7 @@ class Asked(Check):
                 verdict = REACHED
             # A library asks about all that it is given, and expects some to be unused.
             if by_user or verdict.status == "reachable" or verdict.is_cut:
+                verdict = verdict if call.fills_grad else verdict.for_input_of_grad()
                 answers.append(Answer(subject.name, verdict.stripped(), is_hidden))
         # In training, a NaN matters only if it reaches a weight. NonFinite sees any backward().
         if trains or is_hidden or call.fills_grad:

@@ -98,6 +98,7 @@ class Pass:
     recording: Recording | None  # the trace up to its loss, which may be kept; None if untraced
     #: A call of autograd.grad counts only if a step follows it, with no backward() in between.
     is_tentative: bool = False
+    asked: set[Weight] = dataclasses.field(default_factory=set)  # by such a call
     # These are set once it has run, and never for a pass that is only predicted.
     probe: C.EdgeProbe | None = None
     finite: FiniteCheck | None = None

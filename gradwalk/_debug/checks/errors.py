@@ -11,7 +11,7 @@ from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import errors
 from gradwalk._debug.causes.verdict import label, site_of
 from gradwalk._debug.checks.check import Check, Loop, Pass
-from gradwalk._debug.evidence import faults
+from gradwalk._debug.evidence import faults, frameworks
 from gradwalk._debug.evidence.faults import Fault
 from gradwalk._debug.evidence.trace import Recording
 from gradwalk._debug.log.log import Alarm, Log, Sighting
@@ -41,7 +41,13 @@ def foresee(call: BackwardCall, loop: Loop) -> list[Fault]:
     names = faults.TensorNames((), list(loop.roster.models().values()))
     views = [faults.find(obstacles, recorder, names) for recorder in loop.recorders()]
     best = max(views, key=lambda view: sum(bool(f.write or f.reuse) for f in view), default=None)
-    return faults.find(obstacles, None, names) if best is None else best
+    found = faults.find(obstacles, None, names) if best is None else best
+    graph = C.GraphQuery(find_endpoints(call.outputs))
+    users = graph.newest_users([*filter(loop.roster.is_held, graph.leaves())])
+    for fault in found:
+        node = fault.obstacle.node
+        fault.is_only_way = any(user and user.sequence_nr <= node.sequence_nr for user in users)
+    return found
 
 
 def diagnose(
@@ -70,6 +76,8 @@ def _of_any_error(error: BaseException, loop: Loop) -> Iterator[Sighting]:
     """The tape knows which node was running. A cut, which the engine refuses, is no node's."""
     is_nodes = isinstance(error, RuntimeError | NotImplementedError | TypeError | ValueError)
     if not is_nodes or isinstance(error, torch.OutOfMemoryError) or failures.is_refusal(error):
+        return
+    if frameworks.is_from_collective(error):  # another rank has failed, and no node of this one
         return
     recording = next(map(Recording, loop.recorders()), None)
     op = recording.last_differentiated() if recording else None

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping
 
 from gradwalk._debug.causes.findings import Draft, Ignore
 from gradwalk._debug.checks.asked import Answer, Asked
+from gradwalk._debug.checks.by_hand import ChangedByHand
 from gradwalk._debug.checks.check import Check
+from gradwalk._debug.checks.clipping import Clipping
 from gradwalk._debug.checks.errors import Errors
 from gradwalk._debug.checks.eval_mode import EvalMode
 from gradwalk._debug.checks.exploding import Exploding
@@ -16,6 +18,7 @@ from gradwalk._debug.checks.gradient import Gradient
 from gradwalk._debug.checks.idle_terms import IdleTerms
 from gradwalk._debug.checks.kept_graphs import KeptGraphs, UnusedGraphs
 from gradwalk._debug.checks.non_finite import NonFinite
+from gradwalk._debug.checks.old_casts import OldCasts
 from gradwalk._debug.checks.outside import FrozenGroups, Outsiders
 from gradwalk._debug.checks.partial_cuts import PartialCuts
 from gradwalk._debug.checks.replicas import Replicas
@@ -23,6 +26,7 @@ from gradwalk._debug.checks.squashed import SquashedTwice
 from gradwalk._debug.checks.stage_edges import StageEdges
 from gradwalk._debug.checks.starved_experts import StarvedExperts
 from gradwalk._debug.checks.steps import BadSteps
+from gradwalk._debug.checks.ties import LostTies
 from gradwalk._debug.checks.update import Update
 from gradwalk._debug.checks.verified import Verified
 from gradwalk._debug.log.log import Gap, Log, Sighting, Warned, WeightLog
@@ -35,12 +39,16 @@ from gradwalk._debug.report.names import counted
 CHECKS: tuple[type[Check], ...] = (
     Gradient,
     StageEdges,
+    ChangedByHand,
     Update,
+    OldCasts,
     Replicas,
     NonFinite,
     Errors,
     IdleTerms,
     BadSteps,
+    Clipping,
+    LostTies,
     Exploding,
     EvalMode,
     StarvedExperts,
@@ -60,6 +68,8 @@ _GAPS = {
     "audit() may work meanwhile.",
     Gap.LOST_MODEL: "The loss reaches a model that no longer existed at backward(), as in "
     "`Model()(x).backward()`, so that model was not audited. Keep it in a variable.",
+    Gap.CHILD_PROCESS: "A forked process has run backward(), and was not watched. For ranks and "
+    "other processes, use `gradwalk run`.",
     Gap.RUNS_TESTS: "`gradwalk run` takes all of pytest for one program, and does not watch each "
     "test. Run `pytest --gradwalk`, which does.",
 }
@@ -82,7 +92,7 @@ def of_loop(log: Log, ignore: Iterable[str]) -> Content:
         draft.notes.append(
             "Short-lived parameters that did just what earlier ones had are not listed."
         )
-    is_explained = Gap.FAULT in log.gaps or Gap.LOST_MODEL in log.gaps
+    is_explained = not log.gaps.keys().isdisjoint((Gap.FAULT, Gap.LOST_MODEL, Gap.CHILD_PROCESS))
     draft.missing[:0] = gaps_of(log) + [NOTHING_AUDITED] * (draft.is_empty and not is_explained)
     return draft.finish()
 

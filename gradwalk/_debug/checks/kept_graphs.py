@@ -75,14 +75,17 @@ class KeptGraphs(Check):
         self._before = dict(list(self._before.items())[-7:])  # a loop may make many optimizers
         self._before[optimizer] = step, now
         leaks = [found[n] for n in now if n in before and _leaks(before[n], now[n])]
-        for keeper in variables.distinct(leaks):
-            if (name := keeper.name) not in self._found:
-                self._found.add(name)
-                old, new = before[name], now[name]
+        for related in variables.by_graph(variables.distinct(leaks)):
+            verdicts = []
+            for keeper in (each for each in related if each.name not in self._found):
+                self._found.add(keeper.name)
+                old, new = before[keeper.name], now[keeper.name]
                 is_collecting = new.tensors > old.tensors
                 path, site = keeper.culprit(is_collecting, stack, recorder)
                 growth = new.graph.nodes - old.graph.nodes, new.size - old.size, step - last_step
-                yield Warned(suspicious.kept(path, site, is_collecting, *growth).stripped())
+                verdicts.append(suspicious.kept(path, site, is_collecting, *growth))
+            if verdicts:
+                yield Warned(suspicious.as_one(verdicts).stripped())
 
 
 def _measure(keeper: variables.Keeper, stepped: list[Endpoint]) -> _Measure:
@@ -154,16 +157,18 @@ class UnusedGraphs(Check):
                 self._looks[name] = _look_at(keeper, before.get(name))
         growing = [found[name] for name, look in self._looks.items() if look.growths >= 2]
         newest = torch._C._autograd._get_sequence_nr()
-        for keeper in variables.distinct(growing):
-            look, last = self._looks[keeper.name], before[keeper.name]
-            if last.growths < 2 and keeper.name not in self._used:
+        for related in variables.by_graph(variables.distinct(growing)):
+            if any(before[each.name].growths >= 2 or each.name in self._used for each in related):
+                continue
+            verdicts = []
+            for keeper in related:
+                look, last = self._looks[keeper.name], before[keeper.name]
                 path, site = keeper.culprit(look.tensors > last.tensors, stack, recorder)
-                verdict = suspicious.unused(
-                    path, site, look.graph.nodes, look.graph.bytes
-                ).stripped()
-                self._suspects[keeper.name] = _Suspect(verdict, look.leaves, newest)
-                self.loop.events.each_call.add(self._at_each_call)
-                self.loop.events.each_step.add(self._at_each_step)
+                verdicts.append(suspicious.unused(path, site, look.graph.nodes, look.graph.bytes))
+            name, verdict = related[0].name, suspicious.as_one(verdicts).stripped()
+            self._suspects[name] = _Suspect(verdict, self._looks[name].leaves, newest)
+            self.loop.events.each_call.add(self._at_each_call)
+            self.loop.events.each_step.add(self._at_each_step)
 
     def _at_each_call(self, call: BackwardCall) -> None:
         tensors = [each for each in find_endpoints(call.outputs) if isinstance(each, torch.Tensor)]
@@ -188,9 +193,10 @@ class UnusedGraphs(Check):
         """Behind a cut, a graph is unused because of that."""
         verdicts = (draft.verdict_on(weight.record.identity) for weight in log.weights.values())
         if not (log.crash or any(verdict and verdict.is_cut for verdict in verdicts)):
-            named = {warning.variant for warning in draft.warnings}
-            found = {each.verdict.variant: each.verdict for each in log.seen(Unused)}
-            draft.warnings += (verdict for name, verdict in found.items() if name not in named)
+            for unused in log.seen(Unused):
+                named = {name for each in draft.warnings for name in each.variant.split("\n")}
+                if named.isdisjoint(unused.verdict.variant.split("\n")):
+                    draft.warnings.append(unused.verdict)
 
 
 def _look_at(keeper: variables.Keeper, last: _Look | None) -> _Look:

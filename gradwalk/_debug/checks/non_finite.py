@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import inspect
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, St
 from gradwalk._debug.checks.untraced_nan import UntracedNan
 from gradwalk._debug.evidence import finite, frameworks, optimizers, source
 from gradwalk._debug.evidence.finite import FiniteCheck, Holds, Origin
+from gradwalk._debug.evidence.subjects import Subject
 from gradwalk._debug.evidence.trace import Site
 from gradwalk._debug.log.log import Alarm, Log, Sighting, Span
 from gradwalk._debug.log.weight import grad_of, memory_of
@@ -72,7 +72,7 @@ class NonFinite(Check):
         is_recent = latest is not None and latest[1].last >= step - 1
         if _applied(log) or (is_recent and not loop.clock.is_due("non-finite again")):
             return
-        subjects = list(loop.roster.everything().values())
+        subjects = self._trained_subjects()
         found = finite.non_finite(list(map(memory_of, subjects)))
         bad = [subjects[index] for index, holds in found.items() if holds & Holds.NAN]
         is_late = event is not None and call is None  # its values came from a device
@@ -192,8 +192,7 @@ class NonFinite(Check):
             if dropped := list(self._dropped_loss(recorders[0], has_died)):
                 yield from dropped
                 return
-        bound = self.loop.roster.everything() if log.steps else {}
-        weights = [s for w, s in bound.items() if log.weights[w.number].outcomes]
+        weights = self._trained_subjects() if log.steps else []
         found = finite.non_finite(list(map(memory_of, weights)))
         if bad := [weights[index] for index, holds in found.items() if holds & Holds.NAN]:
             verdict = failures.in_weights(weights, bad, self._site_of_last_step())
@@ -208,6 +207,15 @@ class NonFinite(Check):
             yield Spoilt(
                 failures.of_dropped_loss(origin, subjects, self._site_of_last_step()).stripped()
             )
+
+    def _trained_subjects(self) -> list[Subject]:
+        """Leave out what has never trained, since packed 4-bit weights only look like floats."""
+        logs = self.loop.log.weights
+        return [
+            subject
+            for weight, subject in self.loop.roster.everything().items()
+            if logs[weight.number].first_step or logs[weight.number].was_reached
+        ]
 
     def _site_of_last_step(self) -> Site | None:
         return Site(source.place_at(*self._last_step)) if self._last_step else None
@@ -234,8 +242,8 @@ class NonFinite(Check):
 
 def _is_told_to_skip(step: Step) -> bool:
     """A scaler calls a fused optimizer, or one that takes the scaler, even for a bad step."""
-    takes_scaler = "grad_scaler" in inspect.signature(step.optimizer.step).parameters
-    return takes_scaler or getattr(step.optimizer, "found_inf", None) is not None
+    has_flag = getattr(step.optimizer, "found_inf", None) is not None
+    return has_flag or frames.is_called_by_scaler()
 
 
 def _applied(log: Log) -> list[Spoilt]:

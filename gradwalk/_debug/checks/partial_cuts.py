@@ -8,6 +8,7 @@ from gradwalk._debug.causes.rules import no_derivative
 from gradwalk._debug.causes.verdict import Cut
 from gradwalk._debug.checks.check import Check, Loop, Pass
 from gradwalk._debug.log.log import Sighting, Warned
+from gradwalk._walk.arguments import requires_grad
 from gradwalk._walk.load import C
 
 #: Those that write into a tensor which has a graph, and leave that graph as it was.
@@ -30,11 +31,15 @@ class PartialCuts(Check):
             if op.context != C.Context.FUNCTION and not op.grad_off:
                 yield Warned(no_derivative.collective_in_place(op).stripped())
         if log.extras.all_cuts:
-            trained = [s.value for w, s in running.bound.items() if w.holder or not log.steps]
+            trained = [
+                subject.value
+                for weight, subject in running.bound.items()
+                if (weight.holder or not log.steps) and requires_grad(subject.value)
+            ]
             about, cuts = recording.about(trained), Cuts(CUT_RULES)
             for value in about.query.cuts():
-                path = about.path_through(value)
-                if (site := path[0].site.stripped()) not in self._named:
+                cut = Cut(about, about.path_through(value), is_only=False)
+                site = cut.op.site.stripped()
+                if site not in self._named and not no_derivative.only_looks_up(cut):
                     self._named.add(site)
-                    verdict = cuts.name(Cut(about, path, is_only=False))
-                    yield Warned(verdict.stripped().as_warning(_OPENING))
+                    yield Warned(cuts.name(cut).stripped().as_warning(_OPENING))

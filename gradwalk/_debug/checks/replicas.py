@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import updates
 from gradwalk._debug.causes.verdict import Verdict
 from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
 from gradwalk._debug.clock import is_milestone
-from gradwalk._debug.evidence import frameworks, source
+from gradwalk._debug.evidence import frameworks, placement, source
+from gradwalk._debug.evidence.subjects import Subject
 from gradwalk._debug.evidence.trace import Recording, Site
 from gradwalk._debug.log.log import Holding, Log, Sighting
 from gradwalk._debug.log.weight import Bound, Weight, grad_of, memory_of
@@ -30,11 +32,15 @@ _LOOKS_KEPT = 3
 class RankSums:
     """One rank's checksums. Its size depends on the model alone."""
 
-    #: By weight: its values at the first look, and its DDP group or else its first two gradients.
-    #: Ranks on which these are equal hold replicas of it.
+    #: By weight, the ranks that DDP or its DTensor names as its replicas. Where nothing does, its
+    #: first values and its first two gradients: ranks on which those are equal hold replicas.
     origins: dict[int, tuple[int | None, ...]] = dataclasses.field(default_factory=dict)
     #: By the number of steps taken, and then by weight.
     looks: dict[int, dict[int, int | None]] = dataclasses.field(default_factory=dict)
+    final: dict[int, int | None] = dataclasses.field(default_factory=dict)  # by weight
+    #: By weight, the number of its last step, and a digest of its values before that.
+    before_last_step: dict[int, tuple[int, float]] = dataclasses.field(default_factory=dict)
+    is_uneven: bool = False  # under Join, one rank's nth step is not another's
     #: One small weight at every step, which shows if the replicas meet now and then.
     witness: dict[int, float] = dataclasses.field(default_factory=dict)
     blame: Verdict | None = None  # if they turn out to differ
@@ -50,7 +56,7 @@ class Replicas(Check):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._sums = RankSums()
-        self._weights: dict[Weight, bool] = {}  # whether each is under DDP
+        self._weights: dict[Weight, bool] = {}  # whether its replicas are named
         self._witness: Weight | None = None
         self._no_sync = Site()
 
@@ -69,22 +75,23 @@ class Replicas(Check):
         new = {
             weight: subject
             for weight, subject in running.bound.items()
-            if weight not in self._weights
-            and weight.holding in (Holding.ITSELF, Holding.MASTER)
-            and requires_grad(subject.value)
+            if weight not in self._weights and _may_be_replica(weight, subject)
         }
         if not new:
             return
-        groups = {
-            key: hash(tuple(torch.distributed.get_process_group_ranks(wrapper.process_group)))
-            for model in self.loop.models_of(new)
-            for wrapper in frameworks.wrappers_in(model)
+        named = {
+            key: tuple(torch.distributed.get_process_group_ranks(wrapper.process_group))
+            for wrapper in self._wrappers(new)
             for key in frameworks.averaged_by(wrapper)
         }
-        for weight in new:
-            self._weights[weight] = weight.tensor_id in groups
-            self._sums.origins[weight.number] = (groups.get(weight.tensor_id, 0),)
-        self._add_to_origins(new, map(memory_of, new.values()))
+        for weight, subject in new.items():
+            ranks = named.get(weight.tensor_id)
+            if placement.is_dtensor(subject.held):
+                ranks = placement.replicas_of(subject.held)
+            self._weights[weight] = ranks is not None
+            self._sums.origins[weight.number] = (hash(ranks) if ranks else 0,)
+        unnamed = {weight: subject for weight, subject in new.items() if not self._weights[weight]}
+        self._add_to_origins(unnamed, map(memory_of, unnamed.values()))
         self._witness = self._witness or min(
             new, key=lambda w: (not self._weights[w], new[w].values)
         )
@@ -111,25 +118,28 @@ class Replicas(Check):
 
         self.loop.batch.add(C.Checksums(listed), receive)
 
+    def _wrappers(self, bound: Bound) -> list[DistributedDataParallel]:
+        models = self.loop.models_of(bound)
+        return [wrapper for model in models for wrapper in frameworks.wrappers_in(model)]
+
     def before_step(self, step: Step) -> Iterable[Sighting]:
-        if self._weights and self.loop.recorder and step.number <= 2:
-            step_site = Site.of_caller()
-            self._sums.blame = (
-                self._unaveraged(step.bound) or self._sums.blame or updates.stepped_apart(step_site)
-            )
+        if self._weights and self.loop.recorder and self.loop.last_pass:
+            wrappers, sums = self._wrappers(step.bound), self._sums
+            sums.is_uneven |= any(wrapper._join_config.enable for wrapper in wrappers)
+            sums.blame = self._unaveraged(wrappers) or sums.blame or _blame_for_step(step)
         return ()
 
-    def _unaveraged(self, bound: Bound) -> Verdict | None:
+    def _unaveraged(self, wrappers: list[DistributedDataParallel]) -> Verdict | None:
         recording = Recording(self.loop.recorders()[0])
         ran = {id(reference()): number for number, reference in enumerate(recording.modules)}
-        for wrapper in (
-            w for model in self.loop.models_of(bound) for w in frameworks.wrappers_in(model)
-        ):
+        for wrapper in wrappers:
             inner = (ran[id(module)] for module in wrapper.module.modules() if id(module) in ran)
             if id(wrapper) not in ran and (number := next(inner, None)) is not None:
                 return updates.around_ddp(Site(recording.place(recording.query.caller_of(number))))
             if not wrapper.require_forward_param_sync and self._no_sync.place:
                 return updates.never_synced(self._no_sync)
+            if frameworks.averages_too_few(wrapper):
+                return updates.thawed_after_ddp()
         return None
 
     def _copy_witness(self) -> Sightings:
@@ -144,7 +154,18 @@ class Replicas(Check):
 
     def at_end(self, has_died: bool) -> Sightings:
         if self._weights and not has_died:
-            self._look(self.loop.roster.binding(self._weights), bool, ahead=0)
+            bound, sums = self.loop.roster.binding(self._weights), self._sums
+            self._look(bound, bool, ahead=0)
+            for weight in bound:
+                if weight.timeline:
+                    last = weight.timeline.steps, weight.timeline.window
+                    sums.before_last_step[weight.number] = last
+
+            def receive(found: C.Checksums) -> Iterable[Sighting]:
+                sums.final.update(zip((w.number for w in bound), found.results, strict=True))
+                return ()
+
+            self.loop.batch.add(C.Checksums(list(map(memory_of, bound.values()))), receive)
         return ()
 
     def _look(self, bound: Bound, is_due: Callable[[int], bool], ahead: int = 1) -> None:
@@ -187,6 +208,21 @@ class Replicas(Check):
                 draft.overrule(identity, diverged.verdict)
 
 
+def _may_be_replica(weight: Weight, subject: Subject) -> bool:
+    if not requires_grad(subject.value) or weight.holding in (Holding.NOT, Holding.FLAT_MASTER):
+        return False
+    if placement.is_dtensor(subject.held):
+        return len(placement.replicas_of(subject.held)) > 1
+    return weight.holding is not Holding.SHARE
+
+
+def _blame_for_step(step: Step) -> Verdict:
+    own = [tensor for tensor in step.tensors.values() if placement.is_dtensor(tensor)]
+    if any(placement.is_partial_sum(grad_of(tensor)) for tensor in own):
+        return updates.partial_sum_applied(Site.of_caller())
+    return updates.stepped_apart(Site.of_caller(), are_dtensors=bool(own))
+
+
 def _sets_of_replicas(
     logs: Mapping[int, Log], sums: Mapping[int, RankSums]
 ) -> Iterator[list[tuple[int, int]]]:
@@ -195,7 +231,7 @@ def _sets_of_replicas(
     for rank, own in sums.items():
         weights, stage = logs[rank].weights, logs[rank].stage
         for number, origin in own.origins.items():
-            is_known = None not in origin and len(origin) > (1 if origin[0] else 2)
+            is_known = origin[0] or (None not in origin and len(origin) > 2)
             if is_known and number in weights:
                 alike[stage, weights[number].record.identity.name, origin].append((rank, number))
     return (members for members in alike.values() if len(members) > 1)
@@ -203,6 +239,13 @@ def _sets_of_replicas(
 
 def _have_parted(members: Sequence[tuple[int, int]], sums: Mapping[int, RankSums]) -> bool:
     """At the last two looks that all have taken, since the very last may follow a checkpoint."""
+    final = {sums[rank].final.get(number) for rank, number in members}
+    has_ended = None not in final
+    if (has_ended and len(final) == 1) or any(sums[rank].is_uneven for rank, _ in members):
+        return has_ended and len(final) > 1
+    lasts = [sums[rank].before_last_step.get(number, (0, 0.0)) for rank, number in members]
+    if has_ended and len({steps for steps, _ in lasts}) == 1 < len(set(map(repr, lasts))):
+        return True
     looks = 0
     for steps in sorted(sums[members[0][0]].looks, reverse=True):
         values = {sums[rank].looks.get(steps, {}).get(number) for rank, number in members}

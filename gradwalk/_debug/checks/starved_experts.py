@@ -46,7 +46,7 @@ class StarvedExperts(Check):
             elif nodes := running.evidence.graph.nodes_on_path([tensor])[-2::-1]:
                 self._known.add(weight)
                 user = next((n for n in nodes if n.rearrangement != C.Rearrangement.WHOLE), None)
-                if user and _UNSTACKS.match(user.name):
+                if user and _UNSTACKS.match(user.name) and _has_router(running):
                     count = len(tensor)
                     self._starved[weight] = Starved(weight.number, tuple(range(count)), count)
                     self.loop.events.each_step.add(self._at_each_step)
@@ -83,3 +83,11 @@ class StarvedExperts(Check):
             worst = max(found, key=lambda each: len(each.experts))
             verdict = zeros.starved(names, worst.experts, worst.total)
             draft.warnings.append(dataclasses.replace(verdict, so_far=not log.has_ended))
+
+
+def _has_router(running: Pass) -> bool:
+    """Return whether the loss depends on a choice that weights have made, and not only the data."""
+    if running.recording is None:
+        return False
+    about = running.recording.about(running.evidence.inputs)
+    return any(about.path_through(value)[0].is_discrete for value in about.query.cuts())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -17,6 +16,7 @@ from gradwalk._debug.causes.rules import updates
 from gradwalk._debug.causes.verdict import Verdict
 from gradwalk._debug.checks.check import Check, Loop, Pass, Step
 from gradwalk._debug.evidence import optimizers
+from gradwalk._debug.evidence.placement import is_part_of_its_gradient, local_values
 from gradwalk._debug.evidence.trace import Site
 from gradwalk._debug.log.log import (
     Compared,
@@ -29,7 +29,7 @@ from gradwalk._debug.log.log import (
     Spell,
     WeightLog,
 )
-from gradwalk._debug.log.weight import Bound, Holder, Weight, grad_of, memory_of
+from gradwalk._debug.log.weight import Bound, Holder, Weight, form_of, grad_of, memory_of
 from gradwalk._debug.torch_.batch import may_read_devices
 from gradwalk._walk.arguments import requires_grad
 from gradwalk._walk.load import C
@@ -38,6 +38,7 @@ from gradwalk._walk.load import C
 _USUAL_RATE = 1e-3
 #: To stand still late in a run is a fault if it lasts this many steps, and this share of all.
 _LEAST_STEPS, _GOOD_PART = 10, 0.25
+_LONGEST_OWN_WARM_UP = 100  # steps
 #: Past this many, those that are gone are forgotten.
 _MOST_OPTIMIZERS = 4096
 
@@ -65,6 +66,7 @@ class _Look(NamedTuple):
     checksum: int | None
     tensor: tuple[int, bool]  # its id, and whether an optimizer held it
     steps: int  # of that optimizer
+    form: object  # a new dtype, device or layout is no update
     moves: int = 0
     has_stood_still: bool = False
 
@@ -76,6 +78,7 @@ class Update(Check):
         self._doubtful: set[Weight] = set()  # they have yet to be seen to move
         self._at_steps: dict[Weight, int | None] = {}  # checksums of those that stand still
         self._rates: dict[Holder, list[float]] = {}
+        self._settings: dict[Holder, list[float]] = {}  # the groups' other numbers
         self._doubted_since: dict[Weight, int] = {}  # the step from which it last seemed still
 
     def before_pass(self, running: Pass) -> None:
@@ -104,7 +107,9 @@ class Update(Check):
         offers = list(self._offers(step.bound, step.tensors, step)) if step.number > 1 else []
         if len(self._rates) > _MOST_OPTIMIZERS:
             self._rates = {holder: own for holder, own in self._rates.items() if holder.get()}
+            self._settings = {holder: self._settings[holder] for holder in self._rates}
         self._rates[step.holder] = rates
+        self._settings[step.holder] = optimizers.other_numbers(step.optimizer)
         return offers
 
     def after_step(self, step: Step) -> Iterable[Sighting]:
@@ -143,8 +148,9 @@ class Update(Check):
         ]
         if due:
             self._doubtful.update(due)
-            sums = C.Checksums([memory_of(bound[weight]) for weight in due])
-            looks = [(weight, _Look(None, _tensor(weight), steps[weight])) for weight in due]
+            memories = {weight: memory_of(bound[weight]) for weight in due}
+            sums = C.Checksums([*memories.values()])
+            looks = [(w, _Look(None, _tensor(w), steps[w], form_of(memories[w]))) for w in due]
             self.loop.batch.add(sums, functools.partial(self._compare, looks, is_early))
 
     def _any_steps(self) -> int:
@@ -156,6 +162,9 @@ class Update(Check):
     ) -> Iterator[Sighting]:
         for (weight, look), checksum in zip(looks, sums.results, strict=True):
             before, is_held = self._looks.get(weight), look.tensor[1]
+            if before and before.form != look.form:
+                self._at_steps.pop(weight, None)
+                before = None
             if (
                 before is None
                 or before.checksum is None
@@ -207,20 +216,27 @@ class Update(Check):
         groups = optimizers.group_numbers(step.optimizer) if step else {}
         for weight in still:
             own, held = memory_of(bound[weight]), tensors.get(weight)
+            if is_part_of_its_gradient(held):  # whose values may all be for other ranks
+                continue
             group = groups.get(id(held), rates.index(max(rates)))
             is_rising = rates[group : group + 1] > before[group : group + 1]
             rate = Rate.RISING if is_rising else Rate.SETTLED
             if rates[group] == 0:
                 rate = Rate.ZERO_BY_CHOICE if any(rates) else Rate.ZERO
-            has_left = (
-                weight.holding is Holding.MASTER
-                and held is not None
-                and not torch.equal(held.to(own), own)
-            )
+            if step and self._may_be_warming_up(step):
+                rate = Rate.RISING
+            has_left = weight.holding is Holding.MASTER and _differs_from_master(own, held)
             is_torchs = step is not None and optimizers.is_torchs(step.optimizer)
             yield Offered(
                 weight.number, rate, _is_large(rates[group], held), is_torchs, has_left, site
             )
+
+    def _may_be_warming_up(self, step: Step) -> bool:
+        """Return whether the optimizer seems to have a schedule of its own, which `lr` hides."""
+        if optimizers.is_torchs(step.optimizer) or step.number > _LONGEST_OWN_WARM_UP:
+            return False
+        now = optimizers.other_numbers(step.optimizer)
+        return self._settings.get(step.holder, now) != now
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
@@ -311,15 +327,15 @@ def _owner(weight: WeightLog) -> object:
 
 
 def _is_large(rate: float, held: Tensor | None) -> bool:
-    if held is None or (grad := grad_of(held)) is None:
+    grad, values = local_values(grad_of(held)), local_values(held)
+    if grad is None or values is None or not (grad.numel() and values.numel()):
         return False
-    # The maximum of a DTensor would take a collective.
-    grad, held = (C.attributes_of(each).get("_local_tensor", each) for each in (grad, held))
-    # A sparse or an empty tensor has none, and a subclass may lack it.
-    with contextlib.suppress(RuntimeError, TypeError):
-        size, value = (each.detach().abs().max().float() for each in (grad, held))
-        return bool(size * rate > value * 2**-22)
-    return False
+    return bool(grad.abs().max().float() * rate > values.abs().max().float() * 2**-22)
+
+
+def _differs_from_master(own: Tensor, master: Tensor | None) -> bool:
+    values, copy = local_values(own), local_values(master)
+    return values is not None and copy is not None and not torch.equal(copy.to(values), values)
 
 
 def _has_had_values(weight: WeightLog, step: int) -> bool:

@@ -17,7 +17,7 @@ from gradwalk._debug.evidence.observed import Observed
 from gradwalk._debug.evidence.subjects import Subject
 from gradwalk._debug.evidence.trace import Op, Recording, TraceEvidence
 from gradwalk._debug.torch_.batch import Batch
-from gradwalk._debug.torch_.objects import is_lazy, registered
+from gradwalk._debug.torch_.objects import is_lazy, is_module, registered, unregistered
 from gradwalk._walk.arguments import Endpoint
 from gradwalk._walk.load import C
 
@@ -64,6 +64,16 @@ class Homes:
                     self._by_id.setdefault(id(member), Home(f"{path}.{name}", module, lineage, ran))
 
 
+class Cache(NamedTuple):
+    name: str
+    made: Op
+    use: Op
+
+
+def _shapes(module: nn.Module) -> list[object]:
+    return [(name, is_lazy(each) or each.shape) for name, each in module.named_parameters()]
+
+
 class Evidence:
     """What is known of some outputs and subjects.
 
@@ -90,6 +100,7 @@ class Evidence:
         self.origins: list[Origin] | None = None
         self.verified: set[int] = set()  # the inputs that it was asked about
         self.engine_error = ""  # if it was asked, and raised
+        self._twins: dict[int, bool] = {}  # by a module's id
         self.inputs = [subject.value for subject in subjects]
         self.graph = graph or C.GraphQuery(outputs)
         names = [s.name for s in subjects] if all(s.is_named for s in subjects) else None
@@ -114,6 +125,48 @@ class Evidence:
     @functools.cached_property
     def homes(self) -> Homes:
         return Homes(self.models, self.trace.modules) if self.trace else Homes((), ())
+
+    @functools.cached_property
+    def caches(self) -> list[Cache]:
+        """The tensors that modules have computed with grad mode off, kept, and used with it on."""
+        trace = self.trace
+        if trace is None:
+            return []
+        modules = filter(is_module, (reference() for reference in trace.modules))
+        kept = [(module, *pair) for module in modules for pair in unregistered(module)]
+        kept = [each for each in kept if not each[2].requires_grad]
+        histories = trace.query.about([tensor for *_, tensor in kept]).histories()
+        found = []
+        for (module, name, _), history in zip(kept, histories, strict=True):
+            made, use = trace.op_or_none(history.made), trace.op_or_none(history.first_use)
+            if not (made and use and made.grad_off and made.site.module) or use.grad_off:
+                continue
+            if trace.module_of(use) is module:
+                found.append(Cache(f"{type(module).__name__}.{name}", made, use))
+        return found
+
+    def has_trained_twin(self, home: Home) -> bool:
+        """Return whether a network around `home` is shaped as another, which gets gradients."""
+        for parent, module in zip((None, *home.lineage), home.lineage, strict=False):
+            is_layer = isinstance(parent, nn.ModuleList | nn.Sequential) or not module._modules
+            if id(module) not in self._twins:
+                self._twins[id(module)] = not is_layer and self._has_trained_twin(module)
+            if self._twins[id(module)]:
+                return True
+        return False
+
+    def _has_trained_twin(self, module: nn.Module) -> bool:
+        fed = {id(each) for each, facts in zip(self.inputs, self.facts, strict=True) if facts.fed}
+
+        def is_trained(network: nn.Module) -> bool:
+            return any(id(each) in fed or each.grad is not None for each in network.parameters())
+
+        ran = (reference() for reference in (self.trace.modules if self.trace else ()))
+        candidates = (*ran, *(each for model in self.models for each in model.modules()))
+        alike = (each for each in candidates if each is not None and type(each) is type(module))
+        return not is_trained(module) and any(
+            is_trained(each) and _shapes(each) == _shapes(module) for each in alike
+        )
 
     @functools.cached_property
     def names(self) -> dict[int, str]:

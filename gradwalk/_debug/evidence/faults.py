@@ -43,6 +43,7 @@ class Fault:
     writes_weight: bool = False
     reuse: Reuse | None = None
     carried: Sequence[Op] = ()
+    is_only_way: bool = False  # some weight that an optimizer holds is used only behind it
 
 
 class TensorNames:

@@ -1,8 +1,9 @@
-"""Process groups, and where DDP, FSDP, DeepSpeed and pipelines keep a weight."""
+"""Process groups, and what DDP, FSDP and pipelines are doing. See also placement.py."""
 
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -10,11 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from gradwalk._debug.torch_ import frames
 from gradwalk._walk.load import C
-from gradwalk._walk.parameters import fsdp2_states
 
 
 class World(NamedTuple):
@@ -68,7 +67,7 @@ def wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
 
 
 def averaged_by(ddp: DistributedDataParallel) -> set[int]:
-    """The ids of the parameters whose gradients it waits for."""
+    """Return the ids of its trainable parameters, whose gradients it should average."""
     named = ddp.module.named_parameters()
     return {id(p) for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore}
 
@@ -78,58 +77,16 @@ def raised_by_ddp(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == DistributedDataParallel.__module__
 
 
-class Sharded(NamedTuple):
-    """A parameter under FSDP."""
-
-    names: list[str]
-    in_graph: Tensor  # what the forward pass computes with
-    in_optimizer: Tensor
-    values: int
+def is_from_collective(error: BaseException) -> bool:
+    stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    home = stack[-1].f_globals.get("__name__") if stack else ""
+    return home in ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
 
 
-def fsdp2_parameters() -> dict[int, Sharded]:
-    """By the id of either form: a module holds one or the other, depending on the moment."""
-    found = {}
-    for parameter in fsdp2_states():
-        sharded = parameter.sharded_param
-        whole = (
-            getattr(parameter, "_unsharded_param", sharded) if sharded.requires_grad else sharded
-        )
-        found[id(sharded)] = found[id(whole)] = Sharded([], whole, sharded, sharded.numel())
-    return found
-
-
-def fsdp1_parameters(model: nn.Module) -> dict[int, list[Sharded]]:
-    """For the id of each flat parameter, the parameters that were flattened into it."""
-    if "torch.distributed.fsdp" not in sys.modules:
-        return {}
-    prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
-    found: dict[int, list[Sharded]] = {}
-    for module in prefixes:
-        flat = getattr(vars(module).get("_handle"), "flat_param", None)
-        if flat is None:
-            continue
-        shared = [(s.prim_module, s.prim_param_name, s) for s in flat._shared_param_infos]
-        found[id(flat)] = members = []
-        for index, info in enumerate(flat._param_infos):
-            view: Any
-            if flat._params is None:
-                held, view = flat, getattr(info.module, info.param_name, None)
-            else:
-                held, view = flat._params[index], flat._tensors[index]
-            if not held.requires_grad or not _has_history(view):
-                view = held  # frozen, or its forward never ran
-            ties = [s for *first, s in shared if first == [info.module, info.param_name]]
-            names = [prefixes[i.module] + i.param_name for i in (info, *ties)]
-            members.append(Sharded(names, view, held, flat._numels[index]))
-    return found
-
-
-def _has_history(view: Any) -> bool:
-    try:
-        return view is not None and view.grad_fn is not None
-    except RuntimeError:  # the flat parameter has changed since
-        return False
+def averages_too_few(ddp: DistributedDataParallel) -> bool:
+    """Return whether some of its parameters have become trainable since it was built."""
+    settings = ddp._get_ddp_logging_data() if ddp.logger is not None else {}
+    return len(averaged_by(ddp)) > int(settings.get("num_parameter_tensors", sys.maxsize))
 
 
 def is_fsdp1_wrapper(module: nn.Module) -> bool:
@@ -147,32 +104,6 @@ def reshard(model: nn.Module) -> None:
         elif hasattr(handle, "flat_param"):
             is_sharded = getattr(handle, "uses_sharded_strategy", True)
             fsdp._runtime_utils._reshard(module, handle, free_unsharded_flat_param=is_sharded)
-
-
-#: Each of its wrappers of an optimizer lists the model's own parameters under one of these.
-_GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")
-
-
-def size_of(tensor: Tensor) -> int:
-    size: int = vars(tensor).get("ds_numel") or tensor.numel()
-    return size
-
-
-def share_of(tensor: Tensor) -> Tensor | None:
-    """This rank's part of a parameter under ZeRO-3."""
-    return vars(tensor).get("ds_tensor")
-
-
-def trained_by(module: nn.Module) -> tuple[Optimizer, list[Tensor]] | None:
-    """For an engine that keeps masters: the optimizer that steps, and what those stand for."""
-    engines = sys.modules.get("deepspeed.runtime.engine")
-    if engines is None or not isinstance(module, engines.DeepSpeedEngine):
-        return None
-    wrapper = C.attributes_of(module.optimizer)
-    groups = next((wrapper[name] for name in _GROUPS if name in wrapper), None)
-    if groups is None or not isinstance(wrapper.get("optimizer"), Optimizer):
-        return None
-    return wrapper["optimizer"], [parameter for group in groups for parameter in group]
 
 
 _STAGE = "torch.distributed.pipelining.stage"

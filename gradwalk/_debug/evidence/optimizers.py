@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwalk._debug.evidence.placement import local_values
 from gradwalk._debug.torch_ import objects
+from gradwalk._debug.torch_.batch import may_read_devices
 from gradwalk._debug.torch_.objects import converted_parameter, own_name, unregistered
 from gradwalk._walk.load import C
 
@@ -43,9 +45,24 @@ def is_torchs(optimizer: Optimizer) -> bool:
 
 
 def rates(optimizer: Optimizer) -> list[float]:
-    """By group. One that is not a Python number would take a device to read, and counts as 1."""
-    found = (group.get("lr") for group in optimizer.param_groups)
-    return [rate if isinstance(rate, float | int) else 1.0 for rate in found] or [1.0]
+    """Return the learning rate of each group. One that cannot be read counts as 1."""
+    return [_rate(group.get("lr")) for group in optimizer.param_groups] or [1.0]
+
+
+def _rate(rate: object) -> float:
+    if isinstance(rate, float | int):
+        return rate
+    values = local_values(rate)
+    is_readable = values is not None and values.numel() == 1 and C.may_run_ops()
+    if values is not None and is_readable and (values.is_cpu or may_read_devices()):
+        return float(values)
+    return 1.0
+
+
+def other_numbers(optimizer: Optimizer) -> list[float]:
+    """Return the numbers in its groups other than the rates, such as a count of its steps."""
+    settings = (pair for group in optimizer.param_groups for pair in group.items())
+    return [value for key, value in settings if key != "lr" and isinstance(value, float | int)]
 
 
 def group_numbers(optimizer: Optimizer) -> dict[int, int]:

@@ -134,6 +134,14 @@ def condition_at(place: Place) -> str | None:
     return found
 
 
+def block_around(place: Place, word: str) -> Place | None:
+    """Return the outermost `with` around a line whose head has this word in it."""
+    for node in _nodes_on(place):
+        if isinstance(node, ast.With) and any(word in ast.unparse(item) for item in node.items):
+            return place_at(place.file, node.lineno, _scope_of(node))
+    return None
+
+
 class Writing(NamedTuple):
     """How a line spells a write in place."""
 
@@ -157,6 +165,42 @@ def writing_at(place: Place, op: str) -> Writing | None:
                 if ast.unparse(target) not in ("torch", "F"):
                     found.append(Writing(ast.unparse(target)))
     return found[0] if len(found) == 1 else None
+
+
+def stores_its_argument(place: Place) -> bool:
+    """Return whether a line only copies an argument of its function into a place that one names."""
+    match statement := statement_at(place):
+        case ast.Expr(ast.Call(ast.Attribute(target, "copy_"), [ast.Name(value), *_])):
+            pass
+        case ast.Assign([ast.Subscript() as target], ast.Name(value)):
+            pass
+        case _:
+            return False
+    function = function_around(statement)
+    if not isinstance(function, ast.FunctionDef) or function.name == "forward":
+        return False
+    arguments = {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)}
+    names = {node.id for node in ast.walk(target) if isinstance(node, ast.Name)}
+    return value in arguments and not (arguments - {"self"}).isdisjoint(names)
+
+
+def other_registration(place: Place) -> Place | None:
+    """For a line that assigns to an attribute, return another that makes that one a Parameter."""
+    statement, tree = statement_at(place), _Source.for_filename(place.file).tree
+    if not (tree and isinstance(statement, ast.Assign)):
+        return None
+    names = {target.attr for target in statement.targets if isinstance(target, ast.Attribute)}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign([ast.Attribute(attr=name)], ast.Call(maker)) if node is not statement:
+                is_registered = _name(maker, of_container=False) == "Parameter"
+            case ast.Call(ast.Attribute(attr="register_parameter"), [ast.Constant(str(name)), *_]):
+                is_registered = True
+            case _:
+                continue
+        if is_registered and name in names:
+            return place_at(place.file, node.lineno, _scope_of(node))
+    return None
 
 
 def places_that_add_to(name: str, files: Iterable[str]) -> list[Place]:

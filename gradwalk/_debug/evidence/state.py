@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradwalk._debug.evidence.frameworks import is_fsdp1_wrapper, reshard
 from gradwalk._debug.torch_.objects import is_lazy
-from gradwalk._debug.torch_.patches import ddp_bypassed
+from gradwalk._debug.torch_.patches import autocast_on_meta, ddp_bypassed
 from gradwalk._walk.compiler import without_backend
 from gradwalk._walk.engine import lacks_values, random_state_kept
 
@@ -28,8 +28,9 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
         for manager in (random_state_kept(devices), buffers_kept(model), ddp_bypassed()):
             stack.enter_context(manager)
-        if torch.device("meta") in devices:  # for which Inductor cannot compile
-            stack.enter_context(without_backend())
+        if torch.device("meta") in devices:
+            stack.enter_context(without_backend())  # Inductor cannot compile for it
+            stack.enter_context(autocast_on_meta)
         stack.callback(reshard, model)
         yield
 

@@ -6,8 +6,8 @@ import dataclasses
 
 from torch import Tensor, nn
 
-from gradwalk._debug.evidence import frameworks
-from gradwalk._debug.evidence.frameworks import Sharded, fsdp1_parameters, fsdp2_parameters
+from gradwalk._debug.evidence import placement
+from gradwalk._debug.evidence.placement import Sharded, fsdp1_parameters, fsdp2_parameters
 from gradwalk._debug.torch_.objects import is_lazy, own_name
 from gradwalk._walk.arguments import Endpoint, parse_inputs
 from gradwalk._walk.parameters import is_flattened, named_parameters
@@ -48,16 +48,17 @@ class Subject(Identity):
 
 
 def size(value: Endpoint) -> int:
-    return frameworks.size_of(value) if isinstance(value, Tensor) and not is_lazy(value) else 0
+    return placement.size_of(value) if isinstance(value, Tensor) and not is_lazy(value) else 0
 
 
-def check_model(model: object) -> None:
+def check_model(model: object, may_be_built_later: bool = False) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model is of type {type(model).__name__}. Pass the nn.Module first; put several "
             "into an nn.ModuleDict. For plain tensors, use gradwalk.explain()."
         )
-    if next(model.parameters(), None) is None:
+    is_awaited = may_be_built_later and hasattr(model, "configure_model")  # as under Lightning
+    if next(model.parameters(), None) is None and not is_awaited:
         raise ValueError(
             f"model ({type(model).__name__}) has no parameters. Register them with nn.Parameter, "
             "and keep layers in nn.ModuleList, not in a plain list."

@@ -31,12 +31,23 @@ class Site(NamedTuple):
     module: str | None = None
     package: str = ""  # if the nearest line is in an installed library
     decorates: str = ""  # the function's name, if the nearest line is a decorator of grad mode
-    callers: tuple[Place, ...] = ()  # the user's lines that led straight to a cut's `place`
+    # These two are known only for a cut or a write in place.
+    callers: tuple[Place, ...] = ()  # the user's lines that led straight to `place`
+    library_caller: Place | None = None  # the library's line that led to `library`
 
     @classmethod
     def of_caller(cls) -> Site:
         """For a hook: the line that led to it."""
         return cls(source.place_at(*frames.calling_line()))
+
+    @classmethod
+    def of_user(cls) -> Site:
+        """For a hook: the user's line that led to it, with that of any library in between."""
+        nearest, users = cls.of_caller(), frames.users_first(frames.stack())[0]
+        if not users:
+            return nearest
+        own = source.place_at(users[0].f_code.co_filename, users[0].f_lineno)
+        return cls(own, None if own == nearest.place else nearest.place)
 
     def called(self, function: str, file: str = "") -> bool:
         return any(code.co_name == function and file in code.co_filename for code in self.plumbing)
@@ -219,6 +230,7 @@ class Recording:
                 frames.package_of(frame.code.co_filename) if frame and is_library else "",
                 frame.code.co_name if frame and frames.is_at_decorator(frame.code) else "",
                 tuple(filter(None, map(self.place, site.callers))),
+                self.place(site.library_caller),
             )
         return self._sites[number]
 

@@ -52,6 +52,10 @@ class Variables:
             *more,
         ]
         self._search(scopes, keeps_names=True)
+        #: Those that the user's own code has.
+        self.optimizers = [
+            cast(Optimizer, x) for x in self._found.values() if objects.is_a(x, Optimizer)
+        ]
         self._library_scopes = list(map(frames.variables, libraries))  # searched on first need
 
     def of_type(self, kind: type[T]) -> list[T]:
@@ -165,6 +169,20 @@ def distinct(leaks: Sequence[Keeper]) -> list[Keeper]:
     return [each for n, each in enumerate(leaks) if not each.repeats(leaks[:n], leaks[n + 1 :])]
 
 
+def by_graph(leaks: Sequence[Keeper]) -> list[list[Keeper]]:
+    """Put together those that share nodes, as the lists of one rollout do."""
+
+    def nodes(keepers: Iterable[Keeper]) -> int:
+        return C.HeldGraph([tensor for keeper in keepers for tensor in keeper.tensors]).nodes
+
+    groups: list[list[Keeper]] = []
+    for leak in leaks:
+        related = [each for each in groups if nodes([*each, leak]) < nodes(each) + nodes([leak])]
+        groups = [each for each in groups if not any(each is other for other in related)]
+        groups.append([*(keeper for each in related for keeper in each), leak])
+    return groups
+
+
 def in_frames(stack: list[FrameType], models: Sequence[nn.Module] = ()) -> dict[str, Keeper]:
     """With the attributes of `models` or, if there are none, of the modules that are found."""
     hooks: dict[str, object] = {
@@ -190,6 +208,12 @@ def in_frames(stack: list[FrameType], models: Sequence[nn.Module] = ()) -> dict[
                 attribute, _, inner = name.partition(".")
                 own = own_name(model, f"{prefix}.{attribute}".lstrip("."))
                 add(f"{label}.{own}" + f"[{inner}]" * bool(inner), tensor, type(module))
+    for optimizer in variables.optimizers:
+        label = variables.names.get(id(optimizer), "optimizer")
+        for position, state in objects.items(C.attributes_of(optimizer).get("state")):
+            for key, value in objects.items(state):
+                if objects.is_a(value, Tensor):
+                    add(f"{label}.state.{key}[{position}]", cast(Tensor, value), type(optimizer))
     for path, tensor, owner in variables.paths:
         add(path, tensor, owner)
     return {name: keeper for name, keeper in keepers.items() if keeper.tensors}

@@ -201,6 +201,7 @@ class Gap(enum.Enum):
     """What a watch could not see."""
 
     FAULT = enum.auto()  # of gradwalk's own
+    CHILD_PROCESS = enum.auto()  # a forked child of a test or a cell has trained
     LOST_MODEL = enum.auto()
     RUNS_TESTS = enum.auto()  # it takes a whole run of pytest for one program
     NEW_WEIGHTS = enum.auto()  # some did just what earlier ones had done, and were not named

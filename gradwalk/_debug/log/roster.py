@@ -43,6 +43,8 @@ class Roster:
         self.weights_by_id: dict[int, Weight] = {}  # of each of its tensors, and of its master
         self._held: dict[int, tuple[Holder, Holding]] = {}  # by the tensor
         self._labels = collections.Counter[str]()
+        #: No pass will use a Parameter that has taken another's place, as by a move to the CPU.
+        self.is_after_training = False
 
     # Models and optimizers.
 
@@ -129,6 +131,8 @@ class Roster:
             if other and other.role is Role.PARAMETER and other.model is not model:
                 continue  # two models share it
             weight = model.weights.get(subject.name)
+            if self.is_after_training and weight and weight.tensor_id != id(subject.held):
+                continue
             if weight is None:
                 # What was known of it without its model holds on: a pass may be under way.
                 is_bare = other is not None and other.role is not Role.PARAMETER
@@ -293,7 +297,7 @@ class Roster:
             if not weight.holder and requires_grad(subject.value)
         }
         pairs = masters_by_values(copies, unheld)
-        flat = [] if pairs else masters_by_size(copies, unheld)
+        flat = [] if pairs else masters_by_size(copies, unheld, self._log.ranks)
         self.hold(holder, (weight.tensor_id for weight in pairs.values()), Holding.MASTER)
         self.hold(holder, (weight.tensor_id for weight in flat), Holding.FLAT_MASTER)
         holder.behind_masters.update(weight.model for weight in flat if weight.model)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwalk._debug.evidence import frameworks
+from gradwalk._debug.evidence import placement
 from gradwalk._debug.evidence.subjects import Subject
 from gradwalk._debug.log.log import Condition, Holding, Role, Spell
 from gradwalk._debug.torch_.batch import Batch
@@ -98,8 +98,14 @@ def memory_of(subject: Subject) -> Tensor:
     """The values that must change on this rank."""
     held = subject.held
     assert isinstance(held, Tensor)
-    share = frameworks.share_of(held)
+    share = placement.share_of(held)
     return held if share is None else share
+
+
+def form_of(tensor: Tensor) -> object:
+    """Return what a checksum depends on, besides the values."""
+    values = C.local_values(tensor)
+    return None if values is None else (values.dtype, values.device.type, values.stride())
 
 
 def grad_of(tensor: object) -> Tensor | None:
@@ -115,8 +121,9 @@ def masters_by_values(masters: Sequence[Tensor], unheld: Bound) -> dict[int, Wei
     batch = Batch()
     of_weights = batch.add(C.Checksums([*tensors.values()]))
     of_masters = [
-        (master, dtype, batch.add(C.Checksums([master.detach().to(dtype)])))
+        (master, dtype, batch.add(C.Checksums([values.to(dtype)])))
         for master in masters
+        if (values := placement.local_values(master)) is not None
         for dtype in dtypes[master.shape]
     ]
     batch.read()
@@ -133,11 +140,17 @@ def masters_by_values(masters: Sequence[Tensor], unheld: Bound) -> dict[int, Wei
     return found
 
 
-def masters_by_size(masters: Sequence[Tensor], unheld: Bound) -> list[Weight]:
-    """The weights, of all the models or of one, that these flat tensors have exactly room for."""
+def masters_by_size(masters: Sequence[Tensor], unheld: Bound, ranks: int) -> list[Weight]:
+    """Return the weights, of all the models or of one, that these flat tensors have room for.
+
+    On several ranks, each may hold only its stretch of them, and those may differ in length.
+    """
     room = sum(master.numel() for master in masters if master.dim() == 1)
     by_model = collections.defaultdict(list)
     for weight in unheld:
         by_model[weight.model].append(weight)
     choices = (list(unheld), *by_model.values())
-    return next((them for them in choices if sum(unheld[w].values for w in them) == room), [])
+    sizes = [(sum(unheld[weight].values for weight in them), them) for them in choices]
+    whole = (them for size, them in sizes if size == room)
+    shares = (them for size, them in sizes if ranks > 1 and 0 < room < size)
+    return next(whole, None) or next(shares, [])

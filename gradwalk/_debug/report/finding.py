@@ -23,7 +23,9 @@ class Rule(str, enum.Enum):
     NOT_HELD = "not-held"
     OPAQUE_NODE = "opaque-node"  # a custom Function or compiled region was seen to hand on zeros
     NOTHING_TO_TRAIN = "nothing-to-train"  # an optimizer steps, with all its weights frozen
+    OLD_CAST = "old-cast"
     SATURATED = "saturated"
+    TIMES_ZERO = "times-zero"
     ORPHANED = "orphaned"
     OUTDATED_OPTIMIZER = "outdated-optimizer"  # its findings share a group whatever their causes
 
@@ -66,6 +68,8 @@ class Cause(str, enum.Enum):
     EXPLODING_GRADIENT = "exploding-gradient"
     NEGATIVE_RATE = "negative-rate"
     LEFT_IN_EVAL = "left-in-eval"
+    WRONG_CLIPPING = "wrong-clipping"
+    LOST_TIE = "lost-tie"
 
     def __str__(self) -> str:
         return self.value

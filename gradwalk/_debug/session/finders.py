@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradwalk._debug.checks.check import Loop
 from gradwalk._debug.checks.outside import Outside
-from gradwalk._debug.evidence import frameworks, optimizers
+from gradwalk._debug.evidence import optimizers, placement
 from gradwalk._debug.evidence.subjects import Subject, described, parameters_of
 from gradwalk._debug.evidence.variables import Variables
 from gradwalk._debug.log.log import Gap, Holding, Log, Role
@@ -162,10 +162,14 @@ class Everywhere:
         chosen = [
             root
             for root in roots
-            if frameworks.trained_by(root) or any(roster.is_held(s.held) for s in parts[id(root)])
+            if placement.trained_by(root) or any(roster.is_held(s.held) for s in parts[id(root)])
         ]
         # With no optimizer, or one that holds only masters, what was used is all there is.
-        if not (chosen or known) or (self._has_bystanders and not self._log.steps):
+        trains_tensors = any(map(roster.is_held, scene.leaves))  # as a picture, through a network
+        is_all_there_is = not (chosen or known or trains_tensors)
+        if is_all_there_is or (
+            self._has_bystanders and not self._log.steps and (chosen or not trains_tensors)
+        ):
             used = list(filter(is_used, roots))
             chosen += used if set(map(id, used)).isdisjoint(map(id, chosen)) else ()
         elif not (roster.holders() or self._log.steps):
@@ -197,7 +201,7 @@ def _modules_in(scene: Scene, *more: nn.Module) -> list[nn.Module]:
 
 
 def _add_engine(roster: Roster, module: nn.Module, models: Iterable[Model]) -> None:
-    optimizer, tensors = frameworks.trained_by(module) or (None, [])
+    optimizer, tensors = placement.trained_by(module) or (None, [])
     own = {weight.model for weight in map(roster.weight_of, tensors) if weight}
     if optimizer and (trained := [model for model in models if model in own]):
         holder = roster.add_optimizer(optimizer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 from gradwalk._debug.causes.decide import Diagnosis
@@ -13,6 +14,7 @@ from gradwalk._debug.checks.check import Loop, Pass
 from gradwalk._debug.evidence import finite, observed
 from gradwalk._debug.evidence.case import Case, Evidence
 from gradwalk._debug.evidence.finite import FiniteCheck
+from gradwalk._debug.evidence.placement import accumulated_gradient
 from gradwalk._debug.evidence.trace import Recording, Site, place_of
 from gradwalk._debug.log.log import Arrival, Condition, Grad, Holding, Spell
 from gradwalk._debug.log.weight import Bound, Weight, grad_of
@@ -111,6 +113,8 @@ class PassObserver:
         chosen = {id(leaf_behind(each)) for each in find_endpoints(probed.call.inputs)}
         self._weights = list(running.bound)
         self._chosen = [not chosen or id(x) in chosen for x in running.evidence.inputs]
+        if running.is_tentative:
+            running.asked = set(itertools.compress(self._weights, self._chosen))
         size = probed.graph.size()
         self.past = PastPass(loop.log.passes + 1, probed.recording, probed.is_whole, size, {})
 
@@ -120,7 +124,10 @@ class PassObserver:
         evidence, probe, fills_grad = running.evidence, probed.probe, probed.call.fills_grad
         running.probe, running.finite = probe, probed.finite
         running.may_read_grads = probed.may_read_grads
-        grads = [grad_of(s.held) if running.may_read_grads else None for s in evidence.subjects]
+        grads = [
+            accumulated_gradient(subject.held) if running.may_read_grads else None
+            for subject in evidence.subjects
+        ]
         running.grads = loop.batch.check(grads)
         loop.read(running.step)
 
@@ -130,6 +137,11 @@ class PassObserver:
             delivered = evidence.graph.facts(evidence.inputs, None)
         earlier = known.verdicts if known and known.size == self.past.size else {}
         self.past.verdicts = dict(self._verdicts(delivered, earlier))
+        for index, subject in enumerate(evidence.subjects):
+            # A fused backward adds to main_grad itself, and hands on only a placeholder.
+            has_main_grad = grads[index] is not None and grads[index] is not grad_of(subject.held)
+            if has_main_grad and evidence.facts[index].fed and running.grads.is_nonzero(index):
+                self.past.verdicts[self._weights[index]] = REACHED
         arrivals = {}
         for index, weight in enumerate(self._weights):
             if (verdict := self.past.verdicts.get(weight)) and verdict.is_sound:
@@ -156,6 +168,9 @@ class PassObserver:
             if weight not in zeroed or node is None:
                 continue
             arrival = arrivals[weight]
+            computes = node.role is None and node.rearrangement == C.Rearrangement.NONE
+            if ending.is_own and computes:  # values came all the way, past any Function
+                arrival = arrival._replace(suspect=None)
             verdict = zeros.ended_at(node, Case(evidence, index).op_of(node)).stripped()
             # Nothing but zeros has arrived anywhere, as behind a softmax that is saturated.
             if are_all_zeros and not arrival.suspect:

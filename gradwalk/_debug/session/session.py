@@ -155,8 +155,10 @@ class Session:
     def _conclude_so_far(self, has_died: bool = False) -> None:
         self._observer.catch_up(may_read_devices())
         self._tell_of_non_finite(None)
+        self.loop.roster.is_after_training = True
         for check in self._checks:
             self.log.see(self.loop.step, *check.at_end(has_died))
+        self.loop.roster.is_after_training = False  # another process group may follow
         self.loop.read(self.loop.step)
         self._update_log()
 

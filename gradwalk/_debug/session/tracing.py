@@ -341,6 +341,8 @@ class Tracing:
             self._note_update(optimizer)
             return False
         if observer.has_closure:  # whose passes may have found its weights
+            while self._grad_calls:
+                self._add_pass(*self._grad_calls.popleft())
             observer.step = Step(
                 number, holder, optimizer, self._loop.roster, observer.step.is_skipped
             )

@@ -168,3 +168,8 @@ def is_called_by_gradwalk() -> bool:
     files = (frame.f_code.co_filename for frame in stack())
     above_hook = itertools.dropwhile(lambda file: file.startswith(_GRADWALK), files)
     return next((f for f in above_hook if not f.startswith(_TORCH)), "").startswith(_GRADWALK)
+
+
+def is_called_by_scaler() -> bool:
+    """For a hook of a step: whether a GradScaler has called the optimizer."""
+    return any(frame.f_globals.get("__name__") == "torch.amp.grad_scaler" for frame in stack())

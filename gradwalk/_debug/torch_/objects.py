@@ -128,4 +128,10 @@ def own_name(model: nn.Module, name: str) -> str:
 
 
 _PARALLEL = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
-_WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPER_PARTS = (
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+    "_original_module",
+)

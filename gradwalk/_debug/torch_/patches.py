@@ -303,8 +303,8 @@ def _hook_functions() -> Iterator[None]:
     original = inspect.getattr_static(function, "apply")
 
     def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and not torch.compiler.is_dynamo_compiling():
-            before_functions.tell(kind, args)
+        if not torch.compiler.is_dynamo_compiling():
+            before_functions.tell(kind, args, kwargs)
         return original.__get__(None, kind)(*args, **kwargs)
 
     function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
@@ -331,12 +331,50 @@ def _train(original: Any, self: nn.Module, mode: bool = True) -> Any:
     return result
 
 
+@contextlib.contextmanager
+def _hook_clipping() -> Iterator[None]:
+    """clip_grad_norm_ may have been imported by name, so the patch is on a helper that it calls."""
+
+    def clip(is_by_norm: bool) -> Callable[..., Any]:
+        def around(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling():
+                parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+                limit = args[0] if args else kwargs.get("clip_value")
+                before_clipping.tell(parameters, limit, is_by_norm)
+            return original(parameters, *args, **kwargs)
+
+        return around
+
+    with (
+        wrapped(nn.utils.clip_grad, "_clip_grads_with_norm_", clip(is_by_norm=True)),
+        wrapped(nn.utils, "clip_grad_value_", clip(is_by_norm=False)),
+    ):
+        yield
+
+
+def _hook_registration() -> contextlib.AbstractContextManager[object]:
+    def tell(module: nn.Module, name: str, parameter: Tensor) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            before_registration.tell(module, name, parameter)
+
+    never_compile(tell.__code__)
+    return nn.modules.module.register_module_parameter_registration_hook(tell)
+
+
+#: With the parameters, the limit, and whether that is on their norm and not on each value.
+before_clipping = Listeners(_hook_clipping)
+#: With a module, a name, and the Parameter that it is about to be given under that.
+before_registration = Listeners(_hook_registration)
+#: When a module has been cast, moved or given new memory.
+after_conversion = AfterCalls(nn.Module, "_apply")
+#: When a GradScaler has scaled a loss.
+after_scaling = AfterCalls(torch.amp.GradScaler, "scale")
 #: For each backward pass that is not part of another, on any thread, with a BackwardCall. If
 #: the listener returns an Ending, that is called after the pass, with the error if there is one.
 around_backward = Listeners(_hook_engine)
 #: With the tensor; see csrc/record/tensor_hooks.h.
 after_empty_grad = Listeners(_hook_grads)
-#: With the class of an autograd.Function, and the arguments of its `apply`.
+#: With the class of an autograd.Function, and the arguments and keywords of its `apply`.
 before_functions = Listeners(_hook_functions)
 #: When an optimizer is given parameters: as it is made, or later.
 after_new_group = AfterCalls(Optimizer, "add_param_group")
@@ -367,6 +405,14 @@ def around_steps(before: Callable[..., None], after: Callable[..., None]) -> Ite
 
 
 # While an audit runs the model.
+
+
+def _autocast_init(original: Any, block: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    """Libraries write `torch.autocast(x.device.type)`, which torch refuses for the meta device."""
+    original(block, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+
+autocast_on_meta = Shared(lambda: wrapped(torch.autocast, "__init__", _autocast_init))
 
 _bypassing: list[int] = []  # threads
 

@@ -76,6 +76,9 @@ class CellWatch(Listener):
         self._wait = _SECONDS_BEFORE_PREVIEW
         self._next_look = time.monotonic() + self._wait
 
+    def begin(self) -> None:
+        self._block.begin()
+
     def on_step(self) -> None:
         if self._preview or time.monotonic() < self._next_look:
             return

@@ -65,7 +65,7 @@ def _run(shell: Any, options: Options, source: str) -> object:
     cell = Cell(shell, source)
     try:
         watch = CellWatch(shell, options)
-        watch.session.begin()
+        watch.begin()
     except BuildError as error:
         raise UsageError(f"%%gradwalk cannot watch, so the cell was not run. {error}") from None
     try:

@@ -42,11 +42,13 @@ class _Test:
         from gradwalk._hosts.block import Block
 
         watch = Block(self.options, None, shares_trace=False)
-        watch.session.begin()
+        watch.begin()
         self.watch = watch
 
     def end(self, error: BaseException | None, *notes: str) -> None:
         """Keeps the report, unless there was no training to report on."""
+        from gradwalk._debug.log.log import Gap
+
         watch, self.watch = self.watch, None
         if watch is None:
             return
@@ -56,7 +58,13 @@ class _Test:
         is_about_model = (
             content.groups or content.warnings or (log.passes and (content.findings or log.gaps))
         )
-        if crash or watch.has_fault or is_about_model or (error is not None and content.groups):
+        if (
+            crash
+            or watch.has_fault
+            or Gap.CHILD_PROCESS in log.gaps
+            or is_about_model
+            or (error is not None and content.groups)
+        ):
             self.contents.append((crash or content).noting(*notes))
 
 

@@ -147,24 +147,30 @@ def _digest(data: str | bytes) -> str:
 
 #: torch's TCP store drops the connection at a value of 8 MiB.
 _CHUNK = 1 << 20
+_STARTS = "gradwalk/starts"
 
 
 class StoreExchange:
-    """The keys hold `attempt`, since the store outlives a restart of the ranks by torchrun.
+    """How ranks on other machines reach rank 0. No step waits for more than a few requests.
 
-    It is given the store at each call. To keep that would keep rank 0's server open.
+    The store outlives a restart by torchrun, so the keys hold a count of rank 0's starts. It is
+    given at each call, since to keep it would keep rank 0's server open.
     """
 
-    def __init__(self, attempt: int, folder: RunFolder) -> None:
-        self._prefix, self._folder = f"gradwalk/{attempt}", folder
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
         self._received: dict[int, str] = {}
+        self._sent: tuple[set[str], set[str]] = set(), set()  # the keys of its last two messages
 
     def listen(self, store: Any) -> None:
         """Rank 0 says that it will report for all. One that runs no backward pass never does."""
-        store.set(f"{self._prefix}/listening", "yes")
+        store.add(_STARTS, 1)
 
     def has_listener(self, store: Any) -> bool:
-        return bool(store.check([f"{self._prefix}/listening"]))
+        return bool(store.add(_STARTS, 0))
+
+    def _prefix(self, store: Any) -> str:
+        return f"gradwalk/{max(1, store.add(_STARTS, 0))}"
 
     def send(self, store: Any, status: Status) -> None:
         parts = [
@@ -172,17 +178,25 @@ class StoreExchange:
             *map(self._folder.get, status.log),
         ]
         data = zlib.compress(b" ".join(map(base64.b64encode, parts)))
-        message = f"{self._prefix}/{status.rank}/{status.name}-{zlib.crc32(data)}"
-        starts = range(0, len(data), _CHUNK)
-        for number, start in enumerate(starts):
-            store.set(f"{message}/{number}", data[start : start + _CHUNK])
-        store.set(f"{self._prefix}/{status.rank}", f"{message} {len(starts)}")
+        key = f"{self._prefix(store)}/{status.rank}"
+        message = f"{key}/{status.name}-{zlib.crc32(data)}"
+        chunks = {
+            f"{message}/{n}": data[at : at + _CHUNK]
+            for n, at in enumerate(range(0, len(data), _CHUNK))
+        }
+        for name, chunk in chunks.items():
+            store.set(name, chunk)
+        store.set(key, f"{message} {len(chunks)}")
+        # The last but one stays, since rank 0 may be reading it.
+        for name in self._sent[0] - self._sent[1] - chunks.keys():
+            store.delete_key(name)
+        self._sent = self._sent[1], set(chunks)
 
-    def receive(self, store: Any, ranks: Iterable[int]) -> bool:
+    def receive(self, store: Any, ranks: Iterable[int], attempt: int) -> bool:
         """Put what these ranks have sent into the folder. Returns whether any of it was new."""
-        is_news = False
+        is_news, prefix = False, self._prefix(store)
         for rank in ranks:
-            key = f"{self._prefix}/{rank}"
+            key = f"{prefix}/{rank}"
             if not store.check([key]):
                 continue
             message, count = store.get(key).decode().split()
@@ -193,15 +207,15 @@ class StoreExchange:
             text, *parts = map(base64.b64decode, data.split())
             status = status_from(text.decode())
             status.log = list(map(self._folder.put, parts))
-            self._folder.put_status(dataclasses.replace(status, pid=0, is_passed_on=False))
+            # Each machine's agent counts the restarts by itself.
+            own = dataclasses.replace(status, pid=0, is_passed_on=False, attempt=attempt)
+            self._folder.put_status(own)
             self._received[rank], is_news = message, True
-            for chunk in chunks:
-                store.delete_key(chunk)
         return is_news
 
     def is_first_to_crash(self, store: Any) -> bool:
-        return bool(store.add(f"{self._prefix}/crashes", 1) == 1)
+        return bool(store.add(f"{self._prefix(store)}/crashes", 1) == 1)
 
     def has_crashed(self, store: Any) -> bool:
         """Whether some rank has, and so has shown its diagnosis."""
-        return bool(store.check([f"{self._prefix}/crashes"]))
+        return bool(store.check([f"{self._prefix(store)}/crashes"]))

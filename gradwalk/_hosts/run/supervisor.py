@@ -26,6 +26,8 @@ _SECONDS_BEFORE_ALL_CLEAR = 30
 _SECONDS_BETWEEN_REPORTS, _SHARE_OF_TIME = 10, 1 / 200
 #: Rank 0 waits for the others only when the program, or its process group, is over.
 _SECONDS_FOR_OTHER_RANKS = 20
+#: Each takes a few requests to the store, for which training waits.
+_RANKS_IN_A_STEP = 16
 
 
 class Supervisor(Listener):
@@ -38,6 +40,7 @@ class Supervisor(Listener):
         self._has_begun = False  # to train, so that a report is expected of it
         self.has_finished = False
         self._exchange: StoreExchange | None = None
+        self._ranks_to_ask: list[int] = []  # before the next report
         self._sent: Status | None = None
         self._next_report = self._earliest_report = self._all_clear_at = math.inf
 
@@ -54,7 +57,7 @@ class Supervisor(Listener):
         if world := frameworks.world():
             status.rank, status.size = world.rank, world.size
             status.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-            self._exchange = StoreExchange(status.attempt, self._folder) if world.size > 1 else None
+            self._exchange = StoreExchange(self._folder) if world.size > 1 else None
             if self._exchange and world.rank == 0:
                 with contextlib.suppress(RuntimeError):  # the others then report by themselves
                     self._exchange.listen(world.store)
@@ -72,12 +75,18 @@ class Supervisor(Listener):
 
     def on_step(self) -> None:
         now = time.monotonic()
-        if now < self._next_report:
+        if self._ranks_to_ask:
+            self._receive(self._ranks_to_ask[-_RANKS_IN_A_STEP:])
+            del self._ranks_to_ask[-_RANKS_IN_A_STEP:]
+        elif now >= self._next_report:
+            self.session.update_log()
+            self._publish(State.ONGOING)
+            is_asking = self._exchange is not None and self._status.rank == 0
+            self._ranks_to_ask = self._remote_ranks() if is_asking else []
+        else:
             return
-        self.session.update_log()
-        self._publish(State.ONGOING)
-        self._receive()
-        self._show_if_all_are_heard(even_all_clear=now > self._all_clear_at)
+        if not self._ranks_to_ask:
+            self._show_if_all_are_heard(even_all_clear=now > self._all_clear_at)
         self._earliest_report = now + (time.monotonic() - now) / _SHARE_OF_TIME
         self._next_report = max(self._earliest_report, now + _SECONDS_BETWEEN_REPORTS)
 
@@ -117,7 +126,9 @@ class Supervisor(Listener):
     def _hand_over(self, state: State, may_wait: bool) -> None:
         self._publish(state)
         deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS * may_wait
-        while self._receive() or (self._is_waiting_for_ranks() and time.monotonic() < deadline):
+        while self._receive(self._unfinished_ranks()) or time.monotonic() < deadline:
+            if not self._unfinished_ranks():
+                return
             time.sleep(0.02)
 
     def _show_if_all_are_heard(self, even_all_clear: bool) -> None:
@@ -149,20 +160,21 @@ class Supervisor(Listener):
                 status.is_passed_on = exchange.has_listener(world.store)
                 self._sent = dataclasses.replace(status)
 
-    def _receive(self) -> bool:
+    def _receive(self, ranks: list[int]) -> bool:
         if self._exchange is None or self._status.rank or not (world := frameworks.world()):
             return False
         try:
-            return self._exchange.receive(world.store, self._remote_ranks())
+            return self._exchange.receive(world.store, ranks, self._status.attempt)
         except RuntimeError:  # the store has gone; the report will say which ranks are missing
             self._exchange = None
             return False
 
-    def _is_waiting_for_ranks(self) -> bool:
+    def _unfinished_ranks(self) -> list[int]:
+        """Return the ranks on other machines that rank 0 has yet to hear the end of."""
         if self._exchange is None or self._status.rank:
-            return False
+            return []
         done = {s.rank for s in self._folder.statuses() if s.state is State.ENDED}
-        return not done.issuperset(self._remote_ranks())
+        return [rank for rank in self._remote_ranks() if rank not in done]
 
 
 def _is_inside_a_test() -> bool:

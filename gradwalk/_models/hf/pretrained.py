@@ -67,6 +67,8 @@ def build(
         ) from error
     if scheme:
         note(quantization.apply(scheme, model))
+        if scheme.name.startswith("bitsandbytes") and (plan.adapter or plan.lora):
+            note(quantization.count_rest_in_float32(model))
     if plan.adapter:
         model = with_adapter(model, plan.adapter, bool(plan.weights)).train()
     if plan.lora:

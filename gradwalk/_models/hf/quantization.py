@@ -39,7 +39,9 @@ class Scheme(NamedTuple):
     name: str
     size: Callable[[int, int], int]  # the bytes of a matrix, by its outputs and its inputs
     skipped: list[str]  # patterns for the modules that stay as they are
-    has_experts: bool = True  # whether it quantizes experts that are stacked in one weight
+    #: The start of the names of the classes whose stacked experts it quantizes; None for none.
+    experts: str | None = ""
+    keeps_input: bool = False  # for backward
     only_under: str | None = None  # only layers, under this module or else the decoder
 
 
@@ -71,7 +73,8 @@ def take_scheme(config: Any) -> Scheme | None:
 def _bitsandbytes(settings: Settings) -> Scheme:
     skipped = list(settings.get("llm_int8_skip_modules") or [])
     if settings.get("load_in_8bit"):  # a float32 scale for each row
-        return Scheme("bitsandbytes, 8 bits", lambda rows, n: rows * (n + 4), skipped, False)
+        name = "bitsandbytes, 8 bits"
+        return Scheme(name, lambda rows, n: rows * (n + 4), skipped, None, keeps_input=True)
     if not settings.get("load_in_4bit"):
         raise ValueError("it sets neither load_in_4bit nor load_in_8bit")
 
@@ -81,7 +84,7 @@ def _bitsandbytes(settings: Settings) -> Scheme:
         scales = blocks + 4 * math.ceil(blocks / 256) if is_nested else 4 * blocks
         return math.ceil(outputs * inputs / 2) + scales
 
-    return Scheme("bitsandbytes, 4 bits", size, skipped, False)
+    return Scheme("bitsandbytes, 4 bits", size, skipped, None)
 
 
 def _in_groups(name: str, index: int, settings: Settings) -> Scheme:
@@ -100,7 +103,8 @@ def _in_groups(name: str, index: int, settings: Settings) -> Scheme:
         endings = "|".join(re.escape(name) for names in listed for name in names)
         skipped.append(f"^(?!.*(?:{endings})$).*")
     only_under = (settings.get("block_name_to_quantize") or "") if name == "GPTQ" else None
-    return Scheme(f"{name}, {bits} bits", size, skipped, only_under=only_under)
+    experts = None if name == "AWQ" else ""
+    return Scheme(f"{name}, {bits} bits", size, skipped, experts, only_under=only_under)
 
 
 def _fp8(settings: Settings) -> Scheme:
@@ -117,7 +121,8 @@ def _fp8(settings: Settings) -> Scheme:
         return outputs * inputs + 4 * scales
 
     skipped = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or []
-    return Scheme("FP8", size, list(skipped))
+    experts = "Llama4" if settings["quant_method"] == "fbgemm_fp8" else ""
+    return Scheme("FP8", size, list(skipped), experts)
 
 
 _METHODS: dict[str, Callable[[Settings], Scheme]] = {
@@ -146,8 +151,10 @@ def apply(scheme: Scheme, model: Any) -> str:
                 is_transposed = not isinstance(module, nn.Linear)
                 weight.stored_bytes = scheme.size(*weight.shape[:: -1 if is_transposed else 1])  # type: ignore[attr-defined]
                 if type(module).forward is nn.Linear.forward or is_transposed:
-                    module.forward = functools.partial(_linear, module, is_transposed)
-            elif weight.dim() == 3 and scheme.has_experts and _is_stacked(module, weight):
+                    module.forward = functools.partial(
+                        _linear, module, is_transposed, scheme.keeps_input
+                    )
+            elif _has_quantized_experts(scheme, module, weight):
                 weight.stored_bytes = len(weight) * scheme.size(*weight.shape[1:])  # type: ignore[attr-defined]
             else:
                 continue
@@ -186,13 +193,39 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D)
 
 
-def _is_stacked(module: nn.Module, weight: Tensor) -> bool:
-    return len(weight) == getattr(module, "num_experts", None)
+def _has_quantized_experts(scheme: Scheme, module: nn.Module, weight: Tensor) -> bool:
+    if scheme.experts is None or not type(module).__name__.startswith(scheme.experts):
+        return False
+    return weight.dim() == 3 and len(weight) == getattr(module, "num_experts", None)
 
 
-def _linear(module: Any, is_transposed: bool, input: Tensor) -> Tensor:
-    """A quantized layer keeps nothing for backward. Each pass unpacks its weight for a moment."""
+def count_rest_in_float32(model: nn.Module) -> str:
+    """Count what peft's prepare_model_for_kbit_training casts, and return a note for the report."""
+    for weight in model.parameters():
+        if not hasattr(weight, "stored_bytes"):
+            weight.stored_bytes = 4 * weight.numel()  # type: ignore[attr-defined]
+    return (
+        "The weights that are not quantized are counted in float32, to which peft's "
+        "prepare_model_for_kbit_training casts them."
+    )
+
+
+class _KeepInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        ctx.save_for_backward(input)
+        return input.view_as(input)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _linear(module: Any, is_transposed: bool, keeps_input: bool, input: Tensor) -> Tensor:
+    """A quantized layer keeps no weight for backward. Each pass unpacks it for a moment."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
+    if keeps_input:
+        input = _KeepInput.apply(input)  # type: ignore[no-untyped-call]
     with torch.autograd.graph.saved_tensors_hooks(
         lambda unpacked: unpacked.shape,  # the weight is frozen, so only it is saved
         lambda shape: torch.empty(shape, dtype=dtype, device="meta"),

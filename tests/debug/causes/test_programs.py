@@ -363,6 +363,13 @@ def array_interface_of_another_library(layer, x):
     return other()(torch.from_numpy(array * 2))
 
 
+@program("left-torch", "kernel")
+def new_memory_from_another_library(layer, x):
+    """As CuPy's result is, which torch takes over without an op."""
+    array = helpers.as_array(layer(x).detach())  # <-
+    return other()(torch.frombuffer(array * 2, dtype=torch.float32).view(4, 3))
+
+
 @program("left-torch")
 def numbers_collected_in_a_list(layer, x):
     scores = []

@@ -165,8 +165,8 @@ def test_a_write_inside_a_library_is_put_down_to_the_call(tmp_path, monkeypatch)
         y = x.exp()  # <- saved
         y = shifting.shift(y)  # <- cause
         group = the_group(gradwalk.explain(y, x), "modified-in-place")
-    assert "shifting.py:2" in group.message and ".clone() after the call of exp()" in group.fix
-    shifting.shift(x.exp().clone()).sum().backward()
+    assert "shifting.py:2" in group.message and "`t = t + 1`" in group.fix
+    assert "inplace" not in group.fix and "your own version of shift()" in group.fix
 
 
 def test_an_update_by_hand_between_two_passes():

@@ -147,3 +147,21 @@ def test_a_graph_that_is_still_to_be_used_is_no_leak():
         for_actor.step()
 
     assert is_clean(watched(program, None))
+
+
+def test_the_lists_of_one_rollout_get_one_warning():
+    model = mlp()
+
+    def program():
+        optimizer, scores, errors, sizes = sgd(model), [], [], []
+        for _ in range(8):
+            y = model(torch.randn(5, 3))
+            scores.append(y.sum())
+            errors.append(y.square().mean())
+            sizes.append(y.norm())
+            optimizer.zero_grad()
+            errors[-1].backward()
+            optimizer.step()
+
+    [warning] = watched(program).warnings
+    assert all(name in warning.message + warning.fix for name in ("scores", "errors", "sizes"))

@@ -24,7 +24,7 @@ def keep(h):
 
 
 def root_of_zero(h):
-    return (h * 0).sqrt()  # <- cause
+    return (h * torch.zeros_like(h)).sqrt()  # <- cause
 
 
 def log_of_negative(h):

@@ -118,11 +118,12 @@ def test_a_function_that_cannot_be_verified_shows_in_the_one_line():
     assert "Calls was not verified" in report._content.scope
 
 
-def test_indices_and_masks_are_named_and_come_last():
+def test_masks_come_last_and_indices_are_not_named():
     def loss(x):
         h = model(x)
         chosen = h.gather(1, h.topk(2).indices)
-        return chosen.sum() + (h * h.detach()).sum()
+        masked = h * (h > 0)
+        return chosen.sum() + masked.sum() + (h * h.detach()).sum()
 
     model = mlp(3)
     report = watched(lambda: train(model, loss), all_cuts=True)

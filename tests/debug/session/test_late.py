@@ -87,18 +87,21 @@ def test_a_cut_in_the_very_last_steps_is_no_all_clear():
 
 
 @pytest.mark.parametrize("weight", [0.0, 0.5])
-def test_a_factor_that_turns_to_zero_for_good(weight, device):
+@pytest.mark.parametrize(
+    "kind, words", [(float, "other than zero"), (torch.tensor, "other factor")]
+)
+def test_a_factor_that_turns_to_zero_for_good(weight, kind, words, device):
     model = mlp(device=device)
 
     def loss(x, step):
-        h = model[:2](x) * (weight if step >= LATE else 1.0)  # <- cause
+        h = model[:2](x) * (kind(weight) if step >= LATE else 1.0)  # <- cause
         return (model[2](h + 1) - x[:, :1]).square().mean()
 
     report, still = report_and_still(model, loss)
     if weight:
         assert is_clean(report) and not still
     else:
-        assert "other factor" in assert_found(report, still, "zero-gradient").fix
+        assert words in assert_found(report, still, "zero-gradient").fix
 
 
 @pytest.mark.parametrize("stops", [True, False])

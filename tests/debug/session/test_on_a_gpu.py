@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import checkpoint as checkpointing
 
 import gradwalk
 from tests.debug.checks.helpers import is_clean, mlp, sgd, the_group, train, watched
@@ -147,3 +148,67 @@ def test_checksums_tell_which_weights_move(dtype):
     report = watched(lambda: train(model, lambda x: model(x.to(dtype)).sin().sum(), 8, optimizer))
     still = {name for name, p in model.named_parameters() if torch.equal(p, first[name])}
     assert {finding.name for finding in report.findings if not finding.ok} == still
+
+
+def test_a_watch_adds_nothing_to_a_capture_late_in_a_run():
+    model, x = mlp(device="cuda"), torch.ones(5, 3, device="cuda")
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, capturable=True)
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def step():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    with gradwalk.watch(model, optimizer):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(20):
+                step()
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph):
+            step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    kernels = [event.name for event in profile.events()]
+    assert kernels and not [name for name in kernels if "LpNorm" in name or "lpnorm" in name]
+
+
+def test_a_nan_inside_a_selective_checkpoint():
+    model = mlp(device="cuda")
+
+    def block(x):
+        return model[2](model[0](x).log())  # <- cause
+
+    def contexts():
+        return checkpointing.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+    def loss(x):
+        return checkpointing.checkpoint(block, x, use_reentrant=False, context_fn=contexts).sum()
+
+    assert the_group(watched(lambda: train(model, loss)), "non-finite").line
+
+
+def test_an_offloaded_tensor_is_not_read_while_it_is_copied():
+    class Offloaded(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h):
+            ctx.copy = torch.full(h.shape, torch.nan, pin_memory=True)
+            torch.cuda._sleep(50_000_000)
+            ctx.copy.copy_(h, non_blocking=True)
+            return h.square()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient * ctx.copy.to("cuda", non_blocking=True)
+
+    model = mlp(device="cuda")
+    assert is_clean(watched(lambda: train(model, lambda x: Offloaded.apply(model(x)).sum())))
+
+
+def test_a_rate_on_the_device_that_is_zero():
+    model = mlp(device="cuda")
+    optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.0).cuda(), capturable=True)
+    [group] = watched(lambda: train(model, lambda x: model(x).sum(), 20, optimizer)).groups
+    assert group.cause == "no-update" and "learning rate" in group.message

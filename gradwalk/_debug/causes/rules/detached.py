@@ -7,7 +7,8 @@ import itertools
 import re
 
 from gradwalk._debug.causes.verdict import Cut, Verdict, at, label
-from gradwalk._debug.evidence.trace import Op, Recording
+from gradwalk._debug.evidence import source
+from gradwalk._debug.evidence.trace import Op, Recording, Site
 from gradwalk._debug.report.finding import Cause
 from gradwalk._walk.load import C
 
@@ -27,7 +28,13 @@ def rewrapped(cut: Cut) -> Verdict | None:
     for op in cut.line:
         if by := _maker_of_new_leaf(op, cut.after(op)):
             through = f"{by}, which makes a new leaf with no history"
-            verdict = cut.verdict(Cause.REWRAPPED, through, _FIXES_FOR_NEW_LEAF[by], by, op=op)
+            fix, line = _FIXES_FOR_NEW_LEAF[by], op.site.nearest
+            if by == "nn.Parameter()" and line and (other := source.other_registration(line)):
+                fix += (
+                    f" The same attribute is made a Parameter{at(Site(other))}, and then refuses a "
+                    "plain tensor, so give the computed one another name."
+                )
+            verdict = cut.verdict(Cause.REWRAPPED, through, fix, by, op=op)
             return dataclasses.replace(verdict, op=by)
     return None
 
@@ -51,7 +58,11 @@ def detached(cut: Cut) -> Verdict:
         return cut.verdict(Cause.DETACHED, words, fix, variant, may_be_meant=may_be_meant)
 
     if op.kind in (C.OpKind.STORE, C.OpKind.REFRESH):
-        fix = "Use the computed tensor itself, in the place of a write into .data or detach()."
+        fix = (
+            "Use the computed tensor itself, in the place of a write into .data or detach(). To "
+            "keep the write, drop .data, and make its target without requires_grad=True: autograd "
+            "refuses a write into a leaf."
+        )
         return through("a write into an alias that autograd does not follow", fix, "alias")
     if not op.name:
         fix = (

@@ -65,8 +65,9 @@ def recomputed(first: Op, second: Op, in_value_alone: bool) -> Verdict:
     how = f"{label(second)} gives other values than it did"
     if not in_value_alone:
         how = f"this line calls {label(second)} where it went on to {label(first)}"
-    verdict = _recomputed(f"In a checkpoint's second run, {how} in the first.", second.site)
-    is_elsewhere = first.site.place != second.site.place
+    site = first.site if in_value_alone else second.site
+    verdict = _recomputed(f"In a checkpoint's second run, {how} in the first.", site)
+    is_elsewhere = first.site.place != site.place
     return dataclasses.replace(verdict, places=places(first=first.site) if is_elsewhere else ())
 
 
@@ -91,6 +92,17 @@ def wrong_gradient(name: str, argument: int, error: float, site: Site) -> Verdic
         f"is off by {error:.0%} from central differences in float64.",
         "Derive that gradient again, and test it with torch.autograd.gradcheck. If it is a "
         "surrogate, end this line with `# gradwalk: ignore`.",
+        site,
+        f"{name}.apply()",
+    )
+
+
+def ignores_incoming(name: str, argument: int, site: Site) -> Verdict:
+    return Verdict(
+        Cause.WRONG_GRADIENT,
+        f"The backward of {name} returns the same gradient for argument {argument}, whatever "
+        "gradient it is given. So a loss weight, a loss scale or a mean after it has no effect.",
+        "Multiply what backward returns by its incoming gradient.",
         site,
         f"{name}.apply()",
     )

@@ -107,6 +107,41 @@ def _in_library(op: Op, block: Site) -> tuple[str, str, str]:
     return "library", origin, fix
 
 
+def stale_cache(case: Case, cuts: Cuts) -> Verdict | None:
+    """A module has kept what it computed with grad mode off, as in an evaluation."""
+    cut = cuts.first(case)
+    if cut is None or cut.cause is not Cause.NO_GRAD:
+        return None
+    for name, made, use in case.evidence.caches:
+        block = made.grad_mode_off.site if made.grad_mode_off else Site()
+        if block.module is None and block.nearest is not None and block.nearest == cut.root:
+            return Verdict(
+                Cause.NO_GRAD,
+                f"This line reads `{name}`, a cache that was filled with grad mode off{at(block)}. "
+                "So what it holds has no graph.",
+                f"Empty `{name}` before training goes on, as in the module's train(). Or fill it "
+                "only if torch.is_grad_enabled().",
+                use.site,
+                label(use),
+                variant="cache",
+            )
+    return None
+
+
+def target_network(case: Case, cuts: Cuts) -> Verdict | None:
+    """A whole network runs with grad mode off, beside one of the same shape that trains."""
+    cut = cuts.first(case)
+    if cut is None or cut.cause is not Cause.NO_GRAD or not cut.may_be_meant or case.home is None:
+        return None
+    if not case.evidence.has_trained_twin(case.home):
+        return None
+    fix = (
+        "This network has the shape of one that trains, as a target network or a teacher has. Keep "
+        "grad mode off, freeze it with requires_grad_(False), and leave it out of any optimizer."
+    )
+    return dataclasses.replace(cut, fix=fix, may_be_meant=False, variant="target-network")
+
+
 def inference_tensor(case: Case, cuts: Cuts) -> Verdict | None:
     """Autograd passes over a tensor that was made in inference mode, even after that has ended."""
     history, is_inference = case.history, getattr(case.subject.value, "is_inference", None)

@@ -213,6 +213,13 @@ def _made_discrete(cut: Cut, op: Op, name: str) -> tuple[str, str, str]:
     return "cast", "a cast to an integer or boolean type", fix
 
 
+def only_looks_up(cut: Cut) -> bool:
+    """Return whether it makes indices to select from a tensor. Nobody expects their gradient."""
+    reader = _reader_of_integers(cut, cut.op) if cut.op.is_discrete else None
+    is_index = not cut.op.is_boolean and reader is not None and reader.name != "one_hot"
+    return is_index and reader is not None and bool(re.fullmatch(_LOOK_UPS, reader.name))
+
+
 def _reader_of_integers(cut: Cut, op: Op) -> Op | None:
     """The op that turns them into floats again, or into a one-hot table."""
     later = (each for each in cut.path if each.number > op.number)

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+from gradwalk._debug.causes.rules import zeros
 from gradwalk._debug.causes.verdict import (
     Places,
     Verdict,
@@ -140,7 +141,15 @@ def from_origin(origin: Origin) -> Verdict:
     verdict = _in_data(origin, op) if is_from_outside(op) else _in_forward(origin, op)
     if maker and maker.site.place != verdict.site.place:
         verdict = verdict.noting(f"It turns into NaN in {label(maker)}{at(maker.site)}.")
-    return verdict if origin.is_in_loss else _though_dropped(verdict)
+    if origin.is_in_loss:
+        return verdict
+    consumer = origin.gradient.consumer if origin.gradient else None
+    if consumer and zeros.SATURATES.match(consumer.name):
+        return verdict.noting(
+            f"The loss is finite, since {node_label(consumer.name)} flattens that value, but "
+            "backward multiplies it by a zero gradient, which makes NaN."
+        )
+    return _though_dropped(verdict)
 
 
 def is_from_outside(op: Op) -> bool:

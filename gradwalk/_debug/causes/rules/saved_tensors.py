@@ -1,10 +1,12 @@
 """A tensor that backward needs was changed after it had been saved, or has been freed."""
 
+import dataclasses
+
 from gradwalk._debug.causes.verdict import Places, Verdict, at, label, node_label, places, site_of
 from gradwalk._debug.evidence import source
 from gradwalk._debug.evidence.faults import Fault, Reuse
 from gradwalk._debug.evidence.trace import Op
-from gradwalk._debug.report.finding import Cause, Rule
+from gradwalk._debug.report.finding import Cause, Place, Rule
 from gradwalk._walk.load import C
 
 _ORDER = (
@@ -16,7 +18,7 @@ _ORDER = (
 def modified(fault: Fault) -> Verdict:
     obstacle, write = fault.obstacle, fault.write
     saver = label(fault.op) if fault.op else node_label(obstacle.node.name)
-    line = write.site.place if write and not write.site.library else None
+    line = write.site.nearest if write else None
     writing = source.writing_at(line, write.name) if write and line else None
     name = fault.tensor_name or (writing.target if writing else None)
     role = "its result" if obstacle.is_output else "an input"
@@ -42,13 +44,53 @@ def modified(fault: Fault) -> Verdict:
         )
         if not reuse.facts.made_again:
             fix = (
-                f"The tensor that is made{at(reuse.made.site)} is used at every step. Detach it if "
-                "it is meant as a constant, or else compute it anew each time; and drop "
-                "retain_graph=True."
-            )
+                f"The tensor that is made{at(reuse.made.site)} is used at every step. Compute it "
+                "anew each time, and drop retain_graph=True. "
+            ) + (_MUST_LEARN if fault.is_only_way else _AS_CONSTANT)
         return _raises(reason, fix, write, saver, "carried", saved)
     variant, fix = _fix(fault, write, saver, writing)
-    return _raises(reason, fix, write, saver, variant, saved)
+    verdict = _raises(reason, fix, write, saver, variant, saved)
+    if variant not in ("flag-argument", "new-tensor", Rule.CLONE_INPUT, Rule.CLONE_RESULT):
+        return verdict
+    if line and source.stores_its_argument(line):
+        verdict = _at_caller_of_helper(verdict, line)
+    return _with_library_edit(verdict, fault, write)
+
+
+def _at_caller_of_helper(verdict: Verdict, helper: Place) -> Verdict:
+    """A function that only writes what it is given is right to, so the line to edit calls it."""
+    site = verdict.site
+    if site.library:
+        caller = site._replace(library=site.library_caller)
+    elif site.callers:
+        caller = site._replace(place=site.callers[0])
+    else:
+        return verdict
+    fix = (
+        f"This call makes {helper.function}() write into the old tensor. Have it store a new one, "
+        f"if an argument or another method does that. Otherwise: {verdict.fix}"
+    )
+    return dataclasses.replace(
+        verdict, site=caller, fix=fix, places=(*verdict.places, ("written", helper))
+    )
+
+
+def _with_library_edit(verdict: Verdict, fault: Fault, write: Op) -> Verdict:
+    """The edit is the same as in the user's own code, but it has to be made in a copy."""
+    is_clone = verdict.variant in (Rule.CLONE_INPUT, Rule.CLONE_RESULT)
+    edited = site_of(fault.op) if is_clone else write.site
+    if not (edited.package and edited.nearest):
+        return verdict
+    function = f"{edited.nearest.function}()" if edited.nearest.function else "that code"
+    fix = (
+        f"{verdict.fix} That line is inside {edited.package}, so make the change in your own "
+        f"version of {function}."
+    )
+    if write.site.nearest and source.spells(write.site.nearest, "inplace"):
+        fix += " Or turn off the `inplace` setting that it reads."
+    elif "." in (fault.tensor_name or ""):
+        fix += " Or, since the module updates its own state, call backward() before it runs again."
+    return dataclasses.replace(verdict, fix=fix)
 
 
 def carried_from(fault: Fault) -> str:
@@ -89,13 +131,7 @@ def _fix(fault: Fault, write: Op, saver: str, writing: source.Writing | None) ->
         if site.called("_call_impl"):
             module = site.module or "module"
             return "flag", f"Build the {module} with inplace=False, or set its .inplace to False."
-        if not site.library:
-            return "flag", "Pass inplace=False."
-    if site.library and fault.op and fault.op.site.library and fault.op.site.place == site.place:
-        return "library", (
-            "Both ops are inside the library. If the module has an `inplace` setting, turn it off. "
-            "If it updates its own state, call backward() before you call it again."
-        )
+        return "flag-argument", "Pass inplace=False."
     if writing and writing.out_of_place and not fault.writes_view:
         return "new-tensor", f"Make a new tensor: `{writing.out_of_place}`."
     if fault.obstacle.is_output:
@@ -132,17 +168,22 @@ def by_error_alone(error: str) -> Verdict:
 _DETACH = "detach it when each step ends, as in `state = state.detach()`"
 _UNSEEN = "A tensor from before the trace", "the line that makes it"
 _COMPUTED_ONCE = (
-    "If it is meant as a constant, as fixed features, a target or an old policy's values are, put "
-    ".detach() on it. If it should learn, move {} into the loop, or into forward() or the "
-    "closure, so that it runs before each backward()."
+    "If it should learn, move {} into the loop, or into forward() or the closure, so that it runs "
+    "before each backward()."
 )
 _IN_CONSTRUCTOR = (
     "If it should learn, keep the Parameter itself as an attribute, and compute this from it in "
-    "forward(). If it is meant as a constant, put .detach() on it."
+    "forward()."
 )
 _IN_CACHE = (
-    "If it should learn, compute it at every call, and cache it only if it does not require grad. "
-    "If it is meant as a constant, put .detach() on what is cached."
+    "If it should learn, compute it at every call, and cache it only if it does not require grad."
+)
+_AS_CONSTANT = (
+    "If it is meant as a constant, as fixed features, a target or an old policy's values are, put "
+    ".detach() on it."
+)
+_MUST_LEARN = (
+    "An optimizer holds weights that learn only through it, so a .detach() would stop them."
 )
 
 
@@ -151,7 +192,7 @@ def freed(fault: Fault) -> Verdict:
     reuse = fault.reuse
     if reuse is None:
         return without_history(name)
-    variant, reason, fix = _told_apart(reuse)
+    variant, reason, fix = _told_apart(reuse, fault.is_only_way)
     if variant == "carried" and len({op.site.nearest for op in fault.carried}) > 1:
         fix += f" Do so for all that is carried over: what is made{carried_from(fault)}."
     if reuse.kept_in and variant in ("carried", "outside-loop", "later-step"):
@@ -161,7 +202,7 @@ def freed(fault: Fault) -> Verdict:
     return Verdict(cause, reason, fix, site, name, "unknown", variant, places=involved, raises=True)
 
 
-def _told_apart(reuse: Reuse) -> tuple[str, str, str]:
+def _told_apart(reuse: Reuse, is_only_way: bool) -> tuple[str, str, str]:
     facts = reuse.facts
     it, line = ("The result of this line", "this line") if reuse.made else _UNSEEN
     made = site_of(reuse.made).nearest
@@ -169,6 +210,7 @@ def _told_apart(reuse: Reuse) -> tuple[str, str, str]:
     once = _IN_CONSTRUCTOR if is_in_constructor else _COMPUTED_ONCE.format(line)
     if reuse.kept_in and all("." in name for name in reuse.kept_in) and not is_in_constructor:
         once = _IN_CACHE
+    once += f" {_MUST_LEARN if is_only_way else _AS_CONSTANT}"
     gone = "An earlier backward pass has freed the graph behind it."
     if not reuse.earlier_pass.called("backward") and not facts.weights_changed:
         return (

@@ -9,7 +9,7 @@ from gradwalk._debug.causes.cuts import Cuts, followed_by
 from gradwalk._debug.causes.verdict import Cut, Verdict, at, label, node_label, site_of
 from gradwalk._debug.evidence.case import Case
 from gradwalk._debug.evidence.subjects import described
-from gradwalk._debug.evidence.trace import Op
+from gradwalk._debug.evidence.trace import Op, Site
 from gradwalk._debug.report.finding import Cause, Rule
 from gradwalk._debug.torch_.objects import is_lazy, unregistered
 from gradwalk._walk.load import C
@@ -252,3 +252,16 @@ def as_orphan(verdict: Verdict, model_has_unheld: bool) -> Verdict:
         variant=Rule.ORPHANED,
         step=verdict.step,
     )
+
+
+def old_cast(site: Site, is_by_autocast: bool) -> Verdict:
+    reason = "Every forward pass uses a cast that was made of it before its last step"
+    fix = "Cast it anew in each forward pass, or leave autocast between one step and the next."
+    if is_by_autocast:
+        reason += ", which autocast keeps until this block ends"
+        fix = (
+            "Put autocast around each forward pass alone, and not around the loop. Or pass "
+            "cache_enabled=False."
+        )
+    reason += ". So the weight moves, and the model never sees that."
+    return Verdict(Cause.REPLACED, reason, fix, site, status="reachable", variant=Rule.OLD_CAST)

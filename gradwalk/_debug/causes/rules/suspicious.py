@@ -1,6 +1,9 @@
 """The loop trains, yet looks mistaken: it keeps old graphs, or squashes its scores twice."""
 
-from gradwalk._debug.causes.verdict import Verdict, places
+import dataclasses
+from collections.abc import Sequence
+
+from gradwalk._debug.causes.verdict import Verdict, at, places
 from gradwalk._debug.evidence.trace import Op, Site
 from gradwalk._debug.report.finding import Cause
 from gradwalk._debug.report.names import counted, in_bytes
@@ -31,6 +34,16 @@ def unused(name: str, site: Site, nodes: int, size: int) -> Verdict:
     )
     fix = "Run this loop under `torch.no_grad()`, or put .detach() on what is kept."
     return Verdict(Cause.KEPT_GRAPH, reason, fix, site, variant=name)
+
+
+def as_one(verdicts: Sequence[Verdict]) -> Verdict:
+    """Join the verdicts on variables that keep parts of one graph. The variant has their names."""
+    first, *others = verdicts
+    if not others:
+        return first
+    listed = ", ".join(f"`{each.variant}`{at(each.site, quote=False)}" for each in others)
+    names = "\n".join(each.variant for each in verdicts)
+    return dataclasses.replace(first, fix=f"{first.fix} The same goes for {listed}.", variant=names)
 
 
 #: By their names on the tape: what the user calls them.

@@ -1,7 +1,7 @@
 """A gradient arrives, and is not applied: the weight stays as it is, or its replicas part."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gradwalk._debug.causes.verdict import Verdict
 from gradwalk._debug.evidence.trace import Site
@@ -221,7 +221,7 @@ def stale(names: str, step: Site) -> Verdict:
     )
 
 
-_DIFFER = "The replicas on different ranks were equal, and now differ."
+_DIFFER = "The replicas on different ranks should be equal, and differ."
 
 
 def _diverged(variant: str, why: str, fix: str, site: Site) -> Verdict:
@@ -240,10 +240,72 @@ def never_synced(no_sync: Site) -> Verdict:
     return _diverged("no-sync", why, fix, no_sync)
 
 
-def stepped_apart(step: Site) -> Verdict:
+def thawed_after_ddp() -> Verdict:
+    why = "DDP averages only what was trainable when it was built, and these were unfrozen later."
+    fix = (
+        "Leave them trainable when DDP is built, and hold them still with a rate of 0 until their "
+        "turn comes. Or build DDP again after unfreezing."
+    )
+    return _diverged("thawed", why, fix, Site())
+
+
+def partial_sum_applied(step: Site) -> Verdict:
+    why = "Their gradient is a partial sum, and this step applies each rank's part by itself."
+    fix = "Add the parts up first: `grad.redistribute(placements=weight.placements)`."
+    return _diverged("partial", why, fix, step)
+
+
+def stepped_apart(step: Site, are_dtensors: bool) -> Verdict:
     why = "They should have had the same gradient, and this step moved them apart."
     fix = (
         "Clip, scale and clear their gradients alike on every rank, and give each the same rate "
         "and optimizer state."
     )
+    if are_dtensors:
+        fix = (
+            "Declare as Shard each DTensor that differs between ranks, such as a batch. One that "
+            f"is declared as Replicate gets no all-reduce. {fix}"
+        )
     return _diverged("step", why, fix, step)
+
+
+def clipped_with_scale(clip: Site, scale: float) -> Verdict:
+    return Verdict(
+        Cause.WRONG_CLIPPING,
+        "This line clips gradients that still carry the loss scale. The scaler then divides what "
+        f"is left by {scale:,.0f}, so the step gets next to nothing.",
+        "Call scaler.unscale_(optimizer) before this line.",
+        clip,
+        variant="scaled",
+    )
+
+
+def clipped_by_own_norm(clip: Site, is_stage: bool) -> Verdict:
+    fix = (
+        "Call the FSDP wrapper's own model.clip_grad_norm_(), which takes the norm over all ranks."
+    )
+    if is_stage:
+        fix = (
+            "Take torch.nn.utils.get_total_norm() of the gradients, all-reduce its square over the "
+            "stages, and give the root of that to clip_grads_with_norm_()."
+        )
+    reason = (
+        "This line clips each rank's part of the model by a norm that is only its own, so the "
+        "parts are scaled by different factors."
+    )
+    return Verdict(Cause.WRONG_CLIPPING, reason, fix, clip, variant="shards")
+
+
+def lost_tie(names: Sequence[str], parted_at: Site) -> Verdict:
+    return Verdict(
+        Cause.LOST_TIE,
+        f"{' and '.join(names)} were one Parameter. Since this line they are two, and each trains "
+        "by itself.",
+        "Tie them again after this line, and before the optimizer is built, as a Hugging Face "
+        "model's tie_weights() does. If they are meant to part, end this line with "
+        "`# gradwalk: ignore`.",
+        parted_at,
+    )
+
+
+CHANGED_BY_HAND = "It gets no gradient, and the program changes it by other means."

@@ -133,6 +133,11 @@ def always(name: str, op: Op | None) -> Verdict:
         reason = f"{name} runs over one element here, so its result is its bias for any input."
         fix = "Leave the norm out, or take it over more than one element."
         return _zeros(reason, fix, "norm", name, op)
+    if re.match(r"mul(tiply)?_?\(", name):
+        fix = "Give that term a weight other than zero. If it is meant to be off, freeze these."
+        return _zeros(
+            "Every path crosses a product with the number zero.", fix, Rule.TIMES_ZERO, name, op
+        )
     if name.startswith("grid_sampler"):
         reason = f'With mode="nearest", the derivative of {name} by the grid is zero everywhere.'
         return _zeros(reason, 'Pass mode="bilinear".', "nearest", name, op)
@@ -159,7 +164,7 @@ def ended_at(node: C.NodeInfo, op: Op | None) -> Verdict:
 
 
 #: The ops whose derivative is zero over a whole range of their input.
-_SATURATES = re.compile("Relu|Threshold|Clamp|Hard|Sigmoid|Tanh|Softmax|Exp|Gelu|Silu|Elu|Max|Min")
+SATURATES = re.compile("Relu|Threshold|Clamp|Hard|Sigmoid|Tanh|Softmax|Exp|Gelu|Silu|Elu|Max|Min")
 
 
 def for_good(on_this_batch: Verdict, ending: C.Ending) -> Verdict | None:
@@ -173,7 +178,7 @@ def for_good(on_this_batch: Verdict, ending: C.Ending) -> Verdict | None:
     if node.role is not None:
         return on_this_batch
     reason = f"At step after step, the gradient turns to zeros at {on_this_batch.op}."
-    if _SATURATES.match(node.name):
+    if SATURATES.match(node.name):
         fix = (
             "That op's inputs are all where it is flat. Use one that is not, such as leaky_relu() "
             "or softplus(), or keep them from getting there: lower the rate, or clip the gradients."

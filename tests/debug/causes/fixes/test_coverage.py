@@ -9,7 +9,7 @@ from tests.support import ROOT
 #: How a reason or a note begins. Any other sentence in rules/ counts as advice.
 NO_ADVICE = re.compile(
     r"(An?|The|This|That|It|Its|Every|Each|No|None|One|Part|These|Integer|On|At|In|Autograd|FSDP|"
-    r"Grad|They|Found|With|Dropping|Never|Read only|Not counted)\b"
+    r"Grad|They|Their|Found|With|Dropping|Never|Read only|Not counted)\b"
 )
 
 #: Words of a fix, and the test that follows it, where that needs ranks, a GPU or its own set-up.
@@ -33,6 +33,13 @@ FOLLOWED_ELSEWHERE = {
     "Trace every step, with": "test_a_cut_in_the_very_last_steps_is_no_all_clear",
     "Go on calling optimizer.step()": "test_an_optimizer_that_stops_stepping",
     "Stop the schedule at zero": "test_a_rate_that_turns_negative",
+    "If it is meant as a constant, as fixed": "test_each_mistake_gets_its_own_fix",
+    "Add the parts up first": "test_a_partial_gradient_of_a_norm_that_is_never_reduced",
+    "Call the FSDP wrapper's own": "test_fsdp1_clipped_by_the_norm_of_a_shard",
+    "Declare as Shard": "test_copies_of_a_replicated_dtensor_that_drift_apart",
+    "all-reduce its square": "test_pipeline_stages_clipped_by_their_own_norms",
+    "Cast it anew in each": "test_a_cast_that_is_made_once",
+    "Tie them again": "test_a_tie_that_is_lost",
     "Check that op's other factor": "test_a_factor_that_turns_to_zero_for_good",
 }
 #: Words of a fix, and the whole program whose --fixed form follows it.
@@ -53,6 +60,11 @@ FOLLOWED_IN_PROGRAMS = {
     "Derive that gradient again": "custom_backward_drops_a_term",
     "keep the Parameter itself as an attribute": "length_scale_exponentiated_in_constructor",
     "Load the weights into the model that": "best_model_restored_as_a_new_object",
+    "Multiply what backward returns": "ready_made_gradient_ignores_the_loss_weight",
+    "before training goes on, as in": "node_features_cached_in_evaluation",
+    "Put autocast around each forward": "autocast_around_the_whole_loop",
+    "Leave them trainable when DDP": "backbone_thawed_after_ddp_was_built",
+    "Call scaler.unscale_": "gradients_clipped_before_unscaling",
     "Lower the learning rate, and clip": "recurrent_gradient_explodes",
     "Call .train() on it once": "training_goes_on_in_eval_mode",
     "Call optimizer.step() after": "schedule_stepped_instead_of_optimizer",

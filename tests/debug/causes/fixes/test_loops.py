@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+import gradwalk
 from tests.debug.causes.fixes.editing import Fixes
 from tests.debug.causes.fixes.test_cuts import library
 from tests.debug.checks.helpers import is_clean, mlp, sgd, watched
@@ -90,7 +91,7 @@ def activate(h, inplace=True):
 """)
 
 
-@fix("has an `inplace` setting, turn it off", "model(X)", "model(X), inplace=False")
+@fix("Or turn off the `inplace` setting", "model(X)", "model(X), inplace=False")
 def library_in_place(model, optimizer):
     train(optimizer, lambda: vendor.activate(model(X)))
 
@@ -113,7 +114,7 @@ def retained_state(model, optimizer):
         optimizer.zero_grad()
 
 
-@fix("compute it anew each time", "retain_graph=True", "", "features.square", "model(X).square")
+@fix("Compute it anew each time", "retain_graph=True", "", "features.square", "model(X).square")
 def retained_features(model, optimizer):
     features = model(X)
     for _ in range(3):
@@ -316,9 +317,14 @@ def gradients_never_assigned(model, optimizer):
         optimizer.step()
 
 
-@fix("they may be saturated, clamped, masked", " * 0", "")
+@fix("Give that term a weight other than zero", " * 0", " * 0.1")
 def loss_times_zero(model, optimizer):
     train(optimizer, lambda: model(X) * 0)
+
+
+@fix("they may be saturated, clamped, masked", "zeros", "ones")
+def loss_masked_out(model, optimizer):
+    train(optimizer, lambda: model(X) * torch.zeros(3))
 
 
 @fix("Check for a loss that is constant", "grad * 0", "grad")
@@ -683,3 +689,70 @@ def test_the_fix_makes_the_loop_train(case):
     followed = case.followed()
     assert trouble(followed) is None
     assert is_clean(watched(lambda: run(followed), None))
+
+
+def test_no_detach_is_advised_where_an_optimizer_would_be_left_with_nothing():
+    def program(is_held):
+        encoder, head = nn.Linear(3, 3), nn.Linear(3, 1)
+        features = encoder(X).tanh()
+        train(sgd(head, encoder) if is_held else sgd(head), lambda: head(features))
+
+    fixes = [watched(lambda: program(held), raises="second time").groups[0].fix for held in (0, 1)]  # noqa: B023
+    assert ["put .detach() on it" in each for each in fixes] == [True, False]
+
+
+def test_a_target_network_stays_without_grad():
+    model = nn.ModuleDict({"online": mlp(), "target": mlp()})
+
+    def loss():
+        with torch.no_grad():
+            target = model.target(X)
+        return (model.online(X) - target).square()
+
+    [group] = watched(lambda: train(sgd(model), loss)).groups
+    assert "Keep grad mode off" in group.fix and len(group.findings) == 4
+    model.target.requires_grad_(False)
+    assert is_clean(watched(lambda: train(sgd(model.online), loss)))
+
+
+def test_nothing_is_to_be_frozen_that_autograd_grad_is_asked_about():
+    model = mlp()
+    with gradwalk.trace():
+        loss = model[2](model[:2](X).detach()).sum()
+        [group] = gradwalk.explain(loss, list(model.parameters())).groups
+    assert "freeze" not in group.fix and "out of `inputs`" in group.fix
+    assert all(each is not None for each in torch.autograd.grad(loss, list(model[2].parameters())))
+
+
+def test_an_attribute_that_is_registered_elsewhere_gets_another_name():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.head = nn.Linear(3, 3), nn.Linear(3, 1)
+            self.scale = nn.Parameter(torch.ones(3))
+
+        def forward(self, x):
+            self.scale = nn.Parameter(self.layer(x).mean(0))
+            return self.head(x * self.scale)
+
+    model = Scaled()
+    fixes = [group.fix for group in gradwalk.audit(model, lambda: model(X).sum()).groups]
+    assert any("another name" in each for each in fixes), fixes
+    with pytest.raises(TypeError, match="cannot assign"):
+        model.scale = model.layer(X).mean(0)
+
+
+@pytest.mark.parametrize("casts_anew", [False, True])
+def test_a_cast_that_is_made_once(casts_anew):
+    model, casts, losses = nn.Linear(3, 1), {}, []
+
+    def loss():
+        if casts_anew or not casts:
+            casts.update({name: p.double() for name, p in model.named_parameters()})
+        result = F.linear(X.double(), **casts).square().mean()
+        losses.append(result.item())
+        return result
+
+    report = watched(lambda: train(sgd(model), loss))
+    assert (len(set(losses)) > 1) == casts_anew
+    assert is_clean(report) if casts_anew else "Cast it anew" in report.groups[0].fix

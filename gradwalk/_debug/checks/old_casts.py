@@ -1,0 +1,57 @@
+"""Find a weight that moves, while every pass goes through one cast that was made of it earlier."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from gradwalk._debug.causes.findings import Draft
+from gradwalk._debug.causes.rules import stand_ins
+from gradwalk._debug.checks.check import Check, Loop, Pass
+from gradwalk._debug.evidence import source
+from gradwalk._debug.evidence.trace import Site
+from gradwalk._debug.log.log import Alarm, Log, Sighting
+from gradwalk._debug.log.weight import Weight
+from gradwalk._debug.torch_ import frames
+
+
+@dataclasses.dataclass(frozen=True)
+class OldCast(Alarm):
+    pass
+
+
+class OldCasts(Check):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        #: The cast's node, and the steps that the weight had taken when that was first seen.
+        self._casts: dict[Weight, tuple[tuple[int, int], int]] = {}
+
+    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+        if not (self.loop.observer and running.recording and running.is_scanned):
+            return
+        users = running.evidence.graph.newest_users(running.evidence.inputs)
+        before, self._casts, old = self._casts, {}, []
+        for weight, user in zip(running.bound, users, strict=True):
+            if user is None or not weight.holder or not user.name.startswith("ToCopyBackward"):
+                continue
+            node = user.thread_id, user.sequence_nr
+            is_known = weight in before and before[weight][0] == node
+            self._casts[weight] = before[weight] if is_known else (node, weight.holder.steps)
+            if self._casts[weight][1] < weight.holder.steps:
+                old.append((weight.number, user))
+        if old:
+            op, block = running.recording.op_of(old[0][1]), _autocast_around_caller()
+            verdict = stand_ins.old_cast(block or (op.site if op else Site()), block is not None)
+            yield OldCast(verdict.stripped(), frozenset(number for number, _ in old))
+
+    @staticmethod
+    def judge(log: Log, draft: Draft) -> None:
+        for cast, span in log.seen(OldCast).items():
+            for identity in log.identities(cast.weights):
+                draft.overrule(identity, log.dated(cast.verdict, span))
+
+
+def _autocast_around_caller() -> Site | None:
+    """Return the outermost `with` of an autocast that backward() is being called inside."""
+    users, _ = frames.users_first(frames.stack())
+    lines = (source.place_at(frame.f_code.co_filename, frame.f_lineno) for frame in users[::-1])
+    blocks = (source.block_around(line, "autocast") for line in lines)
+    return next((Site(block) for block in blocks if block), None)
