@@ -148,6 +148,46 @@ def crossing() -> tuple[int, float, float]:
     return 1000, query, measure.per_call(lambda: dict(model.named_parameters()), 50)
 
 
+def many_outputs() -> list[tuple[str, str]]:
+    """One call with each=True against a call for each output, and its memory at 10,000 outputs."""
+    workload = graphs.llama(96)
+    model, outputs = workload.model, list[Tensor]()
+    assert model is not None
+    for layer in (m for m in model.modules() if type(m).__name__.endswith("DecoderLayer")):
+        layer.register_forward_hook(lambda module, args, result: outputs.append(result))
+    workload.forward()
+    assert len(outputs) == 96
+
+    def one_by_one() -> list[Any]:
+        return [gradwalk.reachable(output, model) for output in outputs]
+
+    def at_once() -> Any:
+        return gradwalk.reachable(outputs, model, each=True)
+
+    assert at_once() == one_by_one()
+    rows = []
+    for caches, clock in (("cold", measure.cold), ("warm", measure.timed)):
+        slow, fast = (
+            statistics.median(clock(run) for _ in range(21)) for run in (one_by_one, at_once)
+        )
+        cost = f"{fast * 1e3:.1f} ms, {slow / fast:.1f} times faster than 96 calls"
+        rows.append((f"the 96 layers' outputs of a Llama, by name, {caches}", cost))
+    chain = [leaf := torch.ones(1, requires_grad=True)]
+    for _ in range(200_000):
+        chain.append(chain[-1].neg())
+    NEVER_FREED.append(chain)
+    for count in (1000, 10_000):
+        some = chain[:: len(chain) // count][:count]
+        grown = measure.peak_growth(functools.partial(gradwalk.reachable, some, leaf, each=True))
+        rows.append(
+            (
+                f"extra memory, {count:,} outputs of a chain",
+                f"{grown / len(chain):.0f} bytes a node",
+            )
+        )
+    return rows
+
+
 def _comparisons(results: dict[str, Any]) -> Iterator[list[str]]:
     for graph, result in results.items():
         for question, seconds in result["seconds"].items():
@@ -183,6 +223,7 @@ def main() -> None:
         ([label, f"{each / shares[ONE_LEAF]:.2f}"] for label, each in shares.items()),
     )
     rows = measure.isolated(shortcuts)
+    rows += measure.isolated(many_outputs)
     count, query, listing = measure.isolated(crossing)
     cost = f"{query * 1e3:.2f} ms, {query / listing:.2f} times `dict(model.named_parameters())`"
     rows.append((f"a module with {count:,} parameters", cost))

@@ -85,8 +85,15 @@ class GraphQuery:
         """For each input, the last node to be made of those that have an edge to it."""
     def trained_by(
         self, term_of_output: Sequence[int], terms: int, inputs: list[Endpoint], /
-    ) -> list[list[int]]:
-        """For each term, the inputs to which it can send a gradient other than zeros."""
+    ) -> list[list[bool]]:
+        """For each term, whether it can send each input a gradient other than zeros."""
+    def ops(self) -> dict[str, int]: ...
+    def behind(self, kinds: list[set[str]], inputs: list[Endpoint], /) -> list[list[bool]]:
+        """For each set of names, whether a gradient goes through such a node to each input."""
+    def users_of(self, results: list[tuple[int, int]], /) -> list[list[NodeInfo]]:
+        """The nodes with an edge to each tensor, given as its node's sequence_nr and output_nr."""
+    def dtypes(self) -> set[str]:
+        """Those of its gradients, by ATen's names, such as "Half"."""
 
 # csrc/values: the numbers in tensors. Results that are on a device come with a Batch's `read`.
 
@@ -160,7 +167,6 @@ class EdgeProbe:
 def has_all_grads(graph: GraphQuery, /) -> bool:
     """Whether each of its leaves has a .grad."""
 
-def has_float16(graph: GraphQuery, /) -> bool: ...
 def saved_factors(graph: GraphQuery, node: NodeInfo, /) -> list[Tensor]:
     """Those of a product; none for any other node."""
 
@@ -213,11 +219,23 @@ class NonFiniteEvent:
     step: int
     timelines: list[Timeline]
 
+class History:
+    """See csrc/observe/history.h."""
+
+    counts_passes: bool
+    keeps_rows: bool
+    rows: list[tuple[int, dict[str, float]]]  # its reader empties it
+    def set_module(self, number: int, key: str, weights: list[Timeline], /) -> None: ...
+    def end_step(self) -> None: ...
+    def points(self) -> tuple[list[int], list[float], list[float], dict[int, list[float]]]:
+        """The steps, the loss, the whole gradient's norm, and each module's by its number."""
+
 NEW_GRAPH: int
 
 class Observer:
     """See csrc/observe/observer.h."""
 
+    history: History
     is_scaled: bool  # a product at the root of a graph is a loss scale
     has_bad_loss: bool  # the pass that is about to run has NaN or Inf on the CPU
     signature: int  # of the kinds of node in the last graph

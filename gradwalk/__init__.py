@@ -20,6 +20,7 @@ __all__ = [
     "Trace",
     "audit",
     "benchmark",
+    "compare",
     "explain",
     "leaves",
     "memory",
@@ -42,6 +43,7 @@ def load_ipython_extension(ipython: object) -> None:
 if TYPE_CHECKING:
     from gradwalk import testing
     from gradwalk._debug.audit import audit
+    from gradwalk._debug.compare.compare import compare
     from gradwalk._debug.explain import explain
     from gradwalk._debug.memory import memory
     from gradwalk._debug.report.finding import Cause, Finding, Group, Place
@@ -60,6 +62,7 @@ else:
         "_debug.report.finding": ("Cause", "Finding", "Group", "Place"),
         "_debug.report.memory": ("Memory",),
         "_debug.report.report": ("Report",),
+        "_debug.compare.compare": ("compare",),
         "_debug.trace": ("Trace", "trace"),
         **{f"_debug.{name}": (name,) for name in ("audit", "explain", "memory", "watch")},
     }

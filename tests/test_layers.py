@@ -14,7 +14,7 @@ LAYERS = [
     ["_models"],
     ["testing", "_debug.audit", "_debug.memory", "_debug.watch"],
     ["_debug.session"],
-    ["_debug.explain"],
+    ["_debug.explain", "_debug.compare"],
     ["_debug.checks"],
     ["_debug.log"],
     ["_debug.trace"],

@@ -1,12 +1,20 @@
 /// The binary behind the queries. gradwalk/_walk/_walker.pyi documents it.
 #include <c10/util/ScopeExit.h>
+#include <pybind11/stl.h>
 
 #include "arguments.h"
+#include "each_output.h"
 #include "module_parameters.h"
 #include "routed_graph.h"
 
 namespace gradwalk {
 namespace {
+
+/// Why `.backward()` may deliver to an input that the graph does not reach.
+const char* reason_for_hiding(bool has_checkpoint, bool has_stale_accumulator) {
+  if (has_checkpoint) return "checkpoint";
+  return has_stale_accumulator ? "stale accumulator" : "";
+}
 
 py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle names) {
   check_same_transform(outputs, inputs, names);
@@ -33,9 +41,42 @@ py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle name
   if (!missed) return py::make_tuple(answers, py::none());
   for (PyTypeObject* function : result.functions)
     checkpoint |= role_of(function) == FunctionRole::Reentrant;
-  return py::make_tuple(answers, checkpoint                 ? "checkpoint"
-                                 : result.stale_accumulator ? "stale accumulator"
-                                                            : "");
+  return py::make_tuple(answers, reason_for_hiding(checkpoint, result.stale_accumulator));
+}
+
+/// Neighbouring outputs mostly reach the same inputs, so each answer is given as the inputs for
+/// which it differs from the one before. Python can then copy that one, and mend it.
+py::tuple reach_each(const py::list& roots, const std::vector<size_t>& output_of_root,
+                     size_t outputs, const py::list& inputs, py::handle names) {
+  check_same_transform(roots, inputs, names);
+  const Graph graph(roots_of(roots));
+  const std::vector<Target> targets = targets_of(inputs, names);
+  std::vector<uint32_t> ports;
+  for (const Target& target : targets) ports.push_back(graph.port_of(target.edge));
+  std::vector<std::vector<uint32_t>> changes(outputs);
+  std::vector<bool> is_always_reached(ports.size(), true);
+  {
+    WithoutGil released;
+    const auto seeds = seeds_of_roots(graph, output_of_root);
+    const auto answers = reach_of_each(graph, seeds, outputs, ports, Zeros::Count);
+    for (size_t output = 0; output < outputs; ++output) {
+      for (uint32_t input = 0; input < ports.size(); ++input) {
+        const bool is_reached = answers[output][input];
+        if (is_reached != (output > 0 && answers[output - 1][input]))
+          changes[output].push_back(input);
+        if (!is_reached) is_always_reached[input] = false;
+      }
+    }
+  }
+  bool is_any_missed = false, is_any_outside = false;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    is_any_missed |= !is_always_reached[i] && targets[i].wants_gradient();
+    is_any_outside |= ports[i] == kNone && targets[i].leaf.defined();
+  }
+  if (!is_any_missed) return py::make_tuple(changes, py::none());
+  const bool is_stale = is_any_outside && walk(roots_of(roots), targets).stale_accumulator;
+  const char* reason = reason_for_hiding(graph.has_checkpoint(), is_stale);
+  return py::make_tuple(changes, py::make_tuple(reason, is_always_reached));
 }
 
 py::dict ops_of(const RoutedGraph& query) {
@@ -90,6 +131,7 @@ py::object sparing_retained(const RoutedGraph& query, const py::function& run) {
 PYBIND11_MODULE(_walker, module) {
   using namespace gradwalk;
   module.def("reach", &reach);
+  module.def("reach_each", &reach_each);
   module.def("are_tensors", &are_tensors);
   module.def("parameters_of", &parameters_of);
   module.def("zeros_for", &zeros_for);

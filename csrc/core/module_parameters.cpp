@@ -10,7 +10,7 @@ namespace {
 
 /// Note [Listing parameters waits for memory]
 /// A module's tables lie five pointers away from it, and each step is a cache miss. So modules are
-/// read breadth-first and in batches, each step for the whole batch before the next, which lets the
+/// read a level at a time, each step for the whole level before the next, which lets the
 /// misses overlap. A second pass, over the copy, puts the parameters in torch's depth-first order.
 class ModuleTree {
  public:
@@ -58,7 +58,8 @@ class ModuleTree {
   }
 
  private:
-  static constexpr size_t kBatch = 64;
+  /// A whole level of most trees. With more, the first would leave the cache before they are used.
+  static constexpr size_t kBatch = 1024;
   static constexpr uint32_t kNoParent = UINT32_MAX;
   static constexpr const char* kAnyCharacter = "surrogatepass";
 
@@ -89,7 +90,7 @@ class ModuleTree {
 
   void read_batch(size_t first, size_t size) {
     const auto module = [&](size_t i) { return modules_[first + i].member.value.ptr(); };
-    std::array<py::object, kBatch> attributes;
+    std::vector<py::object> attributes(size);
     for (size_t i = 0; i < size; ++i) note_class(Py_TYPE(module(i)));
     for (size_t i = 0; i < size; ++i) {
       attributes[i] =
@@ -99,10 +100,10 @@ class ModuleTree {
     for (size_t i = 0; i < size; ++i) prefetch_entries(attributes[i]);
 
     // Finding a key runs no Python, so nothing can free a table before it is held.
-    std::array<PyObject*, 2 * kBatch> found;
+    std::vector<PyObject*> found(2 * size);
     for (size_t i = 0; i < 2 * size; ++i)
       found[i] = PyDict_GetItem(attributes[i / 2].ptr(), keys_[i % 2].ptr());
-    std::array<py::object, 2 * kBatch> tables;
+    std::vector<py::object> tables(2 * size);
     for (size_t i = 0; i < 2 * size; ++i) tables[i] = py::reinterpret_borrow<py::object>(found[i]);
     for (size_t i = 0; i < 2 * size; ++i) {
       if (!tables[i]) tables[i] = py::getattr(module(i / 2), keys_[i % 2]);
@@ -110,7 +111,7 @@ class ModuleTree {
       if (!PyDict_CheckExact(tables[i].ptr())) tables[i] = py::dict(tables[i].attr("items")());
     }
     for (size_t i = 0; i < 2 * size; ++i) prefetch_entries(tables[i]);
-    read_tables(first, {tables.data(), 2 * size});
+    read_tables(first, tables);
   }
 
   void note_class(PyTypeObject* type) {

@@ -3,36 +3,14 @@
 namespace gradwalk {
 namespace {
 
-/// The engine runs every linked node, and these turn a missing gradient into zeros.
-bool materializes(const Graph::Vertex& vertex) {
-  return vertex.type->kind == Kind::Custom ||
-         (vertex.type->kind == Kind::Python && internals::materializes_gradients(*vertex.node));
-}
-
-/// What arrived at those inputs of vertex `v` that feed its edge `slot`.
-Arrival feeding(const Graph& graph, const std::vector<Arrival>& arrivals, uint32_t v,
-                const Arrival& all, uint32_t slot) {
-  const Graph::Vertex& vertex = graph[v];
-  const uint32_t inputs = graph.end_port(v) - vertex.first_port;
-  if (graph.role(v) == FunctionRole::Replicate) {
-    Arrival copies;
-    for (uint32_t input = slot; input < inputs; input += vertex.node->num_outputs())
-      copies.merge(arrivals[vertex.first_port + input]);
-    return copies;
-  }
-  const uint32_t input = feeding_input(*vertex.node, *vertex.type, slot);
-  if (input == kAnyInput) return all;
-  return input < inputs ? arrivals[vertex.first_port + input] : Arrival{};
-}
-
 /// Corrects what was expected to leave vertex `v` by what a backward pass showed.
 void apply(Delivery delivery, uint32_t v, Arrival& out) {
   if (delivery == Delivery::Nothing || delivery == Delivery::Zeros) out.withholder = v;
   if (delivery == Delivery::Nothing && out.fed) {
-    out.fed = out.live = 0;
+    out.fed = out.live = false;
     out.dropper = v;
   } else if (delivery >= Delivery::Zeros && out.live) {
-    out.live = 0;
+    out.live = false;
     out.zeroer = v;
   }
 }
@@ -55,7 +33,7 @@ Arrival pass_on(const Graph& graph, const std::vector<Arrival>& arrivals, uint32
     out.fed = out.linked;
   }
   if (out.live && zeroes(*vertex.node, *vertex.type, slot)) {
-    out.live = 0;
+    out.live = false;
     out.zeroer = v;
   }
   if (graph.is_opaque(v)) {
@@ -80,13 +58,9 @@ void Arrival::merge(const Arrival& other) {
   if (withholder == kNone) withholder = other.withholder;
 }
 
-std::vector<Arrival> route_gradients(const Graph& graph, const std::vector<Terms>& terms,
-                                     const std::vector<Delivery>& deliveries) {
+std::vector<Arrival> route_gradients(const Graph& graph, const std::vector<Delivery>& deliveries) {
   std::vector<Arrival> arrivals(graph.ports());
-  for (const Graph::Arc& root : graph.roots()) {
-    const Terms bits = terms.empty() ? 1 : terms.at(root.slot);
-    arrivals[root.port].merge({bits, bits, bits, bits != 0, bits != 0});
-  }
+  for (const Graph::Arc& root : graph.roots()) arrivals[root.port] = {true, true, true, true, true};
   for (const uint32_t v : graph.order()) {
     Arrival all;
     for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port) {

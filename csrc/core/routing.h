@@ -7,15 +7,12 @@
 
 namespace gradwalk {
 
-/// A bit for each group of outputs, so that one pass serves up to 64 loss terms.
-using Terms = uint64_t;
-
 struct Arrival {
-  Terms linked = 0;    ///< edges lead here
-  Terms fed = 0;       ///< a tensor arrives, be it zeros
-  Terms live = 0;      ///< ... by a path on which no op always gives zeros
-  bool plain = false;  ///< ... by a path with no custom Function or compiled region
-  bool open = false;   ///< ... by a path with no reentrant checkpoint
+  bool linked = false;  ///< edges lead here
+  bool fed = false;     ///< a tensor arrives, be it zeros
+  bool live = false;    ///< ... by a path on which no op always gives zeros
+  bool plain = false;   ///< ... by a path with no custom Function or compiled region
+  bool open = false;    ///< ... by a path with no reentrant checkpoint
   // Vertices to name in a message, or kNone.
   uint32_t dropper = kNone;     ///< passed nothing on
   uint32_t zeroer = kNone;      ///< passed zeros on
@@ -29,9 +26,32 @@ struct Arrival {
 /// the edge out of a product with the number zero.
 enum class Delivery : uint8_t { AsExpected, Nothing, Zeros, TimesZero };
 
-/// Returns the arrivals by port. `terms[i]` holds the bits of root i; if it is empty, every root is
-/// the first term. `deliveries` is by arc, or empty.
-std::vector<Arrival> route_gradients(const Graph& graph, const std::vector<Terms>& terms = {},
+/// The engine runs every linked node, and these turn a missing gradient into zeros.
+inline bool materializes(const Graph::Vertex& vertex) {
+  return vertex.type->kind == Kind::Custom ||
+         (vertex.type->kind == Kind::Python && internals::materializes_gradients(*vertex.node));
+}
+
+/// What arrived at those inputs of vertex `v` that feed its edge `slot`. `all` is what arrived at
+/// any of its inputs.
+template <class Arrived>
+Arrived feeding(const Graph& graph, const std::vector<Arrived>& by_port, uint32_t v,
+                const Arrived& all, uint32_t slot) {
+  const Graph::Vertex& vertex = graph[v];
+  const uint32_t inputs = graph.end_port(v) - vertex.first_port;
+  if (graph.role(v) == FunctionRole::Replicate) {
+    Arrived copies;
+    for (uint32_t input = slot; input < inputs; input += vertex.node->num_outputs())
+      copies.merge(by_port[vertex.first_port + input]);
+    return copies;
+  }
+  const uint32_t input = feeding_input(*vertex.node, *vertex.type, slot);
+  if (input == kAnyInput) return all;
+  return input < inputs ? by_port[vertex.first_port + input] : Arrived{};
+}
+
+/// Returns the arrivals by port. `deliveries` is by arc, or empty.
+std::vector<Arrival> route_gradients(const Graph& graph,
                                      const std::vector<Delivery>& deliveries = {});
 
 /// The tensor that `edge`'s was cut from or joined out of, if the graph uses that one instead.

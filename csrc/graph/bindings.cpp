@@ -61,6 +61,10 @@ void bind_graph(py::module_& module) {
              return nodes;
            })
       .def("newest_users", &GraphQuery::newest_users)
+      .def("ops", [](const GraphQuery& self) { return self.graph->count_ops(); })
+      .def("behind", &GraphQuery::behind)
+      .def("users_of", &GraphQuery::users_of)
+      .def("dtypes", &GraphQuery::dtypes)
       .def("facts", &GraphQuery::facts)
       .def("trained_by", &GraphQuery::trained_by);
 }

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "../core/arguments.h"
+#include "../core/each_output.h"
 #include "../core/gil.h"
 #include "saved_tensors.h"
 
@@ -62,7 +63,7 @@ GraphQuery::GraphQuery(const py::list& outputs) : RoutedGraph(outputs) {
     times_zero_.resize(graph->arc_count());
     times_zero_[graph->index(graph->arcs(v)[0])] = Delivery::TimesZero;
   }
-  if (!times_zero_.empty()) arrivals_ = route_gradients(*graph, {}, times_zero_);
+  if (!times_zero_.empty()) arrivals_ = route_gradients(*graph, times_zero_);
 }
 
 std::vector<std::optional<NodeInfo>> GraphQuery::newest_users(const py::list& inputs) const {
@@ -88,7 +89,7 @@ void GraphQuery::correct(std::vector<Delivery> deliveries) {
   TORCH_CHECK(deliveries.size() == graph->arc_count(), "the deliveries are of another graph");
   for (size_t arc = 0; arc < times_zero_.size(); ++arc)
     deliveries[arc] = std::max(deliveries[arc], times_zero_[arc]);
-  arrivals_ = route_gradients(*graph, {}, deliveries);
+  arrivals_ = route_gradients(*graph, deliveries);
 }
 
 uint32_t GraphQuery::port_of(const Target& target) const {
@@ -133,24 +134,52 @@ std::vector<GraphFacts> GraphQuery::facts(const py::list& inputs, py::handle nam
   return all;
 }
 
-std::vector<std::vector<size_t>> GraphQuery::trained_by(const std::vector<size_t>& term_of_output,
-                                                        size_t terms,
-                                                        const py::list& inputs) const {
+std::vector<std::vector<bool>> GraphQuery::trained_by(const std::vector<size_t>& term_of_output,
+                                                      size_t terms, const py::list& inputs) const {
   const std::vector<uint32_t> ports = ports_of(inputs);
   WithoutGil released;
-  std::vector<std::vector<size_t>> trained(terms);
-  for (size_t first = 0; first < terms; first += 64) {
-    std::vector<Terms> bits;
-    for (const size_t term : term_of_output)
-      bits.push_back(term - first < 64 ? Terms{1} << (term - first) : 0);
-    const auto by_term = route_gradients(*graph, bits, times_zero_);
-    for (size_t i = 0; i < ports.size(); ++i) {
-      for (Terms live = ports[i] == kNone ? 0 : by_term[ports[i]].live; live; live &= live - 1) {
-        trained.at(first + __builtin_ctzll(live)).push_back(i);
-      }
+  const std::vector<Seed> seeds = seeds_of_roots(*graph, term_of_output);
+  return reach_of_each(*graph, seeds, terms, ports, Zeros::DoNotCount, times_zero_);
+}
+
+std::vector<std::vector<bool>> GraphQuery::behind(const std::vector<std::set<std::string>>& kinds,
+                                                  const py::list& inputs) const {
+  std::vector<Seed> seeds;
+  for (uint32_t v = 0; v < graph->size(); ++v) {
+    const std::string name(name_of(*(*graph)[v].node));
+    for (size_t kind = 0; kind < kinds.size(); ++kind) {
+      if (!kinds[kind].count(name)) continue;
+      for (const Graph::Arc& arc : graph->arcs(v)) seeds.push_back({arc.port, kind});
     }
   }
-  return trained;
+  return reach_of_each(*graph, seeds, kinds.size(), ports_of(inputs), Zeros::Count);
+}
+
+std::vector<std::vector<NodeInfo>> GraphQuery::users_of(const std::vector<Result>& results) const {
+  std::map<Result, std::vector<NodeInfo>> users;
+  for (const Result& result : results) users[result];
+  for (uint32_t v = 0; v < graph->size(); ++v) {
+    for (const Graph::Arc& arc : graph->arcs(v)) {
+      const Graph::Vertex& maker = (*graph)[arc.vertex];
+      const auto found = users.find({maker.node->sequence_nr(), arc.port - maker.first_port});
+      if (found != users.end()) found->second.push_back(*describe(*graph, v));
+    }
+  }
+  std::vector<std::vector<NodeInfo>> in_order;
+  for (const Result& result : results) in_order.push_back(users[result]);
+  return in_order;
+}
+
+std::set<std::string> GraphQuery::dtypes() const {
+  std::set<at::ScalarType> types;
+  for (uint32_t v = 0; v < graph->size(); ++v) {
+    const Node& node = *(*graph)[v].node;
+    for (uint32_t input = 0; input < node.num_inputs(); ++input)
+      types.insert(node.input_metadata(input).options().dtype().toScalarType());
+  }
+  std::set<std::string> names;
+  for (const at::ScalarType type : types) names.insert(c10::toString(type));
+  return names;
 }
 
 }  // namespace gradwalk

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "../core/routed_graph.h"
 
@@ -46,8 +47,16 @@ struct GraphQuery : RoutedGraph {
   void correct(std::vector<Delivery> deliveries);
 
   std::vector<GraphFacts> facts(const py::list& inputs, py::handle names) const;
-  std::vector<std::vector<size_t>> trained_by(const std::vector<size_t>& term_of_output,
-                                              size_t terms, const py::list& inputs) const;
+  std::vector<std::vector<bool>> trained_by(const std::vector<size_t>& term_of_output, size_t terms,
+                                            const py::list& inputs) const;
+  /// For each set of names of nodes, whether a gradient goes through such a node to each input.
+  std::vector<std::vector<bool>> behind(const std::vector<std::set<std::string>>& kinds,
+                                        const py::list& inputs) const;
+  /// A tensor that an op has made: the sequence number of its node, and its output_nr.
+  using Result = std::pair<uint64_t, uint32_t>;
+  std::vector<std::vector<NodeInfo>> users_of(const std::vector<Result>& results) const;
+  /// Those of the gradients in it, by ATen's names, such as "Half".
+  std::set<std::string> dtypes() const;
   /// For each input, the last node to be made of those that have an edge to it.
   std::vector<std::optional<NodeInfo>> newest_users(const py::list& inputs) const;
   /// kNone for an input that is not in the graph.

@@ -88,6 +88,14 @@ void bind_observer(py::module_& module) {
       .value("IN_GRADIENTS", NonFiniteEvent::InGradients)
       .value("IN_WEIGHTS", NonFiniteEvent::InWeights);
 
+  py::class_<History>(module, "History", py::module_local())
+      .def("set_module", &History::set_module)
+      .def("end_step", &History::end_step)
+      .def("points", &History::points)
+      .def_readwrite("counts_passes", &History::counts_passes)
+      .def_readwrite("keeps_rows", &History::keeps_rows)
+      .def_readonly("rows", &History::rows);
+
   module.attr("NEW_GRAPH") = Observer::kNewGraph;
   py::class_<Observer>(module, "Observer", py::module_local())
       .def(py::init(
@@ -124,6 +132,7 @@ void bind_observer(py::module_& module) {
              return self.timeline_of(internals::unpack(tensor), true);
            })
       .def("frames_of_freezing", &frames_of_freezing)
+      .def_readonly("history", &Observer::history)
       .def_readwrite("is_scaled", &Observer::is_scaled)
       .def_readonly("has_bad_loss", &Observer::has_bad_loss)
       .def_readonly("signature", &Observer::signature)

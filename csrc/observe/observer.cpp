@@ -326,11 +326,14 @@ void Observer::after_pass(bool has_succeeded) {
     if (scale != kNoReading && norms[scale] > 0) scale_ = norms[scale];
     if (loss != kNoReading && is_read(norms[loss])) {
       if (!std::isfinite(norms[loss])) note_non_finite(NonFiniteEvent::InLoss, step, nullptr);
-      const bool is_first = std::exchange(has_stepped_on_loss_, !steps_) || !std::isfinite(loss_);
+      const bool is_first =
+          std::exchange(has_stepped_on_loss_, history.counts_passes) || !std::isfinite(loss_);
       loss_ = norms[loss] / scale_ + (is_first ? 0 : loss_);
+      has_loss_ = true;
       if (std::isnan(first_loss_)) first_loss_ = loss_;
     }
     count_pass(readings, norms, step);
+    if (!readings.empty()) history.after_pass(this->loss());
   });
 }
 
@@ -355,8 +358,11 @@ void Observer::count_pass(const std::vector<Reading>& readings, const Norms& nor
     Timeline& timeline = *reading.timeline;
     const double norm = timeline.carried_norm = norms[reading.grad];
     timeline.norm = is_read(norm) ? norm / scale_ : norm;
-    timeline.was_added_to = true;
-    if (!std::isfinite(norm)) note_non_finite(NonFiniteEvent::InGradients, step, reading.timeline);
+    timeline.was_added_to = timeline.has_new_norm = true;
+    if (!std::isfinite(norm)) {
+      note_non_finite(NonFiniteEvent::InGradients, step, reading.timeline);
+      has_stepped_on_loss_ |= is_scaled;  // a scaler skips this step
+    }
     if (reading.lacks_step) timeline[kStill].mark(timeline.is_unmoved && norm != 0, step);
     if (!reading.is_first) continue;
     // No optimizer has stepped it, so its spells count passes.
@@ -454,6 +460,7 @@ Observer::Reading Observer::read_at_step(const std::shared_ptr<Timeline>& timeli
 
 void Observer::count_step(const std::vector<Reading>& readings, const Norms& norms, uint64_t step) {
   double squares = 0;
+  history.before_step(*readings[0].timeline);
   for (const Reading& reading : readings) {
     Timeline& timeline = *reading.timeline;
     if (reading.is_first) {  // what was counted in passes says nothing of its steps
@@ -488,12 +495,14 @@ void Observer::count_step(const std::vector<Reading>& readings, const Norms& nor
     timeline.has_old_values = true;
     timeline.was_added_to = timeline.is_unmoved = false;
     timeline.carried_norm = Norms::kUnread;
+    history.add_stepped(timeline);
     if (is_read(timeline.norm)) {
       timeline.own.add(timeline.norm, step);
       squares += timeline.norm * timeline.norm;
     }
   }
   count_levels(*readings[0].timeline, std::sqrt(squares), step);
+  history.after_step(loss());
   has_stepped_on_loss_ = true;
 }
 

@@ -7,6 +7,7 @@
 
 #include "../record/site_locator.h"
 #include "../record/tensor_hooks.h"
+#include "history.h"
 #include "outline.h"
 #include "timeline.h"
 
@@ -75,6 +76,7 @@ class Observer : trace::FreezeListener {
   void adopt(const c10::TensorImpl* tensor, std::shared_ptr<Timeline> timeline);
   const trace::Sites& sites() const { return locator_.sites(); }
 
+  History history;
   Changes changes;                         ///< that the last hook has found
   std::vector<NonFiniteEvent> non_finite;  ///< since Python last took them
   bool is_scaled = false;                  ///< a product at the root of a graph is a loss scale
@@ -133,6 +135,7 @@ class Observer : trace::FreezeListener {
   void count_levels(Timeline& first, double norm, uint64_t step);
   void note_non_finite(NonFiniteEvent::Where where, uint64_t step, std::shared_ptr<Timeline> of);
   bool is_loss_zero() const;
+  std::optional<double> loss() const { return has_loss_ ? std::optional(loss_) : std::nullopt; }
 
   trace::SiteLocator locator_;
   ska::flat_hash_map<const c10::TensorImpl*, std::shared_ptr<Timeline>> timelines_;
@@ -146,7 +149,7 @@ class Observer : trace::FreezeListener {
 
   // These are set when the values arrive.
   double loss_ = NAN, first_loss_ = NAN, scale_ = 1;  // the first is summed over a step's passes
-  bool has_stepped_on_loss_ = true;
+  bool has_stepped_on_loss_ = true, has_loss_ = false;
 };
 
 }  // namespace gradwalk

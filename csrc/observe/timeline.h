@@ -121,6 +121,9 @@ struct Timeline {
   double norm = Norms::kUnread, norm_at_step = Norms::kUnread, carried_norm = Norms::kUnread;
   double window = Norms::kUnread;
   bool has_old_values = false, was_added_to = false, is_unmoved = false;
+  uint64_t history_step = 0;  ///< of the History, in which it was last stepped
+  double stepped_norm = 0;    ///< what `norm` was then
+  bool has_new_norm = false;  ///< a pass has set `norm` during that History's present step
   Level own;
   Level total, loss;  ///< of its optimizer, if this is the first tensor that it holds
   /// On request, the norm of its window at each of the last steps, with the step.

@@ -94,7 +94,6 @@ void bind_probes(py::module_& module) {
       }))
       .def("finish", &GradientSink::finish);
 
-  module.def("has_float16", [](const GraphQuery& query) { return has_float16(*query.graph); });
   module.def("has_all_grads", [](const GraphQuery& query) {
     const auto has_grad = [](const at::Tensor& leaf) { return leaf.grad().defined(); };
     return std::all_of(query.leaves.begin(), query.leaves.end(), has_grad);

@@ -19,6 +19,7 @@ PyObject* after_pass(PyObject* ending, PyObject* result) {
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
   PyErr_NormalizeException(&type, &error, &traceback);
+  if (error && traceback) PyException_SetTraceback(error, traceback);
   if (PyObject* answer = PyObject_CallOneArg(ending, error ? error : Py_None)) {
     Py_DECREF(answer);
     PyErr_Restore(type, error, traceback);

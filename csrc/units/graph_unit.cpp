@@ -1,6 +1,7 @@
 // Parsing torch's headers is most of a build, so the sources are compiled as one unit for each core
 // of a small machine. This binary has its own copy of the walk, and so needs no link to the other.
 #include "../core/arguments.cpp"
+#include "../core/each_output.cpp"
 #include "../core/function_role.cpp"
 #include "../core/graph.cpp"
 #include "../core/node_type.cpp"
@@ -15,6 +16,7 @@
 #include "../graph/saved_tensors.cpp"
 #include "../module.cpp"
 #include "../observe/bindings.cpp"
+#include "../observe/history.cpp"
 #include "../observe/norms.cpp"
 #include "../observe/observer.cpp"
 #include "../observe/outline.cpp"

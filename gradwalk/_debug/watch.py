@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -11,6 +13,7 @@ from torch.optim import Optimizer
 from gradwalk._debug.causes.findings import Ignore
 from gradwalk._debug.checks import judgement
 from gradwalk._debug.clock import DEFAULT_STEPS
+from gradwalk._debug.compare import path as paths
 from gradwalk._debug.evidence import optimizers
 from gradwalk._debug.evidence.subjects import check_model
 from gradwalk._debug.log.log import Extras, Log
@@ -26,8 +29,14 @@ class Watch:
     """Watches a training loop from `__enter__` to `__exit__`."""
 
     def __init__(
-        self, finder: Finder, steps: int | None, ignore: object = (), **extras: bool
+        self,
+        finder: Finder,
+        steps: int | None,
+        ignore: object = (),
+        record: str | None = None,
+        **extras: bool,
     ) -> None:
+        self._record, self._record_problem = record, ""
         self._finder: Finder | None = finder
         self._steps, self._extras, self._ignore = steps, Extras(**extras), Ignore(ignore).patterns
         self._session: Session | None = None
@@ -44,12 +53,20 @@ class Watch:
         if self._has_died and not any(group._detail.raises for group in content.groups):
             crash = judgement.of_crash(self._log)
             content = crash or content.lacking("The loop raised an error before its end.")
+        if self._record_problem:
+            content = content.lacking(
+                f"{self._record} was not written, since {self._record_problem}."
+            )
         return Report(content)
 
     def __enter__(self) -> Self:
         if self._finder is None:
             raise RuntimeError("A watch runs once. Call gradwalk.watch() again for another.")
         self._session = Session(self._finder, self._steps, self._extras)
+        if self._record:
+            # If this run fails to write its record, the last one must not pass for it.
+            Path(self._record).resolve().unlink(missing_ok=True)
+            self._session.record(self._record, self._steps)
         self._session.begin()
         self._finder, self._log = None, self._session.log
         return self
@@ -63,6 +80,7 @@ class Watch:
             is_exit = isinstance(error, SystemExit) and error.code in (None, 0)
             self._has_died = not (error is None or is_exit or isinstance(error, GeneratorExit))
             session.close(error if self._has_died else None)
+            self._record_problem = session.record_problem
 
 
 def watch(
@@ -73,6 +91,7 @@ def watch(
     ignore: str | Iterable[str] = (),
     all_cuts: bool = False,
     verify: bool = False,
+    record: str | os.PathLike[str] | None = None,
 ) -> Watch:
     """Watch every step of the training loop inside a `with` block. The result is `.report`.
 
@@ -90,7 +109,8 @@ def watch(
     traces all, which gives the line of any NaN or error. Without `optimizer`, it finds the model's.
 
     `all_cuts=True` warns of every cut between a trained parameter and the loss. `verify=True`
-    compares custom backwards and recomputations with their forward pass.
+    compares custom backwards and recomputations with their forward pass. `record` names a file for
+    the first 10 steps, or `steps` if that is more, which `gradwalk.compare` reads.
     """
     check_model(model, may_be_built_later=True)
     remedy = "Pass an int of at least 1, or None for every step."
@@ -98,6 +118,6 @@ def watch(
         raise TypeError(f"steps is of type {type(steps).__name__}. {remedy}")
     if steps is not None and steps < 1:
         raise ValueError(f"steps is {steps}. {remedy}")
-    return Watch(
-        Given(model, optimizers.listed(optimizer)), steps, ignore, all_cuts=all_cuts, verify=verify
-    )
+    finder = Given(model, optimizers.listed(optimizer))
+    path = None if record is None else paths.checked(record, "record")
+    return Watch(finder, steps, ignore, path, all_cuts=all_cuts, verify=verify)

@@ -26,6 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from gradwalk._hosts.audit import audit_command
 
             return audit_command(given)
+        elif given.command == "compare":
+            from gradwalk._hosts.compare import compare_command
+
+            return compare_command(given)
         else:
             from gradwalk._walk.load import extension
 
@@ -62,10 +66,46 @@ def _parser() -> argparse.ArgumentParser:
         help="run a training program as python would, and watch every step",
     )
     options.add_for_watching(run.add_argument)
+    run.add_argument(
+        "--record", metavar="FILE", help="record the first steps, for `gradwalk compare`"
+    )
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     run.add_argument(
         "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"
     )
+
+    compare = commands.add_parser(
+        "compare",
+        allow_abbrev=False,
+        help="say where two recorded runs first part",
+        epilog="Exit codes: 0 they agree, 1 they differ, 2 they cannot be compared.",
+    )
+    compare.add_argument(
+        "reference", metavar="REFERENCE", help="the record of the run that you trust"
+    )
+    compare.add_argument("candidate", metavar="CANDIDATE", help="the record of the other run")
+    compare.add_argument(
+        "--tolerance",
+        type=float,
+        metavar="X",
+        help="the relative error to allow (default: by the dtypes, the step and the graph)",
+    )
+    compare.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="parameters that are not to be compared; may be repeated",
+    )
+    compare.add_argument(
+        "--rename",
+        action="append",
+        default=[],
+        type=_renaming,
+        metavar="OLD=NEW",
+        help="a part of the names that differs between the runs; may be repeated",
+    )
+    options.add_for_files(compare.add_argument)
 
     audit = commands.add_parser(
         "audit",
@@ -130,6 +170,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    old, sign, new = text.partition("=")
+    if not sign:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form OLD=NEW, as in fc2=down")
+    return old, new
 
 
 def _gibibytes(text: str) -> int:

@@ -13,6 +13,7 @@ from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.finding import Cause
 
 SWITCHES = ("strict", "fail_on_warnings", "all_cuts", "verify", "verbose")
+_PATHS = ("json", "html", "record")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +28,11 @@ class Options:
     verify: bool = False
     verbose: bool = False
     ignore_cause: list[str] = dataclasses.field(default_factory=list)
+    record: str | None = None
 
     def as_flags(self) -> list[str]:
         flags = [f"--steps={self.steps or 'all'}", *(f"--ignore={each}" for each in self.ignore)]
-        flags += [f"--{name}={path}" for name in ("json", "html") if (path := getattr(self, name))]
+        flags += [f"--{name}={path}" for name in _PATHS if (path := getattr(self, name))]
         flags += [f"--ignore-cause={cause}" for cause in self.ignore_cause]
         return flags + [f"--{name.replace('_', '-')}" for name in SWITCHES if getattr(self, name)]
 
@@ -66,6 +68,10 @@ class Fate(enum.Enum):
             return crash
         if self is Fate.DIED and any(group.cause is Cause.NON_FINITE for group in content.groups):
             return content.lacking("the program died, perhaps of the NaN.")
+        if self is Fate.DIED and (content.groups or content.warnings):
+            return content.lacking(
+                "the program died; the report covers what was watched until then."
+            )
         return content.lacking(self.value) if self.value else content
 
 
@@ -131,5 +137,5 @@ def _steps(text: str) -> int | None:
 def options_of(given: argparse.Namespace, prefix: str = "") -> Options:
     values = {name: getattr(given, prefix + name, None) for name in Options.__dataclass_fields__}
     # The paths are made absolute, since the program may change folder.
-    values |= {name: os.path.abspath(path) for name in ("json", "html") if (path := values[name])}
+    values |= {name: os.path.abspath(path) for name in _PATHS if (path := values[name])}
     return Options(**values)  # type: ignore[arg-type]

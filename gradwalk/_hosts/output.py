@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TextIO
 
+from gradwalk._debug.compare.path import OPENING as _RECORD
+from gradwalk._debug.compare.path import is_foreign
 from gradwalk._debug.report import html, storage, text
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.names import CannotRun, printable
@@ -88,7 +90,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 #: How the JSON and the pages of every release begin.
-_OWN_OPENING = re.compile(
+_REPORT = re.compile(
     rb'\{\n "schema_version": \d+,\n "ok": |<!doctype html><html lang="en">.*<title>gradwalk: ',
     re.DOTALL,
 )
@@ -100,15 +102,20 @@ def prepare_files(outputs: Mapping[str, str | None], inputs: Iterable[str] = ())
     `inputs` are the words of the command that may name a file which it reads. Nothing is removed
     unless every path is acceptable.
     """
+    if (record := outputs.get("--record")) and _is_stream(record):
+        raise CannotRun(f"--record cannot write to {record}. Name a file.")
     paths = {flag: path for flag, path in outputs.items() if path and not _is_stream(path)}
     taken = {_identity(word): "the command also reads" for word in inputs}
     for flag, path in paths.items():
         if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
             raise CannotRun(f"cannot write {path}. Name a file in a folder that exists.")
-        if _is_foreign(path):
+        noun, example = (
+            ("record", "run.gw") if flag == "--record" else ("report", f"report.{flag[2:]}")
+        )
+        if is_foreign(path, _RECORD if flag == "--record" else _REPORT):
             raise CannotRun(
-                f"{flag} would overwrite {path}, which gradwalk did not write. Did you leave out "
-                f"the report's name, as in `{flag} report.{flag.lstrip('-')} {path}`?"
+                f"{flag} would overwrite {path}, which gradwalk did not write as a {noun}. Did you "
+                f"leave out the {noun}'s name, as in `{flag} {example} {path}`?"
             )
         if user := taken.get(_identity(path)):
             raise CannotRun(f"{flag} names {path}, which {user}. Give {flag} a file of its own.")
@@ -123,7 +130,7 @@ def write_files(content: Content, json_path: str | None, html_path: str | None) 
     errors = []
     for path, render in ((json_path, storage.dump), (html_path, html.page)):
         try:
-            if path and not _is_stream(path) and _is_foreign(path):
+            if path and not _is_stream(path) and is_foreign(path, _REPORT):
                 errors.append(f"did not write {path}, since the program has written that file.")
             elif path:
                 with shadowing.own_imports():
@@ -139,16 +146,6 @@ def _is_stream(path: str) -> bool:
     if os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/")):
         return True
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
-
-
-def _is_foreign(path: str) -> bool:
-    """Return whether the file holds something other than a report."""
-    try:
-        with open(path, "rb") as file:
-            opening = file.read(512)
-    except FileNotFoundError:
-        return False
-    return bool(opening) and not _OWN_OPENING.match(opening)
 
 
 def _identity(path: str) -> object:

@@ -14,6 +14,19 @@ def reach(
 ) -> tuple[list[bool], Literal["", "checkpoint", "stale accumulator"] | None]:
     """The answers and, if an input that requires grad was missed, what may hide it."""
 
+def reach_each(
+    roots: list[Endpoint],
+    output_of_root: list[int],
+    outputs: int,
+    inputs: list[Endpoint],
+    names: list[Any] | None,
+    /,
+) -> tuple[list[list[int]], tuple[str, list[bool]] | None]:
+    """For each output, the inputs whose answer is not that for the output before, which for the
+    first is False. If an input that requires grad was missed, also what may hide it, and
+    whether each input is reached from all outputs.
+    """
+
 def are_tensors(objects: list[Any], /) -> bool: ...
 def parameters_of(module: nn.Module, /) -> tuple[list[str], list[Tensor], list[type[nn.Module]]]:
     """The names and the parameters in the modules' own tables, and the classes of the modules."""

@@ -39,6 +39,27 @@ def flatten_outputs(outputs: object, argument: str = "outputs") -> list[Endpoint
     raise error(f"{argument} ({type(outputs).__name__}) holds no tensor. {remedy}")
 
 
+def split_outputs(outputs: object) -> tuple[list[list[Endpoint]], list[Any] | None]:
+    """Return the tensors and edges in each member of a sequence or mapping, and any keys."""
+    is_ordered = isinstance(outputs, Iterable) and not isinstance(
+        outputs, (*ENDPOINT, str, set, frozenset, nn.Module)
+    )
+    if not (isinstance(outputs, Iterable) and is_ordered):
+        raise TypeError(
+            f"outputs is of type {type(outputs).__name__}, and each=True needs several. Pass a "
+            "list "
+            "or a mapping of them; for the rows of one tensor, pass tensor.unbind()."
+        )
+    pairs = list(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
+    if not pairs:
+        raise ValueError("outputs is empty. Pass a list or a mapping that holds a tensor.")
+    members = [
+        [member] if isinstance(member, ENDPOINT) else flatten_outputs(member, f"outputs[{key!r}]")
+        for key, member in pairs
+    ]
+    return members, list(outputs) if isinstance(outputs, Mapping) else None
+
+
 def find_endpoints(outputs: object, argument: str = "outputs") -> list[Endpoint]:
     if type(outputs) is tuple and all(isinstance(each, ENDPOINT) for each in outputs):
         return list(outputs)  # as the engine is given them, at every pass

@@ -1,16 +1,23 @@
 """Questions that the graph answers without a backward pass."""
 
 import dataclasses
+import itertools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, overload
 
 from torch import Tensor, nn
 
-from gradwalk._walk.arguments import ENDPOINT, Endpoint, flatten_outputs, parse_inputs
+from gradwalk._walk.arguments import (
+    ENDPOINT,
+    Endpoint,
+    flatten_outputs,
+    parse_inputs,
+    split_outputs,
+)
 from gradwalk._walk.compiler import uncompiled
 from gradwalk._walk.load import W
-from gradwalk._walk.parameters import any_in_fsdp
+from gradwalk._walk.parameters import any_in_fsdp, named_parameters
 
 
 class HiddenGraphWarning(UserWarning):
@@ -41,28 +48,37 @@ def _ambiguous(_: object) -> NoReturn:
     )
 
 
-class Answers(list[bool]):
+def _flattened(answers: Iterable[Any]) -> Iterator[bool]:
+    """Under `each=True`, each answer may be several in its turn."""
+    for answer in answers:
+        if isinstance(answer, bool):
+            yield answer
+        else:
+            yield from answer.values() if isinstance(answer, dict) else answer
+
+
+class Answers(list[Any]):
     """A list of answers that cannot pass for one answer."""
 
     __bool__ = _ambiguous
 
     def all(self) -> bool:
-        return all(self)
+        return all(_flattened(self))
 
     def any(self) -> bool:
-        return any(self)
+        return any(_flattened(self))
 
 
-class NamedAnswers(dict[Any, bool]):
+class NamedAnswers(dict[Any, Any]):
     """A dict of answers that cannot pass for one answer."""
 
     __bool__ = _ambiguous
 
     def all(self) -> bool:
-        return all(self.values())
+        return all(_flattened(self.values()))
 
     def any(self) -> bool:
-        return any(self.values())
+        return any(_flattened(self.values()))
 
 
 _HIDDEN_BY = {
@@ -82,8 +98,10 @@ def reachable(
 ) -> NamedAnswers: ...
 @overload
 def reachable(outputs: object, inputs: Iterable[Endpoint]) -> Answers: ...
+@overload
+def reachable(outputs: object, inputs: object, *, each: bool) -> Any: ...
 @uncompiled
-def reachable(outputs: object, inputs: object) -> bool | Answers | NamedAnswers:
+def reachable(outputs: object, inputs: object, *, each: bool = False) -> Any:
     """Tell whether a gradient from `outputs` will arrive at `inputs`, with no backward pass.
 
     The answer is True where `torch.autograd.grad(outputs, input, allow_unused=True)` would return
@@ -96,10 +114,18 @@ def reachable(outputs: object, inputs: object) -> bool | Answers | NamedAnswers:
     >>> gradwalk.reachable(layer(x), layer)
     {'weight': True, 'bias': True}
 
+    `each=True` gives such an answer for each output, from one walk: a list of them for a sequence
+    of outputs, and a dict for a mapping.
+
+    >>> gradwalk.reachable({"task": layer(x), "decay": layer.weight.norm()}, layer.bias, each=True)
+    {'task': True, 'decay': False}
+
     A custom Function or compiled region counts as passing a gradient to each of its arguments.
     Where `.backward()` may deliver more than the graph shows, a False comes with a
     `HiddenGraphWarning`.
     """
+    if each is not False:
+        return _for_each_output(outputs, inputs, each)
     roots = flatten_outputs(outputs)
     values, names = parse_inputs(inputs)
     answers, hidden_by = W.reach(roots, values, names)
@@ -110,26 +136,107 @@ def reachable(outputs: object, inputs: object) -> bool | Answers | NamedAnswers:
     return answers[0] if isinstance(inputs, ENDPOINT) else Answers(answers)
 
 
-def _warn_if_hidden(hidden_by: str, inputs: list[Endpoint], answers: list[bool]) -> None:
+def _for_each_output(outputs: object, inputs: object, each: object) -> Answers | NamedAnswers:
+    if each is not True:
+        raise TypeError(f"each is of type {type(each).__name__}. Pass True or False.")
+    members, output_names = split_outputs(outputs)
+    values, names = parse_inputs(inputs)
+    roots = [root for own in members for root in own]
+    output_of_root = [number for number, own in enumerate(members) for _ in own]
+    changes, hidden_by = W.reach_each(roots, output_of_root, len(members), values, names)
+
+    # Each answer is a copy of the one before, with the few inputs changed that differ.
+    keys: Sequence[Any] = range(len(values)) if names is None else names
+    current: Any = [False] * len(values) if names is None else dict.fromkeys(names, False)
+    answers: list[Any] = []
+    for changed in changes:
+        for position in changed:
+            current[keys[position]] ^= True
+        if names is not None:
+            answers.append(NamedAnswers(current))
+        else:
+            answers.append(current[0] if isinstance(inputs, ENDPOINT) else Answers(current))
+    if hidden_by is not None:
+        reason, is_always_reached = hidden_by
+        _warn_if_hidden(reason, values, is_always_reached, stacklevel=5)
+    if output_names is None:
+        return Answers(answers)
+    return NamedAnswers(zip(output_names, answers, strict=True))
+
+
+def _warn_if_hidden(
+    hidden_by: str, inputs: list[Endpoint], answers: list[bool], stacklevel: int = 4
+) -> None:
     missed = (x for x, hit in zip(inputs, answers, strict=True) if not hit)
     is_in_fsdp = any_in_fsdp(missed)
     if is_in_fsdp or hidden_by:
         reason = _HIDDEN_BY_FSDP if is_in_fsdp else _HIDDEN_BY[hidden_by]
         message = f".backward() may deliver a gradient that the graph does not show: {reason}"
-        warnings.warn(message, HiddenGraphWarning, stacklevel=4)
+        warnings.warn(message, HiddenGraphWarning, stacklevel=stacklevel)
 
 
+class Leaves(list[Tensor]):
+    """A list of tensors that prints their shapes, and not their values."""
+
+    def __repr__(self) -> str:
+        return f"[{_in_brief(list(map(_summary, self[:_SHOWN])), len(self))}]"
+
+
+class NamedLeaves(dict[str, Tensor]):
+    """A dict of tensors that prints their shapes, and not their values."""
+
+    def __repr__(self) -> str:
+        first = itertools.islice(self.items(), _SHOWN)
+        return (
+            f"{{{_in_brief([f'{name!r}: {_summary(leaf)}' for name, leaf in first], len(self))}}}"
+        )
+
+
+_SHOWN = 8
+
+
+def _summary(leaf: Tensor) -> str:
+    shape = "nested" if leaf.is_nested else list(leaf.shape)
+    return f"<{str(leaf.dtype).removeprefix('torch.')} {shape}>"
+
+
+def _in_brief(first: list[str], count: int) -> str:
+    more = [f"and {count - len(first):,} more"] if count > len(first) else []
+    return ", ".join(first + more)
+
+
+@overload
+def leaves(outputs: object, model: None = None) -> Leaves: ...
+@overload
+def leaves(outputs: object, model: nn.Module) -> NamedLeaves: ...
 @uncompiled
-def leaves(outputs: object) -> list[Tensor]:
+def leaves(outputs: object, model: nn.Module | None = None) -> Leaves | NamedLeaves:
     """List the leaf tensors that `outputs` reach, nearest first, each once.
 
-    >>> w = torch.ones(2, requires_grad=True)
-    >>> gradwalk.leaves(w * w + torch.ones(2))
-    [tensor([1., 1.], requires_grad=True)]
+    With `model` the result is a dict, in which its parameters have their names.
 
-    Leaves inside a reentrant checkpoint are not in the graph, and so not in the list.
+    >>> layer, x = torch.nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+    >>> gradwalk.leaves(x * x + torch.ones(2))
+    [<float32 [2]>]
+    >>> sorted(gradwalk.leaves(layer(x), layer))
+    ['<leaf 0>', 'bias', 'weight']
+
+    Leaves inside a reentrant checkpoint are not in the graph, and so not in the result.
     """
-    return W.Graph(flatten_outputs(outputs)).leaves()
+    roots = flatten_outputs(outputs)
+    if model is None:
+        return Leaves(W.Graph(roots).leaves())
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model is of type {type(model).__name__}. Pass an nn.Module, or leave it out."
+        )
+    names, parameters = named_parameters(model)
+    # In reverse, so that a tied parameter has its first name.
+    known = dict(zip(map(id, reversed(parameters)), reversed(names), strict=True))
+    made_up = (f"<leaf {number}>" for number in itertools.count())
+    return NamedLeaves(
+        (known.get(id(leaf)) or next(made_up), leaf) for leaf in W.Graph(roots).leaves()
+    )
 
 
 @uncompiled

@@ -1,5 +1,6 @@
 // See torch_unit.cpp.
 #include "../arguments.cpp"
+#include "../each_output.cpp"
 #include "../function_role.cpp"
 #include "../graph.cpp"
 #include "../module.cpp"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,7 +50,8 @@ def judge(
     inputs = [subject.value for subject in trainable]
     graph = C.GraphQuery(flat)
     term_of_root = [term for term, found in enumerate(roots.values()) for _ in found]
-    hits = graph.trained_by(term_of_root, len(roots), inputs)
+    answers = graph.trained_by(term_of_root, len(roots), inputs)
+    hits = [list(itertools.compress(range(len(inputs)), own)) for own in answers]
     behind: list[set[int]] = [set() for _ in roots]
     if recorder is not None and (graph.has_checkpoint() or not all(hits)):
         by_root = Recording(recorder, flat, inputs).query.inputs_behind_outputs()

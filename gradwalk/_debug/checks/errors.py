@@ -13,7 +13,7 @@ from gradwalk._debug.causes.verdict import label, site_of
 from gradwalk._debug.checks.check import Check, Loop, Pass
 from gradwalk._debug.evidence import faults, frameworks
 from gradwalk._debug.evidence.faults import Fault
-from gradwalk._debug.evidence.trace import Recording
+from gradwalk._debug.evidence.trace import Recording, Site
 from gradwalk._debug.log.log import Alarm, Log, Sighting
 from gradwalk._debug.torch_.patches import BackwardCall
 from gradwalk._walk.arguments import find_endpoints
@@ -86,6 +86,8 @@ def _of_any_error(error: BaseException, loop: Loop) -> Iterator[Sighting]:
         verdict = (
             errors.recomputed(*parting[0]) if parting else errors.recomputed_by_error(error, op)
         )
+    elif op and op.kind == C.OpKind.CALL and (line := Site.of_error(error)).place:
+        verdict = errors.in_own_backward(error, op.name, line, op.site)
     else:
         sources = recording.sources(op) if recording and op else []
         verdict = errors.raised(error, label(op) if op else None, site_of(op), sources)

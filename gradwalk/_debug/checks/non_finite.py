@@ -99,7 +99,7 @@ class NonFinite(Check):
     def after_pass(self, running: Pass) -> Iterator[Sighting]:
         if self.loop.observer and running.finite:
             self._untraced.remember(running)
-            is_half = C.has_float16(running.evidence.graph)
+            is_half = "Half" in running.evidence.graph.dtypes()
             self.loop.observer.is_scaled = is_half or running.finite.is_scaled
         if _applied(self.loop.log):  # all later ones only follow from that
             return

@@ -15,6 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwalk._debug.torch_ import frames
 from gradwalk._walk.load import C
 
+#: In bytes. torch's TCP store drops the connection at a value of 8 MiB.
+LARGEST_VALUE = 1 << 20
+
 
 class World(NamedTuple):
     """This process's place in the default process group, and the key-value store behind that."""

@@ -102,7 +102,7 @@ def _with_underflows(
         is_explained = seen.awaits_factor or seen.has_zero_factor or seen.cancelled_at
         return seen.gradient == "zeros" and not (is_explained or seen.underflows)
 
-    for scale in _LOSS_SCALES if C.has_float16(graph) else ():
+    for scale in _LOSS_SCALES if "Half" in graph.dtypes() else ():
         if asked := [index for index, seen in enumerate(observed) if is_open(seen)]:
             scaled, _ = _run_pass(engine, graph, [inputs[index] for index in asked], scale=scale)
             for index, seen in zip(asked, scaled, strict=True):

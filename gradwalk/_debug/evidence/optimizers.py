@@ -46,10 +46,11 @@ def is_torchs(optimizer: Optimizer) -> bool:
 
 def rates(optimizer: Optimizer) -> list[float]:
     """Return the learning rate of each group. One that cannot be read counts as 1."""
-    return [_rate(group.get("lr")) for group in optimizer.param_groups] or [1.0]
+    return [number_in(group.get("lr")) for group in optimizer.param_groups] or [1.0]
 
 
-def _rate(rate: object) -> float:
+def number_in(rate: object) -> float:
+    """Return the value of a rate or another setting, or 1 if that cannot be read."""
     if isinstance(rate, float | int):
         return rate
     values = local_values(rate)
@@ -86,6 +87,10 @@ def attribute_names(model: nn.Module) -> dict[int, str]:
     """By id, the tensors that the model keeps without having registered them."""
     names = {}
     for path, module in model.named_modules():
+        buffers = {id(each) for each in module._buffers.values()}
         for name, tensor in unregistered(module):
+            # A buffer is declared not to train, even if it requires grad to start a sum of losses.
+            if id(tensor) in buffers and not isinstance(converted_parameter(tensor), nn.Parameter):
+                continue
             names[id(converted_parameter(tensor))] = own_name(model, f"{path}.{name}".lstrip("."))
     return names

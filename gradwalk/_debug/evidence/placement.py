@@ -76,6 +76,7 @@ class Sharded(NamedTuple):
     in_graph: Tensor  # what the forward pass computes with
     in_optimizer: Tensor
     values: int
+    in_flat: tuple[Tensor, int] | None = None  # under FSDP1, its flat parameter and its index there
 
 
 def fsdp2_parameters() -> dict[int, Sharded]:
@@ -115,7 +116,7 @@ def fsdp1_parameters(model: nn.Module) -> dict[int, list[Sharded]]:
                 view = held  # frozen, or its forward never ran
             ties = [s for *first, s in shared if first == [info.module, info.param_name]]
             names = [prefixes[i.module] + i.param_name for i in (info, *ties)]
-            members.append(Sharded(names, view, held, flat._numels[index]))
+            members.append(Sharded(names, view, held, flat._numels[index], (flat, index)))
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import traceback
 import weakref
 from collections.abc import Sequence
 from types import CodeType
@@ -48,6 +49,19 @@ class Site(NamedTuple):
             return nearest
         own = source.place_at(users[0].f_code.co_filename, users[0].f_lineno)
         return cls(own, None if own == nearest.place else nearest.place)
+
+    @classmethod
+    def of_error(cls, error: BaseException) -> Site:
+        """Return the user's line at which an error was raised, and any library's that it called."""
+        lines = dict(list(traceback.walk_tb(error.__traceback__))[::-1])
+        users, libraries = frames.users_first(lines)
+        nearest = next((frame for frame in lines if frame in (*users, *libraries)), None)
+        found = [
+            source.place_at(frame.f_code.co_filename, lines[frame])
+            for frame in dict.fromkeys([*users[:1], nearest])
+            if frame is not None
+        ]
+        return cls(*found[:2])  # type: ignore[arg-type]
 
     def called(self, function: str, file: str = "") -> bool:
         return any(code.co_name == function and file in code.co_filename for code in self.plumbing)

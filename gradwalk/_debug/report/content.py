@@ -7,7 +7,8 @@ import dataclasses
 import functools
 from collections.abc import Collection, Mapping
 
-from gradwalk._debug.report.finding import Cause, Finding, Group, ignored
+from gradwalk._debug.report.comparison import Comparison
+from gradwalk._debug.report.finding import Cause, Finding, Group, Rule, ignored
 from gradwalk._debug.report.memory import Memory
 from gradwalk._debug.report.names import Folder, amount, counted
 
@@ -42,6 +43,7 @@ class Content:
     notes: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()  # what was not seen, and how to get it seen
     memory: Memory | None = None
+    comparison: Comparison | None = None
     have_moved: bool = False  # all the weights that get a gradient were seen to
     #: Whether to list the frozen and the tied weights.
     shows_inventory: bool = dataclasses.field(default=True, compare=False)
@@ -99,7 +101,10 @@ class Content:
     @property
     def headline_parts(self) -> list[str]:
         """The result, and then what was not seen. That all is well is said only if all was seen."""
-        result = self._failures() or ("" if self.missing else self._all_clear())
+        if self.comparison:
+            result = self.comparison.summary
+        else:
+            result = self._failures() or ("" if self.missing else self._all_clear())
         if result and self.warnings:
             result += f", with {counted(len(self.warnings), 'warning')}"
         return [result, *self.missing] if result else list(self.missing)
@@ -116,7 +121,8 @@ class Content:
         total = counted(len(self.findings), self.noun)
         reasons, clauses = f", for {counted(len(self.groups), 'reason')}", []
         if raising:
-            clauses.append("backward() raises")
+            is_early = all(group._variant == Rule.RAISED_IN_FORWARD for group in raising)
+            clauses.append("The forward pass raises" if is_early else "backward() raises")
         if any(group.cause is Cause.NON_FINITE and not group.findings for group in self.groups):
             clauses.append("training meets NaN or Inf" if clauses else "Training meets NaN or Inf")
         if failed:

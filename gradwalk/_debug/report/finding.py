@@ -24,6 +24,7 @@ class Rule(str, enum.Enum):
     OPAQUE_NODE = "opaque-node"  # a custom Function or compiled region was seen to hand on zeros
     NOTHING_TO_TRAIN = "nothing-to-train"  # an optimizer steps, with all its weights frozen
     OLD_CAST = "old-cast"
+    RAISED_IN_FORWARD = "raised-in-forward"
     SATURATED = "saturated"
     TIMES_ZERO = "times-zero"
     ORPHANED = "orphaned"
@@ -70,6 +71,7 @@ class Cause(str, enum.Enum):
     LEFT_IN_EVAL = "left-in-eval"
     WRONG_CLIPPING = "wrong-clipping"
     LOST_TIE = "lost-tie"
+    DIFFERS = "differs"
 
     def __str__(self) -> str:
         return self.value
@@ -162,6 +164,9 @@ class Group:
 
     `file` and `line` are the line to edit, and `places` has other lines that take part, by role.
     `step` is the optimizer step at which it was first seen, counted from 1, or None.
+
+    In a comparison, `stage` is where in that step the runs part. `module` is where the difference
+    was born, and `ratio` turns the reference's gradients into the candidate's; either may be None.
     """
 
     cause: Cause | str
@@ -174,6 +179,9 @@ class Group:
     step: int | None = dataclasses.field(default=None, repr=False)
     places: Mapping[str, Place] = dataclasses.field(default_factory=dict, repr=False, hash=False)
     _variant: str = dataclasses.field(default="", repr=False)
+    stage: str | None = dataclasses.field(default=None, repr=False)
+    module: str | None = dataclasses.field(default=None, repr=False)
+    ratio: float | None = dataclasses.field(default=None, repr=False)
 
 
 def names_of(finding: Finding) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradwalk._debug.report import memory, names
+from gradwalk._debug.report import comparison, heat, memory, names
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.finding import Finding
 from gradwalk._debug.report.names import printable_lines
@@ -25,7 +25,7 @@ def page(content: Content) -> str:
 def framed(content: Content) -> str:
     """Put the page into an iframe, so that its styles and a notebook's do not meet."""
     height = 320 + 330 * len(content.groups + content.warnings)
-    if content.terms or content.memory:
+    if content.terms or content.memory or content.comparison:
         height += 400
     return (
         f'<iframe title="gradwalk report" sandbox="allow-scripts" '
@@ -47,9 +47,19 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(memory=memory, names=names)
+    templates.globals.update(memory=memory, names=names, stages=comparison.STAGES)
+    templates.globals.update(error_rows=_error_rows, level_of_error=_level_of_error)
     templates.filters.update(bytes=names.in_bytes, state=_state, shorten=textwrap.shorten)
     return templates
+
+
+def _level_of_error(multiple: float) -> int:
+    """Return the colour for an error, which is given as a multiple of its tolerance."""
+    return sum(multiple > least for least in (0.3, 1, 10))
+
+
+def _error_rows(compared: comparison.Comparison) -> list[heat.Row]:
+    return heat.rows(compared.by_module(), lambda own: tuple(multiple > 1 for multiple in own))
 
 
 def _state(finding: Finding) -> str:

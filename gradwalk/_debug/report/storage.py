@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from gradwalk._debug.report.comparison import Comparison
 from gradwalk._debug.report.content import NOTHING_AUDITED, Content
 from gradwalk._debug.report.finding import Cause, Detail, Finding, Group, Place
 from gradwalk._debug.report.grouping import Member, by_root_cause
@@ -15,7 +17,7 @@ SCHEMA_VERSION = 4
 Document: TypeAlias = dict[str, Any]
 
 _FINDING = ("name", "status", "ok", "cause", "op", "file", "line", "message", "fix", "verified")
-_GROUP = ("cause", "file", "line", "fix", "message", "step")
+_GROUP = ("cause", "file", "line", "fix", "message", "step", "stage", "module", "ratio")
 _PLACES = ("place", "library", "root")
 _LISTS = ("notes", "way", "aliases", "spellings")
 
@@ -38,6 +40,7 @@ def to_document(content: Content) -> Document:
         "groups": [_dump_group(group, numbers) for group in content.groups],
         "warnings": [_dump_group(group, numbers) for group in content.warnings],
         "memory": _dump_memory(content.memory) if content.memory else None,
+        "comparison": _dump_comparison(content.comparison) if content.comparison else None,
         "terms": dict(content.terms),
         "failed_terms": [_dump_finding(finding) for finding in content.failed_terms],
         "findings": [_dump_finding(finding) for finding in content.findings],
@@ -53,6 +56,26 @@ def _dump_memory(memory: Memory | MemoryPlan) -> Document:
     return {
         key.lstrip("_"): _dump_memory(value) if isinstance(value, MemoryPlan) else value
         for key, value in vars(memory).items()
+    }
+
+
+def _dump_number(value: float) -> float | str | None:
+    """JSON has neither NaN nor Inf."""
+    if math.isfinite(value):
+        return value
+    return None if math.isnan(value) else str(value)
+
+
+def _dump_comparison(comparison: Comparison) -> Document:
+    return {
+        "summary": comparison.summary,
+        "nearest": {
+            stage: list(map(_dump_number, both)) for stage, both in comparison.nearest.items()
+        },
+        "errors": {
+            stage: {module: _dump_number(error) for module, error in own.items()}
+            for stage, own in comparison.errors.items()
+        },
     }
 
 
@@ -117,6 +140,7 @@ def from_document(document: Document) -> Content:
         notes=tuple(document["notes"][bool(document["scope"]) :]),
         missing=tuple(document["missing"]),
         memory=_load_memory(document["memory"]) if document["memory"] else None,
+        comparison=_load_comparison(document["comparison"]) if document["comparison"] else None,
     )
     if content.ok and not (document["ok"] and document.get("complete", True)):
         raise ValueError("it says that it is not ok, and has no failure and nothing missing")
@@ -133,6 +157,25 @@ def _load_memory(stored: Document) -> Memory:
 
     plan = MemoryPlan(**fields(MemoryPlan, stored["plan"])) if stored["plan"] else None
     return dataclasses.replace(Memory(**fields(Memory, stored)), plan=plan)
+
+
+def _load_number(stored: float | str | None) -> float:
+    return math.nan if stored is None else float(stored)
+
+
+def _load_comparison(stored: Document) -> Comparison:
+    nearest = stored["nearest"].items()
+    return Comparison(
+        str(stored["summary"]),
+        {
+            stage: (_load_number(error), _load_number(allowed))
+            for stage, (error, allowed) in nearest
+        },
+        {
+            stage: {module: _load_number(error) for module, error in own.items()}
+            for stage, own in stored["errors"].items()
+        },
+    )
 
 
 def _load_cause(name: str | None) -> Cause | str | None:
@@ -213,8 +256,10 @@ def _from_version_2(document: Document) -> Document:
 
 
 def _from_version_3(document: Document) -> Document:
-    """Version 3 had no `stopped` in a detail, which may be left out."""
-    return document
+    """Version 3 could not compare two runs."""
+    for group in (*document["groups"], *document["warnings"]):
+        group |= {"stage": None, "module": None, "ratio": None}
+    return document | {"comparison": None}
 
 
 #: Each takes a document of its version to the next.

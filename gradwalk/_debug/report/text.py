@@ -70,7 +70,8 @@ def _groups(
 def _group(content: Content, group: Group, title: tuple[str, str]) -> Iterator[Line]:
     detail = group._detail
     since = f"   first seen at step {group.step:,}" if group.step and group.step > 1 else ""
-    yield [title, ("cyan", f"   {detail.place.heading}" if detail.place else ""), ("dim", since)]
+    where = detail.place.heading if detail.place else group.module
+    yield [title, ("cyan", f"   {where}" if where else ""), ("dim", since)]
     if detail.place and detail.place.listing:
         yield [("", detail.place.listing)]
     if detail.library:

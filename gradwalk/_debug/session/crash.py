@@ -17,7 +17,7 @@ from gradwalk._debug.causes.rules import errors
 from gradwalk._debug.causes.verdict import Verdict, label, site_of
 from gradwalk._debug.checks import judgement
 from gradwalk._debug.checks.check import Loop
-from gradwalk._debug.evidence import finite, frameworks, source
+from gradwalk._debug.evidence import finite, frameworks
 from gradwalk._debug.evidence.case import Evidence
 from gradwalk._debug.evidence.subjects import Subject, parameters_of
 from gradwalk._debug.evidence.trace import Recording, Site
@@ -86,6 +86,14 @@ def _dropped_loss(recorder: C.Recorder, loop: Loop) -> Content | None:
 
 def outside_engine(error: BaseException, loop: Loop) -> Content | None:
     """For what autograd raises in an op of the forward pass, or before it starts the engine."""
+    for each in _chain(error):
+        if (
+            isinstance(each, AttributeError)
+            and each.name == "backward"
+            and isinstance(each.obj, int | float)
+        ):
+            verdict = errors.loss_is_a_number(each.obj, Site.of_error(each))
+            return Draft(failures=[verdict]).finish()
     raised = next((each for each in _chain(error) if _FORWARD_ERRORS.search(str(each))), None)
     stack = list(traceback.walk_tb(raised.__traceback__))[::-1] if raised else []
     if raised is None or not stack:
@@ -97,11 +105,11 @@ def outside_engine(error: BaseException, loop: Loop) -> Content | None:
         op = recording.maker_of(outputs)
         verdict = errors.raised(raised, label(op) if op else None, site_of(op), [])
     elif recorder and (failed := Recording(recorder).failed_op()):
-        verdict = errors.raised(raised, *failed)
+        verdict = errors.in_forward(errors.raised(raised, *failed))
     else:
-        users = frames.users_first(frame for frame, _ in stack)[0]
-        lines = (source.place_at(f.f_code.co_filename, line) for f, line in stack if f in users)
-        verdict = errors.raised(raised, None, Site(next(lines, None)), [])
+        verdict = errors.raised(raised, None, Site.of_error(raised), [])
+        is_in_backward_call = innermost.f_globals.get("__name__") == "torch.autograd"
+        verdict = verdict if is_in_backward_call else errors.in_forward(verdict)
     return Draft(failures=[verdict]).finish()
 
 

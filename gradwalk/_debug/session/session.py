@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
@@ -30,6 +30,9 @@ from gradwalk._debug.torch_.patches import BackwardCall, Ending, Patch
 from gradwalk._debug.trace import call_traced
 from gradwalk._walk.arguments import find_endpoints
 from gradwalk._walk.load import C, extension
+
+if TYPE_CHECKING:
+    from gradwalk._debug.compare.recording import RunRecorder
 
 #: A program may catch the same error in a loop.
 _MAX_DIAGNOSED_ERRORS = 16
@@ -75,6 +78,24 @@ class Session:
         self._errors = 0
         self.threads: set[int] = set()  # that have run the engine
         self._is_in_look = self._has_stopped = False
+        self._recorder: RunRecorder | None = None
+
+    def record(
+        self, path: str, steps: int | None, may_write: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Also record the first steps into a file. Call this before `begin`."""
+        from gradwalk._debug.compare.recording import RunRecorder
+
+        self._recorder = RunRecorder(path, steps, self.loop, self, may_write)
+
+    @property
+    def record_problem(self) -> str:
+        """Why no record has been written, if one was asked for."""
+        return self._recorder.problem if self._recorder else ""
+
+    def end_record(self, may_wait: bool) -> None:
+        if self._recorder:
+            self.guard.even_if_idle(self._recorder.end, may_wait)
 
     def begin(self) -> None:
         hook = self._hooks.enter_context
@@ -89,10 +110,14 @@ class Session:
         hook(patches.after_new_group(self.notice))
         for check in self._checks:
             check.begin(self)
+        if self._recorder:
+            self._hooks.callback(self._recorder.close)
+            self._recorder.begin()
 
     def end(self, error: BaseException | None = None, has_died: bool = False) -> None:
         """The program is over, by `error` if there is one. The hooks stay, and do nothing."""
         self.guarded(self._conclude)(error, has_died or error is not None)
+        self.end_record(may_wait=not (has_died or error))
         self.log.has_ended = True
         self._stop()
 
@@ -220,6 +245,10 @@ class Session:
             is_pass = self._observer.before_pass(*call, self._is_ours())
         except ValueError:  # inside a transform, which hides the graph
             is_pass = False
+        if is_pass and self._tracing.is_on:
+            self._observer.history.counts_passes = not (
+                self.log.steps or self.loop.roster.holders()
+            )
         if is_pass and self._observer.has_news():
             self._notice_changes()
             if not self._tracing.is_on and self._observer.has_bad_loss:

@@ -404,6 +404,64 @@ def around_steps(before: Callable[..., None], after: Callable[..., None]) -> Ite
         yield
 
 
+# While a run is recorded.
+
+#: When a GradScaler has ended a step, be that taken or skipped.
+after_scaler_update = AfterCalls(torch.amp.GradScaler, "update")
+
+
+@contextlib.contextmanager
+def _hook_total_norm() -> Iterator[None]:
+    def clip(
+        original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            with_total_norm.tell(max_norm, total_norm)
+        return original(parameters, max_norm, total_norm, *args, **kwargs)
+
+    with (
+        wrapped(nn.utils.clip_grad, "_clip_grads_with_norm_", clip),
+        wrapped(nn.utils, "clip_grads_with_norm_", clip),
+    ):
+        yield
+
+
+#: Before gradients are clipped, with the limit and their norm.
+with_total_norm = Listeners(_hook_total_norm)
+
+
+@contextlib.contextmanager
+def around_modules(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Tell of each call of a module outside compiled code, even of one that raises."""
+    registry = nn.modules.module
+
+    def before_call(module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            before(module, args)
+
+    def after_call(module: nn.Module, args: Any, *rest: Any) -> None:
+        if not torch.compiler.is_compiling():
+            after(module, args, *(rest if len(rest) == 2 else ({}, None)))
+
+    def has_other_hooks(original: Any) -> bool:
+        """torch.compile warns of global hooks, which the program knows nothing about."""
+        kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+        hooks = (hook for kind in kinds for hook in getattr(registry, f"_global_{kind}").values())
+        return any(getattr(hook, "__module__", "") != __name__ for hook in hooks)
+
+    never_compile(before_call.__code__, after_call.__code__)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(registry.register_module_forward_pre_hook(before_call))
+        handle = registry.register_module_forward_hook(
+            after_call, with_kwargs=True, always_call=True
+        )
+        stack.enter_context(handle)
+        stack.callback(registry._global_forward_hooks_with_kwargs.pop, handle.id, None)
+        if hasattr(registry, "_has_any_global_hook"):
+            stack.enter_context(wrapped(registry, "_has_any_global_hook", has_other_hooks))
+        yield
+
+
 # While an audit runs the model.
 
 

@@ -40,6 +40,7 @@ class Status:
     state: State = State.BEGUN
     log: list[str] = dataclasses.field(default_factory=list)
     fault: str = ""  # that kept gradwalk from watching it at all
+    record_problem: str = ""  # why it has not written the record that was asked for
     has_died: bool = False
     is_passed_on: bool = False  # a rank under another `gradwalk run` will show it
 

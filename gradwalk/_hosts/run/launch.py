@@ -29,7 +29,7 @@ class Launch:
         words = [*(given.module or ()), *given.script]
         self._argv = words[1:] if words[:1] == ["--"] else words
         self._is_module = given.module is not None
-        outputs = {"--json": given.json, "--html": given.html}
+        outputs = {"--json": given.json, "--html": given.html, "--record": given.record}
         if not self._argv:
             usage = "name a program: gradwalk run train.py, or gradwalk run -m package."
             slips = [f"{flag} took {path} as its file." for flag, path in outputs.items() if path]

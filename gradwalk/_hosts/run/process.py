@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from gradwalk._debug.compare.path import is_foreign
 from gradwalk._debug.report.content import NOTHING_AUDITED, Content
 from gradwalk._debug.report.names import first_line
 from gradwalk._hosts import shadowing
@@ -212,6 +213,11 @@ class Process:
         if statuses or is_done or (supervisor and supervisor.has_begun):
             run_report.announce(folder, content, self.stream)
         is_written = run_report.write_files(folder, content, self.stream)
+        if (record := folder.options.record) and (not os.path.exists(record) or is_foreign(record)):
+            problems = (status.record_problem for status in statuses if status.record_problem)
+            why = next(problems, "no backward pass has reached a model, or rank 0 did not end")
+            self.stream.say(f"did not write {record}, since {why}.")
+            is_written = False
         return folder.options.exit_code(content) or (0 if is_written else 2)
 
     def _statuses_when_children_are_done(self, seconds: float) -> list[Status]:

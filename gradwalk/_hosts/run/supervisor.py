@@ -36,6 +36,8 @@ class Supervisor(Listener):
         extras = Extras(options.all_cuts, options.verify)
         self.session = Session(Everywhere(), options.steps, extras, self)
         self._folder, self._stream, self._log = folder, stream, self.session.log
+        if options.record:
+            self.session.record(options.record, options.steps, self._may_write_record)
         self._status = Status(uuid.uuid4().hex, os.getpid(), time.time())
         self._has_begun = False  # to train, so that a report is expected of it
         self.has_finished = False
@@ -51,6 +53,14 @@ class Supervisor(Listener):
     def has_begun(self) -> bool:
         """Whether the program got as far as an optimizer or a backward pass."""
         return self._has_begun or bool(self.session.loop.roster.holders())
+
+    def _may_write_record(self) -> bool:
+        """A record is of one job. If the program runs several, that is the first to train."""
+        if self._folder.claim(f"record, at attempt {self._status.attempt}"):
+            return True
+        if self._folder.claim("second record"):
+            self._stream.say("several processes train by themselves. The record is of the first.")
+        return False
 
     def on_first_pass(self) -> None:
         status = self._status
@@ -100,6 +110,7 @@ class Supervisor(Listener):
     def on_sigterm(self) -> None:
         if self._has_begun:
             self.session.update_log()
+            self.session.end_record(may_wait=False)
             self.session.guard.even_if_idle(self._hand_over, State.ENDED, False)
             with contextlib.suppress(RuntimeError):
                 if self._exchange and (world := frameworks.world()):
@@ -110,6 +121,7 @@ class Supervisor(Listener):
         """The process is about to end, by `error` if there is one."""
         self.session.end(error, has_died)  # but go on listening: a step may run on another thread
         log, status = self._log, self._status
+        status.record_problem = self.session.record_problem if self._has_begun else ""
         has_alarm = any(issubclass(kind, Alarm) for kind in log.sightings)
         if not (self._has_begun or log.gaps or log.idle_steps or log.crash or has_alarm):
             return

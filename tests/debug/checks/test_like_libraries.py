@@ -350,3 +350,29 @@ def test_layers_that_are_built_in_configure_model():
     assert watch.report["head.weight"].ok and watch.report["spare.weight"].cause == "unused", (
         watch.report
     )
+
+
+def test_a_buffer_that_starts_a_sum_of_losses():
+    """As in vector-quantize-pytorch."""
+    model = net()
+    model.register_buffer("zero", torch.tensor(0.0))
+    report = watched(model, lambda: model.zero.requires_grad_() + model(X).square().mean())
+    assert report.ok and model.zero.grad is not None, report
+
+
+def test_a_parameter_that_is_only_read_for_a_number():
+    """As in normflows, which also calls forward() directly."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.rate = nn.Linear(4, 1), nn.Parameter(torch.tensor(0.0))
+
+        def forward(self, x):
+            self.last_rate = self.rate.item()
+            return self.layer(x)
+
+    model = Block()
+    [group] = watched(model, lambda: model.forward(X).square().mean()).groups
+    assert ".item()" in line_of(group) and "was not called" not in group.message, group.message
+    assert watched(model, lambda: (model.forward(X) + model.rate).square().mean()).ok

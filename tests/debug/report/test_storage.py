@@ -32,9 +32,11 @@ def test_what_a_release_wrote_opens_whole(path):
     again = json.loads(report.to_json())
     assert again["groups"] and len(again["groups"]) == len(stored["groups"])
     # A later format may add keys to a group, as it may to the whole.
-    again["groups"] = [
-        {key: new[key] for key in old} for new, old in zip(again["groups"], stored["groups"])
-    ]
+    for kind in {"groups", "warnings"} & stored.keys():
+        again[kind] = [
+            {key: new[key] for key in old}
+            for new, old in zip(again[kind], stored[kind], strict=True)
+        ]
     assert {key: again[key] for key in stored if key != "schema_version"} == {
         key: value for key, value in stored.items() if key != "schema_version"
     }
@@ -82,6 +84,7 @@ def test_a_group_may_have_several_places_and_no_finding(kind):
         "message": "It broke.",
     }
     group |= {"step": 2, "places": {"saved": place}, "findings": [], "members": [], "variant": ""}
+    group |= {"stage": None, "module": None, "ratio": None}
     report = changed(healthy, **{kind: [group | {"detail": {"reason": "It broke."}}]})
     [found] = getattr(report, kind)
     assert (found.findings, found.step, found.places) == ((), 2, {"saved": gradwalk.Place(**place)})

@@ -10,7 +10,7 @@ from gradwalk._debug.causes.rules.saved_tensors import HOW_TO_GET_LINES
 from gradwalk._debug.causes.verdict import Verdict, at, label, node_label, places, site_of
 from gradwalk._debug.evidence.faults import Fault
 from gradwalk._debug.evidence.trace import Op, Site
-from gradwalk._debug.report.finding import Cause
+from gradwalk._debug.report.finding import Cause, Rule
 from gradwalk._debug.report.names import first_line
 from gradwalk._walk.load import C
 
@@ -25,6 +25,8 @@ _FIXES = {
     "parameter only inside the forward pass of the DDP wrapper.",
     "[Ii]nference tensor": "Make it under torch.no_grad() in the place of inference_mode, or "
     ".clone() it outside that block.",
+    "is a view and|view was created": "Write into the whole tensor by an index, in the place of "
+    "this view of it. Or write into a .clone() of the view, and go on with that.",
     "leaf Variable": "Make a new tensor, as in `x = x + y`. To update a weight, write under "
     "torch.no_grad().",
 }
@@ -53,6 +55,39 @@ def raised(error: BaseException, name: str | None, site: Site, sources: Sequence
             verdict, site=site_of(culprits[0]), notes=(note,), places=places(used=site)
         )
     return verdict
+
+
+def in_forward(verdict: Verdict) -> Verdict:
+    return dataclasses.replace(verdict, variant=Rule.RAISED_IN_FORWARD)
+
+
+def in_own_backward(error: BaseException, name: str, line: Site, called: Site) -> Verdict:
+    """The Python code of a custom Function's backward has raised at `line`."""
+    return Verdict(
+        Cause.AUTOGRAD_ERROR,
+        f"The backward of {name} raised on this line. It says: {_said(error)}",
+        "Correct this line of backward, or write the Function with plain ops.",
+        line,
+        name,
+        "unknown",
+        places=places(used=called),
+        raises=True,
+    )
+
+
+def loss_is_a_number(number: object, site: Site) -> Verdict:
+    return Verdict(
+        Cause.LEFT_TORCH,
+        f"This line calls backward() on a Python {type(number).__name__}, which has no graph. A "
+        "sum "
+        "over no terms is one, and so is the result of .item().",
+        "Keep the loss a tensor. For a batch with no terms, skip the step, or return a zero that "
+        "is "
+        "computed from the output, as `output[:0].sum()` is.",
+        site,
+        status="unknown",
+        raises=True,
+    )
 
 
 def _said(error: BaseException) -> str:

@@ -6,7 +6,7 @@ from torch import nn
 
 from gradwalk._debug.causes.cuts import Cuts
 from gradwalk._debug.causes.rules import unknown
-from gradwalk._debug.causes.verdict import Verdict, label
+from gradwalk._debug.causes.verdict import Verdict, label, site_of
 from gradwalk._debug.evidence.case import Case
 from gradwalk._debug.evidence.trace import Op
 from gradwalk._debug.report.finding import Cause, Place
@@ -69,7 +69,11 @@ def unused(case: Case, cuts: Cuts) -> Verdict:
             "Make it part of out_proj.weight, with torch.nn.utils.parametrize. For an adapter, "
             "target the attention module itself."
         )
-    elif home and home.ran:
+    elif escape:
+        variant = "only-read"
+        reason = f"{read}, by {label(escape)} on this line."
+        fix = "Compute with the tensor itself, if it should learn. Otherwise freeze it."
+    elif home and (home.ran or any(map(case.evidence.homes.ran, home.module.children()))):
         variant = "module-ran"
         reason = f"{read} in the traced forward pass, though the module that owns it ran."
         fix = "Use it in that module's forward, or remove or freeze it."
@@ -87,7 +91,9 @@ def unused(case: Case, cuts: Cuts) -> Verdict:
             "Check that the code which uses it runs, inside the trace, and uses this very "
             "tensor. If it is not needed, remove or freeze it."
         )
-    verdict = Verdict(Cause.UNUSED, reason, fix, variant=variant, notes=_owner(case))
+    verdict = Verdict(
+        Cause.UNUSED, reason, fix, site_of(escape), variant=variant, notes=_owner(case)
+    )
     return _minding_escape(case, verdict, escape)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 from gradwalk._debug.causes.verdict import Places, Verdict, at, label, node_label, places, site_of
 from gradwalk._debug.evidence import source
 from gradwalk._debug.evidence.faults import Fault, Reuse
-from gradwalk._debug.evidence.trace import Op
+from gradwalk._debug.evidence.trace import Op, Site
 from gradwalk._debug.report.finding import Cause, Place, Rule
 from gradwalk._walk.load import C
 
@@ -197,8 +197,15 @@ def freed(fault: Fault) -> Verdict:
         fix += f" Do so for all that is carried over: what is made{carried_from(fault)}."
     if reuse.kept_in and variant in ("carried", "outside-loop", "later-step"):
         reason += f" It is kept in {' and '.join(f'`{name}`' for name in reuse.kept_in)}."
-    involved = places(saved=site_of(fault.op), freed=reuse.earlier_pass, reused=site_of(reuse.used))
     cause, site = Cause.FREED_GRAPH, site_of(reuse.made)
+    roles = {"saved": site_of(fault.op), "freed": reuse.earlier_pass, "reused": site_of(reuse.used)}
+    # Where one call of the user's holds several of these, only the library's lines tell them apart.
+    involved = places(
+        **{
+            role: Site(own.nearest) if own.place == site.place else own
+            for role, own in roles.items()
+        }
+    )
     return Verdict(cause, reason, fix, site, name, "unknown", variant, places=involved, raises=True)
 
 

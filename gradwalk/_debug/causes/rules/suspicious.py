@@ -17,7 +17,10 @@ def kept(name: str, site: Site, is_container: bool, nodes: int, size: int, steps
         fix = "Store `tensor.detach()`, or `loss.item()` for a number."
     else:
         how = "is computed from itself and from a tensor that has a graph"
-        fix = "Put .detach() on the tensor that goes into it, or use .item() for a number."
+        fix = (
+            "Put .detach() on the tensor that goes into it, and on its first value. For a number, "
+            "use .item()."
+        )
     reason = (
         f"`{name}` {how}, so the graph of every earlier step stays alive. It grows by {growth} "
         + ("at each step." if steps == 1 else f"in {steps:,} steps.")

@@ -39,6 +39,10 @@ FOLLOWED_ELSEWHERE = {
     "Declare as Shard": "test_copies_of_a_replicated_dtensor_that_drift_apart",
     "all-reduce its square": "test_pipeline_stages_clipped_by_their_own_norms",
     "Cast it anew in each": "test_a_cast_that_is_made_once",
+    "Keep the loss a tensor": "test_a_loss_that_is_a_sum_over_no_terms",
+    "Compute with the tensor itself, if it should": (
+        "test_a_parameter_that_is_only_read_for_a_number"
+    ),
     "Tie them again": "test_a_tie_that_is_lost",
     "Check that op's other factor": "test_a_factor_that_turns_to_zero_for_good",
 }

@@ -3,6 +3,8 @@
 A program gets a model and, if it asks for one, an optimizer. It may return tensors that it kept.
 """
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -121,6 +123,31 @@ def retained_features(model, optimizer):
         features.square().sum().backward(retain_graph=True)
         optimizer.step()
         optimizer.zero_grad()
+
+
+@fix("Write into the whole tensor by an index", "in y:", "in range(5):", "row[0]", "y[row, 0]")
+def write_into_a_row(model, optimizer):
+    y = model(X)
+    for row in y:
+        row[0] = 0
+    y.sum().backward()
+    optimizer.step()
+
+
+@fix("Correct this line of backward", "x < 0", "(x < 0).all()")
+def backward_raises(model, optimizer):
+    class Step(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            [x] = ctx.saved_tensors
+            return -grad if x < 0 else grad
+
+    train(optimizer, lambda: Step.apply(model(X)))
 
 
 # A second backward
@@ -756,3 +783,33 @@ def test_a_cast_that_is_made_once(casts_anew):
     report = watched(lambda: train(sgd(model), loss))
     assert (len(set(losses)) > 1) == casts_anew
     assert is_clean(report) if casts_anew else "Cast it anew" in report.groups[0].fix
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_loss_that_is_a_sum_over_no_terms(is_fixed):
+    model = mlp()
+    with (
+        contextlib.suppress(AttributeError),
+        gradwalk.watch(model, optimizer := sgd(model)) as watch,
+    ):
+        for rows in (2, 2, 2, 2, 2, 0, 2, 2):
+            optimizer.zero_grad()
+            y = model(X)
+            sum(y[:rows], y[:0].sum() if is_fixed else 0).backward()
+            optimizer.step()
+    report = watch.report
+    assert report.ok if is_fixed else "Keep the loss a tensor" in report.groups[0].fix, report
+
+
+def test_a_running_mean_whose_first_value_has_a_graph():
+    def program():
+        model, mean = mlp(), None
+        optimizer = sgd(model)
+        for _ in range(8):
+            optimizer.zero_grad()
+            (loss := model(X).square().mean()).backward()
+            optimizer.step()
+            mean = loss if mean is None else 0.9 * mean + 0.1 * loss.detach()
+        assert gradwalk.stats(mean).nodes > 14
+
+    assert "its first value" in watched(program).warnings[0].fix
