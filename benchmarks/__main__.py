@@ -13,6 +13,7 @@ SUITES = (
     "watch",
     "backward",
     "loops",
+    "record",
     "audit",
     "memory",
     "scale",

@@ -13,12 +13,12 @@ class Workload(NamedTuple):
     model: nn.Module | None = None
 
 
-def llama(layers: int = 126) -> Workload:
+def llama(layers: int = 126, width: int = 16) -> Workload:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
-        hidden_size=16,
-        intermediate_size=32,
+        hidden_size=width,
+        intermediate_size=2 * width,
         num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,
@@ -28,11 +28,11 @@ def llama(layers: int = 126) -> Workload:
     return Workload(lambda: model(ids, labels=ids).loss, list(model.parameters()), model)
 
 
-def small_gpt2(layers: int = 12) -> nn.Module:
+def small_gpt2(layers: int = 12, width: int = 128) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     tokens = {"vocab_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
-    model: nn.Module = GPT2LMHeadModel(GPT2Config(n_layer=layers, n_embd=128, n_head=4, **tokens))
+    model: nn.Module = GPT2LMHeadModel(GPT2Config(n_layer=layers, n_embd=width, n_head=4, **tokens))
     return model
 
 

@@ -8,10 +8,11 @@ import contextlib
 import multiprocessing
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +24,9 @@ from gradwalk._debug.watch import Watch
 Job = tuple[nn.Module, Callable[[], Tensor]]
 Step = Callable[[], None]
 
-WAYS = ("default", "--steps all", "anomaly mode")
+WAYS = ("default", "on_step", "--steps all", "anomaly mode")
 #: The turns that come before the steady ones.
-_FIRST_TURNS = 10
-#: Two processes that run the same code can differ by a tenth for as long as they live.
-_PAIRS = 5
+FIRST_TURNS = 10
 #: Lets the threads of the process before stop spinning.
 _PAUSE = 0.02
 
@@ -38,12 +37,8 @@ _STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOL
 _process: dict[str, Any] = {}
 
 
-class Ratios(NamedTuple):
-    """A way's time over the plain time."""
-
-    steady: float  # the median of the turns after the first ones
-    whole: float  # of the sums of all turns
-    plain_seconds: float  # of one step
+#: For each pair of processes and each of their turns: the plain seconds, and the other way's.
+Times = list[list[tuple[float, float]]]
 
 
 def of(model: nn.Module, loss: Callable[[], Tensor]) -> Step:
@@ -69,15 +64,21 @@ def seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _prepare(make: Callable[[], Step], way: str) -> None:
+def _prepare(make: Callable[[], Step], way: str, folder: str) -> None:
     torch.manual_seed(0)
     _process["step"] = step = make()
     for _ in range(3):
         step()
     torch.set_anomaly_enabled(way == "anomaly mode")
-    if way in ("default", "--steps all"):
-        steps = DEFAULT_STEPS if way == "default" else None
-        _process["watch"] = Watch(Everywhere(), steps).__enter__()
+    watches: dict[str, dict[str, Any]] = {
+        "default": {},
+        "on_step": {"on_step": lambda step, values: None},
+        "--steps all": {"steps": None},
+        "--record": {"record": os.path.join(folder, "run.gw")},
+    }
+    if way in watches:
+        options: dict[str, Any] = {"steps": DEFAULT_STEPS} | watches[way]
+        _process["watch"] = Watch(Everywhere(), **options).__enter__()
 
 
 def _turn(count: int) -> float:
@@ -93,37 +94,62 @@ def _was_watched_throughout() -> bool:
     return bool(report.complete) and all(group.cause != "non-finite" for group in report.groups)
 
 
-def ratios(make: Callable[[], Step], way: str, turns: int, steps_in_turn: int) -> Ratios:
-    """Return the medians over several pairs of processes. `make` must be picklable."""
-    found = [_ratios_of_one_pair(make, way, turns, steps_in_turn) for _ in range(_PAIRS)]
-    return Ratios(*map(statistics.median, zip(*found, strict=True)))
+def turns(
+    make: Callable[[], Step], way: str, count: int, steps_in_turn: int = 1, pairs: int = 5
+) -> Times:
+    """Time a step in one way and plainly, by turns. `make` must be picklable.
+
+    It takes several pairs of processes, since two that run the same code can differ by a tenth.
+    """
+    return [_turns_of_one_pair(make, way, count, steps_in_turn) for _ in range(pairs)]
 
 
-def _ratios_of_one_pair(
-    make: Callable[[], Step], way: str, turns: int, steps_in_turn: int
-) -> Ratios:
+def _turns_of_one_pair(
+    make: Callable[[], Step], way: str, count: int, steps_in_turn: int
+) -> list[tuple[float, float]]:
     os.environ.update(_STEADY_MALLOC)
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
         plain, other = (
-            stack.enter_context(ProcessPoolExecutor(1, context, _prepare, (make, each)))
+            stack.enter_context(ProcessPoolExecutor(1, context, _prepare, (make, each, folder)))
             for each in ("plain", way)
         )
-        pairs = [
-            [each.submit(_turn, steps_in_turn).result() for each in (plain, other)]
-            for _ in range(_FIRST_TURNS + turns)
-        ]
+        for started in [each.submit(_turn, 0) for each in (plain, other)]:
+            started.result()
+
+        def step_seconds(process: ProcessPoolExecutor) -> float:
+            return process.submit(_turn, steps_in_turn).result() / steps_in_turn
+
+        times = [(step_seconds(plain), step_seconds(other)) for _ in range(count)]
         assert other.submit(_was_watched_throughout).result()
-    return Ratios(
-        statistics.median(b / a for a, b in pairs[_FIRST_TURNS:]),
-        sum(b for _, b in pairs) / sum(a for a, _ in pairs),
-        statistics.median(a for a, _ in pairs) / steps_in_turn,
-    )
+    return times
+
+
+def plain_seconds(times: Times) -> float:
+    return statistics.median(plain for pair in times for plain, _ in pair)
+
+
+def median_ratio(times: Times, which: slice = slice(FIRST_TURNS, None)) -> float:
+    """Return the ratio of a usual turn, by default of a steady one."""
+    medians = (statistics.median(b / a for a, b in pair[which]) for pair in times)
+    return statistics.median(medians)
+
+
+def ratio_of_sums(times: Times, which: slice = slice(None)) -> float:
+    """Return the ratio of these turns together, so that one-time costs count."""
+    sums = ([sum(side) for side in zip(*pair[which], strict=True)] for pair in times)
+    return statistics.median(other / plain for plain, other in sums)
 
 
 def cells(
-    make: Callable[[], Step], turns: int = 100, steps_in_turn: int = 1, ways: Sequence[str] = WAYS
+    make: Callable[[], Step], count: int = 100, steps_in_turn: int = 1, ways: Sequence[str] = WAYS
 ) -> list[str]:
     """Return the plain time, and the steady ratio for each way."""
-    found = [ratios(make, way, 5 if "anomaly" in way else turns, steps_in_turn) for way in ways]
-    return [f"{found[0].plain_seconds * 1e3:.3g} ms", *(f"{each.steady:.2f}x" for each in found)]
+    found = []
+    for way in ways:
+        is_slow = way == "anomaly mode"
+        steady_turns, pairs = (5, 1) if is_slow else (count, 5)
+        found.append(turns(make, way, FIRST_TURNS + steady_turns, steps_in_turn, pairs))
+    plain = f"{plain_seconds(found[0]) * 1e3:.3g} ms"
+    return [plain, *(f"{median_ratio(each):.2f}x" for each in found)]

@@ -125,16 +125,16 @@ def main() -> None:
         "optimizer": functools.partial(new_optimizer, False),
         "layer and optimizer": functools.partial(new_optimizer, True),
     }
-    found = {name: steps.ratios(make, "default", 90, 40) for name, make in changing.items()}
+    found = {name: steps.turns(make, "default", 100, 40) for name, make in changing.items()}
     measure.table(
         "4,000 default steps of a loop that changes at every step",
         ["what is new", "plain", "all steps", "the median after step 400"],
         (
             [
                 name,
-                f"{each.plain_seconds * 1e3:.2f} ms",
-                f"{each.whole:.2f}x",
-                f"{each.steady:.2f}x",
+                f"{steps.plain_seconds(each) * 1e3:.2f} ms",
+                f"{steps.ratio_of_sums(each):.2f}x",
+                f"{steps.median_ratio(each):.2f}x",
             ]
             for name, each in found.items()
         ),

@@ -167,7 +167,9 @@ class Activations:
 
     def after_graph(self, graph: C.GraphQuery) -> None:
         """Note which of the modules that were seen for the first time share their inputs."""
-        uses, self._uses = self._uses, {}
+        # A module that belongs to no model, such as a slice of a Sequential, may have been dropped.
+        uses = {key: use for key, use in self._uses.items() if key in self.modules}
+        self._uses = {}
         users = iter(graph.users_of([each for inputs, _ in uses.values() for each in inputs]))
         for key, (inputs, own_nodes) in uses.items():
             nodes = itertools.chain.from_iterable(list(itertools.islice(users, len(inputs))))

@@ -105,7 +105,7 @@ def _content(search: Search) -> Content:
             "ratio": difference.ratio,
         }
         groups.append(group_of(Cause.DIFFERS, fix, detail, findings=failed, step=step, **members))
-    comparison = Comparison(_summary(search, findings), search.nearest, dict(search.heat))
+    comparison = Comparison(_summary(search, findings), search.largest, dict(search.heat))
     return Content(
         findings,
         "parameter",
@@ -170,17 +170,19 @@ def _summary(search: Search, findings: tuple[Finding, ...]) -> str:
             f"The runs part at step {steps[difference.row].number}, {place}: {count:,} of "
             f"{counted(len(findings), 'parameter')} differ{'s' * (count == 1)}"
         )
-    if not search.rows_compared or "step" not in search.nearest:
+    if not search.rows_compared or "first step" not in search.largest:
         return ""
     compared = sum(finding.ok and not finding._detail.ignored for finding in findings)
-    error, allowed = search.nearest["step"]
     subject = "The runs agree" if not any(_missing(search)) else "What could be compared agrees"
-    return (
-        f"{subject}: {counted(compared, 'parameter')} over "
-        f"{counted(steps[search.rows_compared - 1].number, 'step')}. The gradients differ by "
-        f"{number(error)} of their norm where they come nearest to the tolerance, which is "
-        f"{number(allowed)}"
+    last = steps[search.rows_compared - 1].number
+    first, overall = (
+        f"{number(error)} (tolerance {number(allowed)})"
+        for error, allowed in (search.largest["first step"], search.largest["step"])
     )
+    return (
+        f"{subject}: {counted(compared, 'parameter')} over {counted(last, 'step')}. The largest "
+        f"relative difference of a gradient is {first} at step 1"
+    ) + f", and {overall} in all" * (last > 1)
 
 
 def _notes(search: Search) -> Iterator[str]:

@@ -132,15 +132,22 @@ def _renamed(candidate: Record, rename: Mapping[str, str], reference: Record) ->
     """Give the candidate the reference's names. Each renaming may be given either way round."""
     wanted = {name for parameter in reference.parameters for name in names_of(parameter)}
     for first, second in rename.items():
-        choices = (_replaced(candidate, first, second), _replaced(candidate, second, first))
+        choices = [
+            _replaced(candidate, old, new, is_prefix)
+            for old, new in ((first, second), (second, first))
+            for is_prefix in (False, True)
+        ]
         candidate = max(choices, key=lambda own: sum(p.name in wanted for p in own.parameters))
     return candidate
 
 
-def _replaced(own: Record, old: str, new: str) -> Record:
-    """Replace whole parts of each name. With an empty `old`, put `new` before each."""
+def _replaced(own: Record, old: str, new: str, is_prefix: bool) -> Record:
+    """Replace whole parts of each name, or only its first. With an empty `old`, put `new` before
+    each.
+    """
     old, new = old.strip("."), new.strip(".")
-    pattern = re.compile(rf"(?<![^.]){re.escape(old)}(?![^.])" if old else "^")
+    start = "^" if is_prefix else "(?<![^.])"
+    pattern = re.compile(rf"{start}{re.escape(old)}(?![^.])" if old else "^")
 
     def renamed(name: str) -> str:
         return _joined(pattern.sub(lambda _: f".{new}.", name).split("."))

@@ -51,8 +51,9 @@ class Search:
         self.rows_compared = 0
         #: By stage: the largest error of each module, as a multiple of its tolerance.
         self.heat = collections.defaultdict[str, dict[str, float]](dict)
-        #: By stage, the error that has come nearest to its tolerance, with that tolerance.
-        self.nearest: dict[str, tuple[float, float]] = {}
+        #: By stage, and for the gradients of the first step alone: the largest error, with its
+        #: tolerance.
+        self.largest: dict[str, tuple[float, float]] = {}
         self.unread: dict[str, Mask] = {}  # by stage
         self.in_doubt: Mask | None = None  # at the step after those that were compared
         self.updates: Updates | None = None
@@ -113,6 +114,8 @@ class Search:
     def _note_step(self, step: _StepComparison, difference: Difference | None) -> None:
         modules, allowed = step.modules, step.allowed
         self._note("step", step.found, allowed.gradients)
+        if step.row == 0:
+            self._note_largest("first step", step.found, allowed.gradients)
         self._add_heat("forward", modules.names, modules.outputs / allowed.outputs)
         self._add_heat(
             "backward", modules.names, modules.output_gradients / allowed.gradients.max()
@@ -125,12 +128,13 @@ class Search:
         self.unread[stage] = self.unread.get(stage, False) | np.isnan(found)
         multiples = found / allowed
         self._add_heat(stage, list(map(parent_of, self.pair.names)), multiples)
-        if not np.isnan(multiples).all():
-            worst = int(np.nanargmax(multiples))
+        self._note_largest(stage, found, allowed)
+
+    def _note_largest(self, key: str, found: Floats, allowed: Floats) -> None:
+        if not np.isnan(found).all():
+            worst = int(np.nanargmax(found))
             own = float(found[worst]), float(allowed[worst])
-            self.nearest[stage] = max(
-                own, self.nearest.get(stage, own), key=lambda both: both[0] / both[1]
-            )
+            self.largest[key] = max(own, self.largest.get(key, own))
 
     def _add_heat(self, stage: str, modules: list[str], multiples: Floats) -> None:
         heat = self.heat[stage]

@@ -1,0 +1,80 @@
+"""DDP, checkpoint_wrapper and compile each put a word into the parameters' names, and change nothing else."""
+
+import contextlib
+import datetime
+import os
+import sys
+import tempfile
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.parallel import DistributedDataParallel
+
+REFERENCE = "--reference" in sys.argv
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(16), nn.Linear(16, 32), nn.Linear(32, 16)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(self.norm(x))))
+
+
+class Model(nn.Module):
+    def __init__(self, depth=3):
+        super().__init__()
+        self.stem = nn.Linear(10, 16)
+        self.blocks = nn.Sequential(*(Block() for _ in range(depth)))
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.head(self.blocks(self.stem(x)))
+
+
+def batches():
+    generator = torch.Generator().manual_seed(1)
+    for _ in range(4):
+        x = torch.randn(16, 10, generator=generator)
+        yield x, x[:, :4].sin() + x[:, 4:8]
+
+
+def train(rank, ranks):
+    torch.manual_seed(0)
+    model = Model()
+    if not REFERENCE:
+        model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+        model.blocks[2] = torch.compile(model.blocks[2], backend="eager")
+        model = DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    for x, y in batches():
+        mine = list(zip(x[rank::ranks].chunk(ranks), y[rank::ranks].chunk(ranks)))
+        for index, (some_x, some_y) in enumerate(mine, 1):
+            with model.no_sync() if index < len(mine) else contextlib.nullcontext():
+                loss = F.mse_loss(model(some_x), some_y)
+                (loss / len(mine)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if rank == 0:
+            print(f"loss {loss.item():.4f}")
+
+
+def work(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    wait = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=wait)
+    train(rank, 2)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    if REFERENCE:
+        train(0, 1)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.start_processes(work, (folder,), nprocs=2, start_method="fork")
