@@ -13,6 +13,7 @@ __all__ = [
     "Finding",
     "Group",
     "HiddenGraphWarning",
+    "History",
     "Memory",
     "Place",
     "Report",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from gradwalk._debug.explain import explain
     from gradwalk._debug.memory import memory
     from gradwalk._debug.report.finding import Cause, Finding, Group, Place
+    from gradwalk._debug.report.history import History
     from gradwalk._debug.report.memory import Memory
     from gradwalk._debug.report.report import Report
     from gradwalk._debug.trace import Trace, trace
@@ -60,6 +62,7 @@ else:
         "_walk.queries": ("HiddenGraphWarning", "Step", "leaves", "path", "reachable", "stats"),
         "_walk.benchmark": ("benchmark",),
         "_debug.report.finding": ("Cause", "Finding", "Group", "Place"),
+        "_debug.report.history": ("History",),
         "_debug.report.memory": ("Memory",),
         "_debug.report.report": ("Report",),
         "_debug.compare.compare": ("compare",),
@@ -68,8 +71,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "testing":
-            return importlib.import_module("gradwalk.testing")
+        if name in ("callbacks", "testing"):
+            return importlib.import_module(f"gradwalk.{name}")
         for home, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"gradwalk.{home}"), name)

@@ -10,7 +10,7 @@ PACKAGE, CSRC = ROOT / "gradwalk", ROOT / "csrc"
 
 #: A module may import from its own layer and from those after it.
 LAYERS = [
-    ["__main__", "_hosts"],
+    ["__main__", "callbacks", "_hosts"],
     ["_models"],
     ["testing", "_debug.audit", "_debug.memory", "_debug.watch"],
     ["_debug.session"],

@@ -36,6 +36,12 @@ void History::set_module(size_t number, py::object key,
 }
 
 void History::before_step(const Timeline& first) {
+  if (std::exchange(counts_passes, false)) {  // there was an optimizer after all
+    for (auto& [number, module] : modules_) module.norms = {};
+    loss_ = total_ = {};
+    steps_ = 0;
+    stride_ = 1;
+  }
   if (first.history_step > steps_) end_step();
   is_under_way_ = true;
 }

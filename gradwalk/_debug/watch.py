@@ -17,8 +17,10 @@ from gradwalk._debug.compare import path as paths
 from gradwalk._debug.evidence import optimizers
 from gradwalk._debug.evidence.subjects import check_model
 from gradwalk._debug.log.log import Extras, Log
+from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.report import Report
 from gradwalk._debug.session.finders import Finder, Given
+from gradwalk._debug.session.live import Live, OnFinding, OnStep
 from gradwalk._debug.session.session import Session
 
 if TYPE_CHECKING:
@@ -34,13 +36,18 @@ class Watch:
         steps: int | None,
         ignore: object = (),
         record: str | None = None,
+        on_step: OnStep | None = None,
+        on_finding: OnFinding | None = None,
         **extras: bool,
     ) -> None:
-        self._record, self._record_problem = record, ""
         self._finder: Finder | None = finder
         self._steps, self._extras, self._ignore = steps, Extras(**extras), Ignore(ignore).patterns
+        self._record, self._record_problem = record, ""
+        self._on_step, self._on_finding = on_step, on_finding
         self._session: Session | None = None
+        self._live: Live | None = None
         self._log, self._has_died = Log(), False
+        self._steps_before = 0
 
     @property
     def report(self) -> Report:
@@ -48,8 +55,16 @@ class Watch:
         content = None
         if self._session:
             self._session.update_log()
-            content = self._session.guard.even_if_idle(judgement.of_loop, self._log, self._ignore)
-        content = content or judgement.of_loop(self._log, self._ignore)
+            content = self._session.guard.even_if_idle(self._judge)
+        return Report(content or self._judge())
+
+    def resuming_after(self, step: int) -> Self:
+        """Count the steps on from this one, for a run that is resumed."""
+        self._steps_before = step
+        return self
+
+    def _judge(self) -> Content:
+        content = judgement.of_loop(self._log, self._ignore)
         if self._has_died and not any(group._detail.raises for group in content.groups):
             crash = judgement.of_crash(self._log)
             content = crash or content.lacking("The loop raised an error before its end.")
@@ -57,30 +72,41 @@ class Watch:
             content = content.lacking(
                 f"{self._record} was not written, since {self._record_problem}."
             )
-        return Report(content)
+        return content.starting_after(self._steps_before)
+
+    def _tell_of_step(self, step: int, values: dict[str, float]) -> None:
+        assert self._on_step is not None
+        self._on_step(self._steps_before + step, values)
 
     def __enter__(self) -> Self:
         if self._finder is None:
             raise RuntimeError("A watch runs once. Call gradwalk.watch() again for another.")
-        self._session = Session(self._finder, self._steps, self._extras)
+        session = self._session = Session(self._finder, self._steps, self._extras)
         if self._record:
             # If this run fails to write its record, the last one must not pass for it.
             Path(self._record).resolve().unlink(missing_ok=True)
-            self._session.record(self._record, self._steps)
-        self._session.begin()
-        self._finder, self._log = None, self._session.log
+            session.record(self._record, self._steps)
+        session.begin()
+        self._finder, self._log = None, session.log
+        if self._on_step or self._on_finding:
+            on_step = self._tell_of_step if self._on_step else None
+            self._live = Live(session, self._judge, on_step, self._on_finding)
+            self._live.begin()
         return self
 
     def __exit__(
         self, kind: object = None, error: BaseException | None = None, traceback: object = None
     ) -> None:
         session, self._session = self._session, None
+        live, self._live = self._live, None
         if session:
             # A generator that is closed, and a program that exits with 0, end as they mean to.
             is_exit = isinstance(error, SystemExit) and error.code in (None, 0)
             self._has_died = not (error is None or is_exit or isinstance(error, GeneratorExit))
             session.close(error if self._has_died else None)
             self._record_problem = session.record_problem
+        if live:
+            live.end(self._judge() if self._on_finding else None)
 
 
 def watch(
@@ -92,6 +118,8 @@ def watch(
     all_cuts: bool = False,
     verify: bool = False,
     record: str | os.PathLike[str] | None = None,
+    on_step: OnStep | None = None,
+    on_finding: OnFinding | None = None,
 ) -> Watch:
     """Watch every step of the training loop inside a `with` block. The result is `.report`.
 
@@ -111,6 +139,10 @@ def watch(
     `all_cuts=True` warns of every cut between a trained parameter and the loss. `verify=True`
     compares custom backwards and recomputations with their forward pass. `record` names a file for
     the first 10 steps, or `steps` if that is more, which `gradwalk.compare` reads.
+
+    `on_step(step, values)` gets a flat dict of floats for each step: "loss", "gradient_norm", and
+    "gradient_norm/NAME" for each module. `on_finding(group)` gets each group or warning once, as
+    soon as it is established. What either raises reaches the loop.
     """
     check_model(model, may_be_built_later=True)
     remedy = "Pass an int of at least 1, or None for every step."
@@ -118,6 +150,11 @@ def watch(
         raise TypeError(f"steps is of type {type(steps).__name__}. {remedy}")
     if steps is not None and steps < 1:
         raise ValueError(f"steps is {steps}. {remedy}")
+    for name, function in {"on_step": on_step, "on_finding": on_finding}.items():
+        if function is not None and not callable(function):
+            raise TypeError(
+                f"{name} is of type {type(function).__name__}. Pass a function, or None."
+            )
     finder = Given(model, optimizers.listed(optimizer))
     path = None if record is None else paths.checked(record, "record")
-    return Watch(finder, steps, ignore, path, all_cuts=all_cuts, verify=verify)
+    return Watch(finder, steps, ignore, path, on_step, on_finding, all_cuts=all_cuts, verify=verify)

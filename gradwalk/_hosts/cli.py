@@ -69,6 +69,14 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--record", metavar="FILE", help="record the first steps, for `gradwalk compare`"
     )
+    run.add_argument(
+        "--tensorboard", metavar="DIR", help="write each step's loss and gradient norms there"
+    )
+    run.add_argument(
+        "--fail-fast",
+        action="store_true",
+        help="end the program at the first finding that later steps cannot refute",
+    )
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     run.add_argument(
         "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"

@@ -13,7 +13,7 @@ from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.finding import Cause
 
 SWITCHES = ("strict", "fail_on_warnings", "all_cuts", "verify", "verbose")
-_PATHS = ("json", "html", "record")
+_PATHS = ("json", "html", "record", "tensorboard")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +28,16 @@ class Options:
     verify: bool = False
     verbose: bool = False
     ignore_cause: list[str] = dataclasses.field(default_factory=list)
+    # Only `gradwalk run` has these.
     record: str | None = None
+    tensorboard: str | None = None
+    fail_fast: bool | None = False
 
     def as_flags(self) -> list[str]:
         flags = [f"--steps={self.steps or 'all'}", *(f"--ignore={each}" for each in self.ignore)]
         flags += [f"--{name}={path}" for name in _PATHS if (path := getattr(self, name))]
         flags += [f"--ignore-cause={cause}" for cause in self.ignore_cause]
+        flags += ["--fail-fast"] if self.fail_fast else []
         return flags + [f"--{name.replace('_', '-')}" for name in SWITCHES if getattr(self, name)]
 
     def applied_to(self, content: Content) -> Content:
@@ -41,7 +45,8 @@ class Options:
         return dataclasses.replace(content, shows_inventory=self.verbose)
 
     def exit_code(self, content: Content) -> int:
-        if (self.strict and content.groups) or (self.fail_on_warnings and content.warnings):
+        fails_on_groups = self.strict or self.fail_fast
+        if (fails_on_groups and content.groups) or (self.fail_on_warnings and content.warnings):
             return 1
         return 2 if self.strict and content.missing else 0
 
@@ -53,6 +58,7 @@ class Fate(enum.Enum):
     RUNNING = "the program is still running; the report covers what was watched so far."
     DIED = "the program died; gradwalk has no diagnosis for this error."
     INTERRUPTED = "the program was interrupted; the report covers what was watched until then."
+    FAILED_FAST = "--fail-fast has ended the program."
     TERMINATED = "the program got SIGTERM; the report covers what was watched until then."
 
     @classmethod

@@ -74,11 +74,13 @@ def test_answers_equal_the_engines(trainable, steps, picks):
     outputs = [tensors[-1 - pick % len(tensors)] for pick in picks]
     try:
         expected = engine_reaches(outputs, tensors)
+        of_each = [engine_reaches(output, tensors) for output in tensors]
     except RuntimeError:
         hypothesis.reject()
 
     assert gradwalk.reachable(outputs, tensors) == expected
     assert [gradwalk.reachable(outputs, t) for t in tensors] == expected
+    assert gradwalk.reachable(tensors, tensors, each=True) == of_each
     assert [gradwalk.path(outputs, t) is not None for t in tensors] == expected
     reached_leaves = {id(t) for t, hit in zip(tensors, expected) if hit and t.is_leaf}
     assert sorted(map(id, gradwalk.leaves(outputs))) == sorted(reached_leaves)

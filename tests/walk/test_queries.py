@@ -182,3 +182,61 @@ def test_paths_that_wait_while_others_are_followed_are_not_lost(width):
     grads = torch.autograd.grad(output, leaves, allow_unused=True)
     assert answers == [grad is not None for grad in grads]
     assert set(answers) == {True, False}
+
+
+@pytest.mark.parametrize("count", [1, 64, 129, 1100])
+def test_each_of_many_outputs_of_a_random_graph(count):
+    random.seed(count)
+    inputs = [leaf() for _ in range(20)]
+    tensors = list(inputs)
+    for _ in range(count):
+        first, second = random.choice(tensors), random.choice(inputs)
+        tensors.append((first.detach() if random.random() < 0.2 else first) + second)
+    outputs = tensors[-count:]
+    assert reachable(outputs, inputs, each=True) == [engine_reaches(y, inputs) for y in outputs]
+
+
+def test_the_forms_of_the_answers_for_each_output():
+    layer, x = nn.Linear(3, 1), leaf()
+    terms = {"task": layer(x), "decay": [layer.weight.norm(), torch.ones(1)], "none": torch.ones(1)}
+    answers = reachable(terms, layer, each=True)
+    assert answers == {name: reachable(term, layer) for name, term in terms.items()}
+    assert answers.any() and not answers.all() and answers["task"].all()
+    assert reachable(iter(terms.values()), x, each=True) == [True, False, False]
+    for ambiguous in (answers, answers["task"]):
+        with pytest.raises(TypeError, match="ambiguous"):
+            bool(ambiguous)
+
+
+@pytest.mark.parametrize(
+    "outputs, each, says",
+    [
+        (torch.ones(2), True, "each=True needs several"),
+        ([], True, "outputs is empty"),
+        ({"loss": 0.5}, True, r"outputs\['loss'\]"),
+        ([torch.ones(2)], "yes", "each is of type str"),
+    ],
+)
+def test_bad_outputs_for_each(outputs, each, says):
+    with pytest.raises((TypeError, ValueError), match=says):
+        reachable(outputs, leaf(), each=each)
+
+
+def test_each_warns_of_a_reentrant_checkpoint_at_the_callers_line():
+    layer = nn.Linear(3, 1)
+    with pytest.warns(HiddenGraphWarning) as caught:
+        reachable([checkpoint(layer, leaf(), use_reentrant=True)], layer, each=True)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_leaves_by_name_print_briefly():
+    model, x = nn.Sequential(*(nn.Linear(30, 30) for _ in range(100))), leaf(30)
+    model[1].weight = model[0].weight
+    named = leaves(model(x), model)
+    assert named.pop("<leaf 0>") is x
+    assert {name: id(each) for name, each in named.items()} == {
+        name: id(p) for name, p in model.named_parameters()
+    }
+    assert len(repr(named)) < 400 and len(repr(leaves(model(x)))) < 400
+    with pytest.raises(TypeError, match="model is of type list"):
+        leaves(x, [x])

@@ -18,6 +18,7 @@ from gradwalk._debug.checks.gradient import Gradient
 from gradwalk._debug.checks.idle_terms import IdleTerms
 from gradwalk._debug.checks.kept_graphs import KeptGraphs, UnusedGraphs
 from gradwalk._debug.checks.non_finite import NonFinite
+from gradwalk._debug.checks.norms import Norms, history_of
 from gradwalk._debug.checks.old_casts import OldCasts
 from gradwalk._debug.checks.outside import FrozenGroups, Outsiders
 from gradwalk._debug.checks.partial_cuts import PartialCuts
@@ -60,6 +61,7 @@ CHECKS: tuple[type[Check], ...] = (
     Verified,
     Asked,
     Outsiders,
+    Norms,
 )
 
 
@@ -94,7 +96,7 @@ def of_loop(log: Log, ignore: Iterable[str]) -> Content:
         )
     is_explained = not log.gaps.keys().isdisjoint((Gap.FAULT, Gap.LOST_MODEL, Gap.CHILD_PROCESS))
     draft.missing[:0] = gaps_of(log) + [NOTHING_AUDITED] * (draft.is_empty and not is_explained)
-    return draft.finish()
+    return dataclasses.replace(draft.finish(), history=history_of({0: log}))
 
 
 def gaps_of(log: Log) -> list[str]:
@@ -121,7 +123,8 @@ def of_ranks(logs: Mapping[int, Log], ignore: Iterable[str]) -> Content:
         if key not in contents:
             contents[key] = of_loop(log.with_sightings(added[rank]), ignore)
         stages[log.stage][rank] = contents[key]
-    return grouping.side_by_side({name: grouping.of_ranks(own) for name, own in stages.items()})
+    whole = grouping.side_by_side({name: grouping.of_ranks(own) for name, own in stages.items()})
+    return dataclasses.replace(whole, history=history_of(logs))
 
 
 def _scope(log: Log) -> str:

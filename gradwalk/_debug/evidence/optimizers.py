@@ -79,6 +79,11 @@ def held_ids(*optimizers: Optimizer) -> set[int]:
     return {id(tensor) for optimizer in optimizers for tensor in held_by(optimizer)}
 
 
+def holds_all_of(outer: Optimizer, inner: Optimizer) -> bool:
+    """Return whether `outer` holds every tensor that `inner` does."""
+    return hasattr(inner, "param_groups") and held_ids(inner) <= held_ids(outer)
+
+
 def count_frozen(optimizer: Optimizer) -> int:
     return sum(not tensor.requires_grad for tensor in held_by(optimizer))
 

@@ -10,8 +10,8 @@ STAGES = ("weights", "forward", "backward", "step", "update")
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     summary: str  # the headline; empty if nothing could be compared
-    #: By stage, the relative error that came nearest to its tolerance, and that tolerance.
-    nearest: Mapping[str, tuple[float, float]]
+    #: By stage, and for the gradients of the "first step": the largest error, and its tolerance.
+    largest: Mapping[str, tuple[float, float]]
     #: By stage and module, the largest error as a multiple of its tolerance.
     errors: Mapping[str, Mapping[str, float]]
 

@@ -9,8 +9,9 @@ from collections.abc import Collection, Mapping
 
 from gradwalk._debug.report.comparison import Comparison
 from gradwalk._debug.report.finding import Cause, Finding, Group, Rule, ignored
+from gradwalk._debug.report.history import History
 from gradwalk._debug.report.memory import Memory
-from gradwalk._debug.report.names import Folder, amount, counted
+from gradwalk._debug.report.names import Folder, amount, counted, number
 
 NOTHING_AUDITED = (
     "Nothing was audited, since no backward pass reached a model. Run the training loop, with its "
@@ -44,6 +45,7 @@ class Content:
     missing: tuple[str, ...] = ()  # what was not seen, and how to get it seen
     memory: Memory | None = None
     comparison: Comparison | None = None
+    history: History | None = None
     have_moved: bool = False  # all the weights that get a gradient were seen to
     #: Whether to list the frozen and the tied weights.
     shows_inventory: bool = dataclasses.field(default=True, compare=False)
@@ -81,6 +83,30 @@ class Content:
             findings=tuple(ignored(f) if id(f) in dropped else f for f in self.findings),
             groups=tuple(group for group in self.groups if group.cause not in causes),
             warnings=tuple(group for group in self.warnings if group.cause not in causes),
+        )
+
+    def starting_after(self, step: int) -> Content:
+        """Return it with the steps counted on from that one, as for a run that was resumed."""
+
+        def shifted(groups: tuple[Group, ...]) -> tuple[Group, ...]:
+            return tuple(dataclasses.replace(g, step=g.step and g.step + step) for g in groups)
+
+        history = self.history
+        if history:
+            history = dataclasses.replace(history, steps=[own + step for own in history.steps])
+        return dataclasses.replace(
+            self, groups=shifted(self.groups), warnings=shifted(self.warnings), history=history
+        )
+
+    def norm_around(self, group: Group) -> str:
+        """Return words on the gradient's norm before and after a late finding, if that is known."""
+        if not (self.history and group.step):
+            return ""
+        both = self.history.norm_around(group.step, (finding.name for finding in group.findings))
+        return (
+            f"{number(both[0])} before step {group.step:,}, and {number(both[1])} at the end"
+            if both
+            else ""
         )
 
     def listed(self, findings: tuple[Finding, ...] | list[Finding]) -> str:

@@ -137,6 +137,7 @@ def side_by_side(by_name: Mapping[str, Content]) -> Content:
         )
     return dataclasses.replace(
         contents[0],
+        history=None,  # the jobs have no steps in common
         have_moved=all(content.have_moved for content in contents),
         findings=tuple(findings),
         groups=by_root_cause(failed) + _without_findings(c.groups for c in contents),

@@ -13,8 +13,8 @@ from gradwalk._debug.report import names
 class Row(NamedTuple):
     label: str
     values: Sequence[float]  # the largest of all the modules that it stands for; NaN for none
+    least: Sequence[float]
     children: list[Row]
-    is_mixed: bool  # those modules do not all look alike
 
 
 @dataclasses.dataclass
@@ -59,11 +59,14 @@ class _Folding:
         children = self.rows_of(module)
         if len(children) == 1 and not module.own:
             return children[0]._replace(label=f"{label}.{children[0].label}")
-        members = [*module.own, *(child.values for child in children)]
-        is_mixed = (
-            any(child.is_mixed for child in children) or len(set(map(self._look, members))) > 1
+        highs = zip(*module.own, *(child.values for child in children), strict=True)
+        lows = zip(*module.own, *(child.least for child in children), strict=True)
+        return Row(
+            label,
+            [_extreme(max, own) for own in highs],
+            [_extreme(min, own) for own in lows],
+            children,
         )
-        return Row(label, list(map(_largest, zip(*members, strict=True))), children, is_mixed)
 
     def _outline(self, module: _Module) -> object:
         inner = tuple((name, self._outline(child)) for name, child in module.children.items())
@@ -76,5 +79,5 @@ def _absorb(module: _Module, other: _Module) -> None:
         _absorb(child, other.children[name])
 
 
-def _largest(values: Sequence[float]) -> float:
-    return max((value for value in values if not math.isnan(value)), default=math.nan)
+def _extreme(pick: Callable[[list[float]], float], values: Sequence[float]) -> float:
+    return pick([value for value in values if not math.isnan(value)] or [math.nan])

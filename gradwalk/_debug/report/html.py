@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import html
+import re
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradwalk._debug.report import comparison, heat, memory, names
+from gradwalk._debug.report import comparison, heat, memory, names, plot
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.finding import Finding
 from gradwalk._debug.report.names import printable_lines
@@ -25,7 +26,7 @@ def page(content: Content) -> str:
 def framed(content: Content) -> str:
     """Put the page into an iframe, so that its styles and a notebook's do not meet."""
     height = 320 + 330 * len(content.groups + content.warnings)
-    if content.terms or content.memory or content.comparison:
+    if content.terms or content.memory or content.comparison or content.history:
         height += 400
     return (
         f'<iframe title="gradwalk report" sandbox="allow-scripts" '
@@ -49,7 +50,10 @@ def _templates() -> jinja2.Environment:
     )
     templates.globals.update(memory=memory, names=names, stages=comparison.STAGES)
     templates.globals.update(error_rows=_error_rows, level_of_error=_level_of_error)
-    templates.filters.update(bytes=names.in_bytes, state=_state, shorten=textwrap.shorten)
+    templates.globals.update(has_both_sides=_has_both_sides, plot=plot)
+    templates.filters.update(
+        bytes=names.in_bytes, state=_state, shorten=textwrap.shorten, with_code=_with_code
+    )
     return templates
 
 
@@ -60,6 +64,18 @@ def _level_of_error(multiple: float) -> int:
 
 def _error_rows(compared: comparison.Comparison) -> list[heat.Row]:
     return heat.rows(compared.by_module(), lambda own: tuple(multiple > 1 for multiple in own))
+
+
+def _has_both_sides(row: heat.Row) -> bool:
+    """Return whether, at some stage, only some of its modules are within their tolerance."""
+    return any(least <= 1 < most for most, least in zip(row.values, row.least, strict=True))
+
+
+def _with_code(words: str) -> str:
+    """Return HTML in which what stood between backticks is code."""
+    from markupsafe import Markup, escape
+
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(printable_lines(words)))))
 
 
 def _state(finding: Finding) -> str:

@@ -10,11 +10,12 @@ from typing import Any
 from gradwalk._debug.report import html, storage, text
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.finding import Finding, Group, names_of
+from gradwalk._debug.report.history import History
 from gradwalk._debug.report.memory import Memory
 
 
 class Report:
-    """What `explain`, `audit` and `watch` found. It is true if all is well, and prints the rest.
+    """What a diagnosis or a comparison found. It is true if all is well, and prints the rest.
 
     It holds no tensor, so it can be kept, pickled and stored as JSON.
     """
@@ -56,6 +57,11 @@ class Report:
     def memory(self) -> Memory | None:
         """For an audit with `memory=True`, what the graph keeps for backward."""
         return self._content.memory
+
+    @property
+    def history(self) -> History | None:
+        """For a watched loop, its loss and its gradients' norms over the steps."""
+        return self._content.history
 
     def __bool__(self) -> bool:
         return self.ok

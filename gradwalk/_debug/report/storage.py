@@ -10,6 +10,7 @@ from gradwalk._debug.report.comparison import Comparison
 from gradwalk._debug.report.content import NOTHING_AUDITED, Content
 from gradwalk._debug.report.finding import Cause, Detail, Finding, Group, Place
 from gradwalk._debug.report.grouping import Member, by_root_cause
+from gradwalk._debug.report.history import History
 from gradwalk._debug.report.memory import Curve, Memory, MemoryPlan
 
 SCHEMA_VERSION = 4
@@ -41,6 +42,7 @@ def to_document(content: Content) -> Document:
         "warnings": [_dump_group(group, numbers) for group in content.warnings],
         "memory": _dump_memory(content.memory) if content.memory else None,
         "comparison": _dump_comparison(content.comparison) if content.comparison else None,
+        "history": _dump_history(content.history) if content.history else None,
         "terms": dict(content.terms),
         "failed_terms": [_dump_finding(finding) for finding in content.failed_terms],
         "findings": [_dump_finding(finding) for finding in content.findings],
@@ -66,11 +68,22 @@ def _dump_number(value: float) -> float | str | None:
     return None if math.isnan(value) else str(value)
 
 
+def _dump_history(history: History) -> Document:
+    return {
+        "steps": history.steps,
+        "loss": list(map(_dump_number, history.loss)),
+        "gradient_norm": list(map(_dump_number, history.gradient_norm)),
+        "gradient_norms": {
+            name: list(map(_dump_number, own)) for name, own in history.gradient_norms.items()
+        },
+    }
+
+
 def _dump_comparison(comparison: Comparison) -> Document:
     return {
         "summary": comparison.summary,
-        "nearest": {
-            stage: list(map(_dump_number, both)) for stage, both in comparison.nearest.items()
+        "largest": {
+            stage: list(map(_dump_number, both)) for stage, both in comparison.largest.items()
         },
         "errors": {
             stage: {module: _dump_number(error) for module, error in own.items()}
@@ -140,6 +153,7 @@ def from_document(document: Document) -> Content:
         notes=tuple(document["notes"][bool(document["scope"]) :]),
         missing=tuple(document["missing"]),
         memory=_load_memory(document["memory"]) if document["memory"] else None,
+        history=_load_history(document["history"]) if document["history"] else None,
         comparison=_load_comparison(document["comparison"]) if document["comparison"] else None,
     )
     if content.ok and not (document["ok"] and document.get("complete", True)):
@@ -163,13 +177,25 @@ def _load_number(stored: float | str | None) -> float:
     return math.nan if stored is None else float(stored)
 
 
+def _load_history(stored: Document) -> History:
+    steps = list(map(int, stored["steps"]))
+
+    def points(values: list[Any]) -> list[float]:
+        if not steps or len(values) != len(steps):
+            raise ValueError("the lists of its history differ in length")
+        return list(map(_load_number, values))
+
+    norms = {name: points(values) for name, values in stored["gradient_norms"].items()}
+    return History(steps, points(stored["loss"]), points(stored["gradient_norm"]), norms)
+
+
 def _load_comparison(stored: Document) -> Comparison:
-    nearest = stored["nearest"].items()
+    largest = stored["largest"].items()
     return Comparison(
         str(stored["summary"]),
         {
             stage: (_load_number(error), _load_number(allowed))
-            for stage, (error, allowed) in nearest
+            for stage, (error, allowed) in largest
         },
         {
             stage: {module: _load_number(error) for module, error in own.items()}
@@ -256,10 +282,10 @@ def _from_version_2(document: Document) -> Document:
 
 
 def _from_version_3(document: Document) -> Document:
-    """Version 3 could not compare two runs."""
+    """Version 3 had no history of a run, and could not compare two."""
     for group in (*document["groups"], *document["warnings"]):
         group |= {"stage": None, "module": None, "ratio": None}
-    return document | {"comparison": None}
+    return document | {"comparison": None, "history": None}
 
 
 #: Each takes a document of its version to the next.

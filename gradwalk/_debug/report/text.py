@@ -88,6 +88,8 @@ def _group(content: Content, group: Group, title: tuple[str, str]) -> Iterator[L
         is_cut = group.findings[0].status == "unreachable" and group.cause is not Cause.FROZEN
         label = "cut off" if is_cut else "affects"
         yield from _field(label, content.listed(group.findings), "bold")
+    if norm := content.norm_around(group):
+        yield from _field("norm", norm, "bold")
     if group.fix:
         yield from _field("fix", group.fix, "bold green")
     if group.findings and (line := detail.library or detail.place) and "-packages" in line.file:

@@ -191,8 +191,11 @@ class Everywhere:
 
 
 def _optimizers_in(scene: Scene) -> list[Optimizer]:
-    """Wrappers, which have no groups of their own, are left out."""
-    return [each for each in scene.variables.of_type(Optimizer) if optimizers.is_built(each)]
+    """Return the optimizers in reach. A wrapper, such as Accelerate's, stands for what it wraps."""
+    found = scene.variables.of_type(Optimizer)
+    wrapped = [inner for each in found for inner in vars(each).values()]
+    unique = {id(each): each for each in (*found, *wrapped) if issubclass(type(each), Optimizer)}
+    return [each for each in unique.values() if optimizers.is_built(each)]
 
 
 def _modules_in(scene: Scene, *more: nn.Module) -> list[nn.Module]:

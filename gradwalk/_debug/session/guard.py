@@ -31,6 +31,11 @@ class Guard:
         """For a hook: whether another is running below it."""
         return self._depth > 1
 
+    @property
+    def is_off(self) -> bool:
+        """Whether hooks do nothing, because the watch has ended or this is a forked child."""
+        return self.is_idle or os.getpid() != self._process
+
     @uncompiled
     def __call__(self, action: Callable[..., Any], *args: Any) -> Any:
         """Run a hook."""

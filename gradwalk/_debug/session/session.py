@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.optim import Optimizer
 
 from gradwalk._debug.checks import errors
 from gradwalk._debug.checks.check import Loop, Sightings, Step
 from gradwalk._debug.checks.judgement import CHECKS
+from gradwalk._debug.checks.norms import Norms
 from gradwalk._debug.clock import Clock, is_milestone
 from gradwalk._debug.evidence import frameworks, optimizers
 from gradwalk._debug.evidence.faults import Fault
@@ -36,6 +38,14 @@ if TYPE_CHECKING:
 
 #: A program may catch the same error in a loop.
 _MAX_DIAGNOSED_ERRORS = 16
+
+
+class _OuterStep(NamedTuple):
+    """An optimizer's step that is under way, and that may hand its work to an inner one."""
+
+    optimizer: weakref.ref[Optimizer]
+    number: int
+    passes: int  # how many the observer had seen when it began
 
 
 class Listener:
@@ -70,12 +80,15 @@ class Session:
         roster = Roster(self.log, self._observer)
         self.loop = Loop(self.log, roster, list, self.clock, self._observer)
         self._checks = [check(self.loop) for check in CHECKS]
+        [self._norms] = (check for check in self._checks if isinstance(check, Norms))
         self._tracing = Tracing(self.loop, self._checks, finder, shares_trace)
         self.loop.recorders = self._tracing.recorders
         self._hooks = contextlib.ExitStack()
         self._steps: dict[int, int] = {}  # the numbers of those under way, by the optimizer's id
+        self._outer_steps: dict[int, _OuterStep] = {}  # by thread
         self._after_untraced_pass = self.guarded(self._after_pass)
         self._errors = 0
+        self.looks = 0  # how many have ended
         self.threads: set[int] = set()  # that have run the engine
         self._is_in_look = self._has_stopped = False
         self._recorder: RunRecorder | None = None
@@ -129,9 +142,11 @@ class Session:
         # If another thread closed the trace, this one still has its callback.
         C.set_traces_of_thread(C.traces_of_thread())
 
-    def update_log(self, is_last: bool = False) -> None:
+    def update_log(self, is_last: bool = False, with_history: bool = True) -> None:
         """Put what has been observed into the log. With `is_last`, wait for the devices."""
         self.guarded(self._conclude_so_far if is_last else self._update_log)()
+        if with_history:
+            self.guarded(self._norms.copy_to_log)()
 
     def notice(self, optimizer: Optimizer) -> None:
         """It has been given parameters."""
@@ -176,6 +191,8 @@ class Session:
             if not self.log.seen(errors.Raised):
                 self.log.crash = self.log.crash or crash.outside_engine(error, self.loop)
         self._conclude_so_far(has_died)
+        self._observer.history.end_step()
+        self._norms.copy_to_log()
 
     def _conclude_so_far(self, has_died: bool = False) -> None:
         self._observer.catch_up(may_read_devices())
@@ -221,6 +238,7 @@ class Session:
         elif tracing.is_on and not clock.is_tracing:
             tracing.switch_off()
         if has_look_ended:
+            self.looks += 1
             self._listener.on_look()
 
     def _tell_of_non_finite(self, call: BackwardCall | None) -> None:
@@ -245,10 +263,6 @@ class Session:
             is_pass = self._observer.before_pass(*call, self._is_ours())
         except ValueError:  # inside a transform, which hides the graph
             is_pass = False
-        if is_pass and self._tracing.is_on:
-            self._observer.history.counts_passes = not (
-                self.log.steps or self.loop.roster.holders()
-            )
         if is_pass and self._observer.has_news():
             self._notice_changes()
             if not self._tracing.is_on and self._observer.has_bad_loss:
@@ -263,6 +277,9 @@ class Session:
     def _before_traced_call(self, call: BackwardCall, is_pass: bool) -> Ending:
         foreseen, probed = errors.foresee(call, self.loop), self._tracing.before_pass(call)
         endings = [ending for each in self.loop.events.traced_call if (ending := each(call))]
+        if is_pass:  # only now have the optimizers been searched for
+            has_optimizer = self.log.steps or self.loop.roster.holders()
+            self._observer.history.counts_passes = not has_optimizer
 
         def after_call(error: BaseException | None) -> None:
             for ending in endings if error is None else ():
@@ -337,6 +354,18 @@ class Session:
                 self.clock.expect(holder)
             self._follow_clock()
 
+    def _observe_step_once(self, optimizer: Optimizer) -> None:
+        """Observe a step, unless it is part of a step of a wrapper or a subclass."""
+        thread, passes = threading.get_ident(), self._observer.passes()
+        step = self._outer_steps.get(thread)
+        outer = step.optimizer() if step and step.passes == passes else None
+        if step and outer is not None and optimizers.holds_all_of(outer, optimizer):
+            self._steps[id(optimizer)] = step.number
+            return
+        self._observe_step(optimizer)
+        if outer is None and (number := self._steps.get(id(optimizer))):
+            self._outer_steps[thread] = _OuterStep(weakref.ref(optimizer), number, passes)
+
     def _observe_step(self, optimizer: Optimizer) -> None:
         holder = self.loop.roster.holder_of(optimizer)
         adopts = holder is not None or self._finder.accepts_all(self._is_ours())
@@ -353,7 +382,7 @@ class Session:
         )
         self._steps.pop(id(optimizer), None)  # the last one may have raised
         if not has_closure:  # whose passes are yet to come
-            self._observe_step(optimizer)
+            self._observe_step_once(optimizer)
         is_judged, events = self.clock.is_judging, self.loop.events
         holder = self._holder(optimizer) if is_judged else self.loop.roster.holder_of(optimizer)
         number = self._steps.get(id(optimizer)) or (holder.steps + 1 if holder else 0)
@@ -376,7 +405,9 @@ class Session:
             self._tracing.before_update(optimizer)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        log, tracing = self.log, self._tracing
+        log, tracing, thread = self.log, self._tracing, threading.get_ident()
+        if (outer := self._outer_steps.get(thread)) and outer.optimizer() is optimizer:
+            del self._outer_steps[thread]
         if id(optimizer) not in self._steps and (len(args) > 1 or kwargs):
             self._observe_step(optimizer)
         number = self._steps.pop(id(optimizer), None)

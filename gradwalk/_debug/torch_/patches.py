@@ -398,9 +398,10 @@ def before_group_ends(notify: Callable[[], None]) -> contextlib.AbstractContextM
 
 
 @contextlib.contextmanager
-def around_steps(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+def around_steps(before: Callable[..., Any] | None, after: Callable[..., None]) -> Iterator[None]:
     """Do not leave this block from inside a step: torch is then iterating over the hooks."""
-    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+    first = register_optimizer_step_pre_hook(before) if before else contextlib.nullcontext()
+    with first, register_optimizer_step_post_hook(after):
         yield
 
 

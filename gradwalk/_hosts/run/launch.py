@@ -16,7 +16,7 @@ from gradwalk._debug.evidence import files
 from gradwalk._debug.report.names import CannotRun
 from gradwalk._debug.torch_.imports import after_import
 from gradwalk._hosts import options, output, shadowing
-from gradwalk._hosts.run import children
+from gradwalk._hosts.run import children, tensorboard
 from gradwalk._hosts.run.folder import RunFolder
 from gradwalk._hosts.run.process import Process
 
@@ -36,6 +36,8 @@ class Launch:
             raise CannotRun(" ".join([usage, *slips]))
         if not self._is_module and not os.path.exists(self._argv[0]):
             raise CannotRun(f"there is no file {self._argv[0]!r}. To run a module, use -m.")
+        if given.tensorboard is not None:
+            tensorboard.check(given.tensorboard)
         values = [word.partition("=")[2] for word in self._argv]  # as in --config=FILE
         output.prepare_files(outputs, self._argv + values)
         folder = RunFolder.create(options.options_of(given))

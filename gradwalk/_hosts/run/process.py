@@ -20,6 +20,7 @@ from gradwalk._debug.report.names import first_line
 from gradwalk._hosts import shadowing
 from gradwalk._hosts.options import Fate
 from gradwalk._hosts.output import ErrorStream
+from gradwalk._hosts.run import fail_fast
 from gradwalk._hosts.run import report as run_report
 from gradwalk._hosts.run.folder import RunFolder, State, Status, is_running
 from gradwalk._hosts.run.sigterm import Sigterm
@@ -83,7 +84,7 @@ class Process:
 
             self._patch_exits()
             supervisor = Supervisor(self._folder, self.stream)
-            supervisor.session.begin()
+            supervisor.begin()
             self._supervisor = supervisor
             self._sigterm = (
                 self._sigterm if self._root == os.getpid() else Sigterm(self._on_sigterm)
@@ -101,6 +102,8 @@ class Process:
             supervisor.before_group_ends()
 
     def _on_sigterm(self, is_ending: bool) -> None:
+        if self._folder.has_mark(fail_fast.MARK):
+            fail_fast.end_process()
         # A pool terminates its workers just as they end by themselves.
         if (supervisor := self._own_supervisor()) and not supervisor.has_finished:
             supervisor.on_sigterm()
@@ -192,12 +195,16 @@ class Process:
     def _report_for_root(self) -> None:
         """A root that is itself a rank, as under Lightning, is killed when another rank dies."""
         statuses = self._folder.statuses()
+        if self._folder.has_mark(fail_fast.MARK):
+            return
         if any(status.pid == os.getppid() and status.size > 1 for status in statuses):
             content = run_report.combined(self._folder, statuses, Fate.DIED)
             run_report.announce(self._folder, content, self.stream)
             run_report.write_files(self._folder, content, self.stream)
 
     def _report(self, supervisor: Supervisor | None, fate: Fate) -> int:
+        if self._folder.has_mark(fail_fast.MARK):
+            return 1  # the process that ended the run has reported
         folder, is_done = self._folder, fate is Fate.DONE
         statuses = self._statuses_when_children_are_done(_SECONDS_FOR_CHILDREN if is_done else 1)
         if statuses and all(status.is_passed_on for status in statuses):

@@ -34,7 +34,8 @@ def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate | None) -
     """`fate` is None while the program runs."""
     contents, missing = [], [status.fault for status in statuses if status.fault]
     for job in jobs([status for status in statuses if not status.fault]):
-        if unheard := unheard_ranks(job, is_over=fate is Fate.DONE):
+        unheard = unheard_ranks(job, is_over=fate is Fate.DONE)
+        if unheard and fate is not Fate.FAILED_FAST:
             any_rank = next(iter(job.values()))
             who = grouping.named_ranks(unheard) if any_rank.size > 1 else f"process {any_rank.pid}"
             missing.append(

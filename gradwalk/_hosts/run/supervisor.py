@@ -12,13 +12,18 @@ import uuid
 from gradwalk._debug.checks import judgement
 from gradwalk._debug.evidence import files, frameworks
 from gradwalk._debug.log.log import Alarm, Extras, Gap
+from gradwalk._debug.report.content import Content
+from gradwalk._debug.report.finding import Group
 from gradwalk._debug.session.finders import Everywhere
+from gradwalk._debug.session.live import Live
 from gradwalk._debug.session.session import Listener, Session
 from gradwalk._debug.torch_ import frames
 from gradwalk._hosts.options import Fate
 from gradwalk._hosts.output import ErrorStream
+from gradwalk._hosts.run import fail_fast
 from gradwalk._hosts.run import report as run_report
 from gradwalk._hosts.run.folder import RunFolder, State, Status, StoreExchange
+from gradwalk._hosts.run.tensorboard import Board
 
 #: That all is well is said at the end, and once the program has trained for this long.
 _SECONDS_BEFORE_ALL_CLEAR = 30
@@ -45,6 +50,70 @@ class Supervisor(Listener):
         self._ranks_to_ask: list[int] = []  # before the next report
         self._sent: Status | None = None
         self._next_report = self._earliest_report = self._all_clear_at = math.inf
+        self._board: Board | None = None
+        self._live: Live | None = None
+        self._must_fail = False  # a finding on all the ranks together is to end the run
+
+    def begin(self) -> None:
+        self.session.begin()
+        options = self._folder.options
+        if options.tensorboard or options.fail_fast:
+            self._live = Live(self.session, self._judge, self._on_values, self._on_finding)
+            self._live.begin()
+
+    def _judge(self) -> Content:
+        options = self._folder.options
+        return options.applied_to(judgement.of_loop(self._log, options.ignore))
+
+    def _on_values(self, step: int, values: dict[str, float]) -> None:
+        if self._folder.options.tensorboard:
+            self.session.guard.even_if_idle(self._write_to_board, step, values)
+        if self._must_fail:
+            self._fail_fast()
+
+    def _write_to_board(self, step: int, values: dict[str, float]) -> None:
+        """Rank 0 writes. A pipeline's other stages, and other jobs, get their own folders."""
+        if step == 1:
+            status, folder = self._status, str(self._folder.options.tensorboard)
+            if not status.rank and self._folder.claim(f"board, at attempt {status.attempt}"):
+                self._board = Board(folder)
+            elif not status.rank or (
+                self._log.stage and self._folder.claim(f"board {self._log.stage}")
+            ):
+                self._board = Board(os.path.join(folder, self._log.stage or f"process{status.pid}"))
+        if self._board:
+            self._board.add_step(step, values)
+
+    def _on_finding(self, group: Group) -> None:
+        if self._board:
+            self.session.guard.even_if_idle(self._board.add_finding, group)
+        if self.session.guard(lambda: self._is_fatal(self._judge())):
+            self._fail_fast()
+
+    def _is_fatal(self, content: Content) -> bool:
+        options = self._folder.options
+        groups = content.groups + (content.warnings if options.fail_on_warnings else ())
+        return bool(options.fail_fast) and any(not group._detail.so_far for group in groups)
+
+    def _fail_fast(self) -> None:
+        if not self._log.has_ended:
+            self.session.update_log()
+            self.session.guard.even_if_idle(self._report_before_failing)
+            fail_fast.end_process()
+
+    def _report_before_failing(self) -> None:
+        """The launcher may kill every process as soon as one has ended."""
+        self._publish(State.ONGOING)
+        is_first = self._folder.swap_mark(fail_fast.MARK, "")
+        with contextlib.suppress(RuntimeError):
+            if self._exchange and self._remote_ranks() and (world := frameworks.world()):
+                is_first &= self._exchange.is_first_to_crash(world.store)
+                self._status.is_passed_on = not is_first
+        if is_first:
+            content = run_report.combined(self._folder, self._folder.statuses(), Fate.FAILED_FAST)
+            run_report.announce(self._folder, content, self._stream)
+            run_report.write_files(self._folder, content, self._stream)
+            fail_fast.end_others(self._folder)
 
     def has_trained_on(self, thread: int | None) -> bool:
         return thread in self.session.threads
@@ -76,6 +145,7 @@ class Supervisor(Listener):
         self._has_begun, self._earliest_report = True, 0.0
         self._all_clear_at = time.monotonic() + _SECONDS_BEFORE_ALL_CLEAR
         self._folder.put_status(status)
+        self._must_fail = self._folder.has_mark(fail_fast.MARK)
         for file in frames.files_of_program():
             files.keep_as_it_is(file)
 
@@ -120,6 +190,10 @@ class Supervisor(Listener):
     def finish(self, error: BaseException | None, has_died: bool) -> None:
         """The process is about to end, by `error` if there is one."""
         self.session.end(error, has_died)  # but go on listening: a step may run on another thread
+        if self._live:
+            self._live.end(self.session.guard.even_if_idle(self._judge))
+        if self._board:
+            self._board.close()
         log, status = self._log, self._status
         status.record_problem = self.session.record_problem if self._has_begun else ""
         has_alarm = any(issubclass(kind, Alarm) for kind in log.sightings)
@@ -144,10 +218,14 @@ class Supervisor(Listener):
             time.sleep(0.02)
 
     def _show_if_all_are_heard(self, even_all_clear: bool) -> None:
+        if self._folder.has_mark(fail_fast.MARK):
+            self._must_fail = True
+            return
         statuses, has_fault = self._folder.statuses(), Gap.FAULT in self._log.gaps
         if any(map(run_report.unheard_ranks, run_report.jobs(statuses))) and not has_fault:
             return
         content = run_report.combined(self._folder, statuses, None)
+        self._must_fail |= self._is_fatal(content)
         # An optimizer whose turn has not come is no news yet.
         if content.groups or content.warnings or has_fault or (even_all_clear and content.ok):
             run_report.announce(self._folder, content, self._stream, is_last=False)

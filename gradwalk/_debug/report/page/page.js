@@ -12,3 +12,24 @@
     document.getElementById("nothing").hidden = leaves.some((leaf) => !leaf.hidden);
   });
 })();
+
+// Paints the strips of the heat map. Each character of data-most and data-least is one point.
+(() => {
+  const colour = (shade) => {
+    if (shade === "_") return "transparent";
+    if (shade === "0") return "#d1242f";
+    if (shade === "!") return "#f0b400";
+    return `hsl(212 75% ${90 - 5.5 * (shade.charCodeAt(0) - "a".charCodeAt(0))}%)`;
+  };
+  for (const canvas of document.querySelectorAll("canvas[data-most]")) {
+    const { most, least = most } = canvas.dataset;
+    [canvas.width, canvas.height] = [most.length, 2];
+    const context = canvas.getContext("2d");
+    [most, least].forEach((shades, y) =>
+      [...shades].forEach((shade, x) => {
+        context.fillStyle = colour(shade);
+        context.fillRect(x, y, 1, 1);
+      }),
+    );
+  }
+})();

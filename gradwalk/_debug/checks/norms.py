@@ -1,0 +1,175 @@
+"""Keep the history of the loss and of each module's gradient norm. This check finds no fault.
+
+The observer does the work at each step; see csrc/observe/history.h. Here its weights get names.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import math
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch.amp.grad_scaler import GradScaler
+
+from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
+from gradwalk._debug.evidence import placement
+from gradwalk._debug.log.log import Holding, Log, Role
+from gradwalk._debug.log.weight import Bound, Model, Weight
+from gradwalk._debug.report.history import History, rounded
+from gradwalk._debug.torch_ import patches
+
+
+@dataclasses.dataclass
+class RankHistory:
+    history: History
+    #: For each module whose gradient is split over the ranks, how many ranks have this part of it.
+    #: The key "" stands for flat masters, which have no modules.
+    copies_of_shards: dict[str, int]
+
+
+class Norms(Check):
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._numbers: dict[tuple[Model | None, str], int] = {}  # by the model and the module
+        self._names: dict[int, str] = {}
+        self._timelines: dict[Weight, object] = {}  # that the observer has been given
+        self._copies: dict[int, int] = {}  # by the number of each module that is split
+        self._has_flat_masters = False
+
+    def begin(self, hooks: Hooks) -> None:
+        hooks.listen(patches.after_scaling, self._note_scaler)
+
+    def _note_scaler(self, scaler: GradScaler) -> None:
+        """The observer must know before the very first pass that it is to divide by a scale."""
+        if self.loop.observer and scaler.is_enabled():
+            self.loop.observer.is_scaled = True
+
+    def before_pass(self, running: Pass) -> None:
+        self._name_modules(running.bound)
+
+    def before_step(self, step: Step) -> Sightings:
+        self._has_flat_masters |= bool(step.holder.behind_masters)
+        self._name_modules(step.bound)
+        return ()
+
+    def _name_modules(self, bound: Bound) -> None:
+        observer, log = self.loop.observer, self.loop.log
+        if observer is None or all(self._timelines.get(w) is w.timeline for w in bound):
+            return
+        bound = self.loop.roster.everything()
+        self._timelines = {weight: weight.timeline for weight in bound}
+        has_several = len({weight.model for weight in bound if weight.model}) > 1
+        for (model, module), weights in _by_module(bound).items():
+            number = self._numbers.setdefault((model, module), len(self._numbers))
+            parts = [log.models[model.number].label] if model and has_several else []
+            name = ".".join(filter(None, [*parts, module]))
+            self._names[number] = name or type(model.get() if model else None).__name__
+            # MLflow refuses other characters in a key.
+            key = "gradient_norm/" + re.sub(r"[^\w. -]", "_", self._names[number])
+            timelines = {id(w.timeline): w.timeline for w in weights if w.timeline}
+            observer.history.set_module(number, key, list(timelines.values()))
+            if copies := _copies_of_shard(weights, bound, log.ranks):
+                self._copies[number] = copies
+
+    def copy_to_log(self) -> None:
+        assert self.loop.observer is not None
+        steps, loss, total, by_number = self.loop.observer.history.points()
+        if not steps:
+            return
+        norms = {
+            self._names[number]: rounded(points)
+            for number, points in by_number.items()
+            if not all(map(math.isnan, points))
+        }
+        copies = {self._names[number]: count for number, count in self._copies.items()}
+        copies |= {"": 1} if self._has_flat_masters else {}
+        history = History(steps, rounded(loss), rounded(total), norms)
+        self.loop.log.of_rank[__name__] = RankHistory(history, copies)
+
+
+def _by_module(bound: Bound) -> dict[tuple[Model | None, str], list[Weight]]:
+    """Under FSDP1 one flat tensor holds many modules' weights, and goes by what they are all in."""
+    sharers = collections.defaultdict[int, list[Weight]](list)
+    for weight in bound:
+        sharers[id(weight.timeline)].append(weight)
+    found = collections.defaultdict[tuple[Model | None, str], list[Weight]](list)
+    for weights in sharers.values():
+        first = weights[0]
+        if first.role is not Role.PARAMETER:
+            names = [bound[first].name] if first.holder else []
+        elif len(weights) == 1:
+            names = [name.rpartition(".")[0] for name in (bound[first].name, *bound[first].aliases)]
+        else:
+            paths = [bound[weight].name.split(".")[:-1] for weight in weights]
+            columns = zip(*paths, strict=False)
+            shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)
+            names = [".".join(parts[0] for parts in shared)]
+        for name in names:
+            found[first.model, name].append(first)
+    return found
+
+
+def _copies_of_shard(weights: Iterable[Weight], bound: Bound, ranks: int) -> int:
+    """Return how many ranks have this rank's part of their gradient, or 0 if it has all of it."""
+    for weight in weights:
+        held = bound[weight].held
+        if placement.is_dtensor(held):
+            copies = len(placement.replicas_of(held))
+            if copies < held.device_mesh.size():  # type: ignore[union-attr]
+                return copies * ranks // held.device_mesh.size()  # type: ignore[union-attr, no-any-return]
+        elif weight.holding is Holding.SHARE and ranks > 1:
+            return 1
+    return 0
+
+
+def history_of(logs: Mapping[int, Log]) -> History | None:
+    """Return that of the whole model, from the logs of its ranks."""
+    ranks: list[RankHistory] = [
+        log.of_rank[__name__] for log in logs.values() if __name__ in log.of_rank
+    ]
+    if len(ranks) < 2:
+        return ranks[0].history if ranks else None
+    # While a run goes on, its ranks have reported at different steps.
+    steps = min((rank.history.steps for rank in ranks), key=lambda own: own[-1])
+    ranks = [rank for rank in ranks if rank.history.steps[0] == steps[0]]
+    stages = len({log.stage for log in logs.values()})
+
+    def whole(series: Sequence[tuple[list[float], int]]) -> list[float]:
+        if not series[0][1]:  # each has all of it
+            return [_largest(own) for own in zip(*(points for points, _ in series), strict=False)][
+                : len(steps)
+            ]
+        shares = (
+            [value * math.sqrt(stages / max(stages, copies)) for value in points]
+            for points, copies in series
+        )
+        return [math.hypot(*own) for own in zip(*shares, strict=False)][: len(steps)]
+
+    by_name = collections.defaultdict[str, list[tuple[list[float], int]]](list)
+    for rank in ranks:
+        for name, points in rank.history.gradient_norms.items():
+            by_name[name].append((points, rank.copies_of_shards.get(name, 0)))
+    norms = {name: rounded(whole(series)) for name, series in by_name.items()}
+    totals = [(rank.history.gradient_norm, rank.copies_of_shards.get("", 0)) for rank in ranks]
+    total = whole(totals)
+    if stages > 1 or any(name for rank in ranks for name in rank.copies_of_shards):
+        total = [math.hypot(*own) for own in zip(*norms.values(), strict=True)] or total
+    losses = zip(*(rank.history.loss for rank in ranks), strict=False)
+    loss = [_mean(own) for own in itertools.islice(losses, len(steps))]
+    return History(steps, rounded(loss), rounded(total), norms)
+
+
+def _known(values: Iterable[float]) -> list[float]:
+    return [value for value in values if not math.isnan(value)]
+
+
+def _largest(values: Iterable[float]) -> float:
+    return max(_known(values), default=math.nan)
+
+
+def _mean(values: Iterable[float]) -> float:
+    return statistics.fmean(_known(values) or [math.nan])

@@ -1,0 +1,43 @@
+"""`gradwalk run --tensorboard`: write each step's values, and each finding, as events."""
+
+import importlib.util
+import os
+from typing import Any
+
+from gradwalk._debug.report.finding import Group
+from gradwalk._debug.report.names import CannotRun
+from gradwalk._hosts import shadowing
+
+
+def check(folder: str) -> None:
+    """Refuse now what would otherwise fail after the program has started."""
+    if importlib.util.find_spec("tensorboard") is None:
+        raise CannotRun("--tensorboard needs TensorBoard. Run `pip install tensorboard`.")
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise CannotRun(
+            f"--tensorboard cannot make the folder {folder}: {error.strerror}. Did you leave out "
+            f"its name, as in `--tensorboard runs {folder}`?"
+        ) from None
+
+
+class Board:
+    def __init__(self, folder: str) -> None:
+        with shadowing.own_imports():
+            from torch.utils.tensorboard import SummaryWriter
+
+        # A full queue would make the step wait for the disk.
+        self._writer: Any = SummaryWriter(folder, max_queue=100_000, flush_secs=10)
+
+    def add_step(self, step: int, values: dict[str, float]) -> None:
+        for key, value in values.items():
+            self._writer.add_scalar(key, value, step)
+
+    def add_finding(self, group: Group) -> None:
+        lines = f"{group.message}\nfix: {group.fix}".splitlines()
+        as_code = "\n".join(f"    {line}" for line in lines)  # in Markdown
+        self._writer.add_text(f"gradwalk/{group.cause}", as_code, group.step or 0)
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,17 @@
+"""Callbacks for transformers' Trainer and for Lightning. Each imports its library on first use."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = ["LightningCallback", "TrainerCallback"]
+
+if TYPE_CHECKING:
+    from gradwalk._hosts.trainers.lightning import LightningCallback
+    from gradwalk._hosts.trainers.transformers import TrainerCallback
+else:
+
+    def __getattr__(name: str) -> object:
+        homes = {"LightningCallback": "lightning", "TrainerCallback": "transformers"}
+        if name not in homes:
+            raise AttributeError(f"module 'gradwalk.callbacks' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"gradwalk._hosts.trainers.{homes[name]}"), name)
