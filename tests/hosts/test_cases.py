@@ -20,10 +20,28 @@ pytestmark = pytest.mark.slow
 CASES = sorted(Path(__file__).with_name("cases").rglob("*.py"))
 
 
-def outcome(process):
-    """Some releases of gloo print a line for each rank, in pieces that may mix."""
-    output = re.sub(r"(?s)\[Gloo\].*peer ranks is : (\d*\n)+", "", process.stdout)
-    return output, process.returncode
+#: Some releases of gloo print a line for each rank. The pieces of those lines may mix.
+GLOO_BANNERS = re.compile(
+    r"\[Gloo\] Rank (?:\[Gloo\] Rank | is connected to | peer ranks\. "
+    r"|Expected number of connected peer ranks is : |\d|\n)*"
+)
+
+
+def without_gloo_banners(output):
+    """Remove exactly one line for each banner, so that all of the program's own output stays."""
+
+    def what_follows(match):
+        return match[0].split("\n", match[0].count("[Gloo]"))[-1]
+
+    return GLOO_BANNERS.sub(what_follows, output)
+
+
+def test_only_gloos_banners_are_removed():
+    banner = (
+        "[Gloo] Rank 0 is connected to 1 peer ranks. "
+        "Expected number of connected peer ranks is : 1\n"
+    )
+    assert without_gloo_banners(f"{banner}7\nloss\n{banner}{banner}8\n") == "7\nloss\n8\n"
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
@@ -41,7 +59,8 @@ def test_case(path, tmp_path):
     options = label(path, "options").split()
     plain = python(path, cwd=tmp_path, check=False, env=LOOPBACK | {"OMP_NUM_THREADS": "1"})
     result, report = reported(tmp_path, *options, path)
-    assert outcome(result) == outcome(plain), result.stderr
+    assert result.returncode == plain.returncode, result.stderr
+    assert without_gloo_banners(result.stdout) == without_gloo_banners(plain.stdout)
     if path.parent.name != "healthy":
         assert_as_labelled(path, report)
         _, report = reported(tmp_path, *options, path, "--fixed")

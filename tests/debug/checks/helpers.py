@@ -1,31 +1,27 @@
 import contextlib
 import linecache
+import re
 
+import pytest
 import torch
 from torch import nn
 
 from gradwalk import Report
-from gradwalk._debug.checks import judgement
 from gradwalk._debug.session.finders import Everywhere
 from gradwalk._debug.watch import Watch
 
 
 def watched(program, steps=3, raises=None, **extras):
-    """The report on a function, whose models and optimizers are found as `gradwalk run` does.
+    """Run a function under a watch that finds its models and optimizers as `gradwalk run` does.
 
-    The engine is the oracle: the program must raise exactly if `raises` gives part of the error.
+    Return the report as the watch gives it. The function must raise exactly if `raises` is part of
+    an error's text. Every report must also be free of gradwalk's own faults, and survive its JSON.
     """
-    watch, error = Watch(Everywhere(), steps, **extras), ""
-    with contextlib.suppress(RuntimeError), watch:
-        try:
-            program()
-        except RuntimeError as raised:
-            error = str(raised)
-            raise
-    assert (raises in error) if raises else not error, error
+    watch = Watch(Everywhere(), steps, **extras)
+    expected = pytest.raises(RuntimeError, match=re.escape(raises)) if raises else None
+    with expected or contextlib.nullcontext(), watch:
+        program()
     report = watch.report
-    if error and not report.groups and (crash := judgement.of_crash(watch._log)):
-        report = Report(crash)
     assert not any("fault of its own" in note for note in report._content.missing), report
     assert Report.from_json(report.to_json()) == report
     return report
