@@ -12,7 +12,7 @@ namespace gradwalk {
 /// rest is *spared*. Of that, one kernel checks what the graph has saved, and another the leaves'
 /// gradients. If one of those is not finite, its origin is worked out from the checks around it.
 enum class Arithmetic : uint8_t {
-  Wild,
+  Other,
   Sum,      ///< tame, and its result is never much larger than its arguments
   Product,  ///< tame, but large values overflow in it
 };
@@ -33,7 +33,7 @@ inline Arithmetic arithmetic_of(std::string_view name) {
                   "silu",      "sin",  "softplus", "sub",  "sum",       "tanh"}) ||
       has("dropout") || has("avgpool") || has("maxpool") || starts_with(op, "upsample") ||
       rearrangement_of(name) == Rearrangement::Join;
-  return is_sum ? Arithmetic::Sum : Arithmetic::Wild;
+  return is_sum ? Arithmetic::Sum : Arithmetic::Other;
 }
 
 }  // namespace gradwalk

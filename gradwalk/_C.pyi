@@ -197,15 +197,15 @@ class Timeline:
     first_pass: int  # that reached it; 0 if none has
     last_pass: int
     steps: int  # the number of its last step
-    ticks: int  # how many steps its spells have counted or, if it has had none, how many passes
+    ticks: int  # how many steps its streaks have counted or, if it has had none, how many passes
     norm: float  # of its gradient; negative if that could not be read
     window: float  # a digest of its values before its last step
     own: Level  # of that norm
     total: Level  # these two are its optimizer's, if it is the first tensor which that holds
     loss: Level
     def is_gone(self) -> bool: ...
-    def spells(self) -> dict[int, tuple[int, int, int, int]]:
-        """By log.Condition, the fields of a log.Spell."""
+    def streaks(self) -> dict[int, tuple[int, int, int, int]]:
+        """By log.Condition, the fields of a log.Streak."""
     def windows(self) -> list[tuple[int, float]]:
         """A digest of its values at each of the last steps, from the first call of this on."""
 
@@ -438,7 +438,7 @@ class Context(enum.Enum):
     CHECKPOINT = ...
     DEAD_CHECKPOINT = ...
 
-class Gap(enum.Enum):
+class TraceGap(enum.Enum):
     """Why a trace may lack part of the forward pass."""
 
     TRUNCATED = ...
@@ -573,7 +573,7 @@ class TraceQuery:
     def op_of_node(self, node: NodeInfo, /) -> Op | None: ...
     def site(self, number: int, /) -> Site: ...
     def frame(self, number: int, /) -> Frame: ...
-    def gap(self) -> Gap | None: ...
+    def gap(self) -> TraceGap | None: ...
     def last_number_entry(self) -> int | None: ...
     def is_differentiated(self, op: int, /) -> bool: ...
 

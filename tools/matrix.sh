@@ -13,7 +13,7 @@ trap 'rm -rf "$scratch"' EXIT
 export GRADWALK_CACHE_DIR=$scratch/cache
 unset PYTHONDONTWRITEBYTECODE # else every test process would compile torch anew
 python=$scratch/env/bin/python
-packages=(numpy rich ninja pybind11 setuptools pytest pytest-xdist hypothesis expecttest ipykernel)
+packages=(numpy executing jinja2 rich ninja pybind11 setuptools pytest pytest-xdist hypothesis expecttest ipykernel)
 
 install() {
   if [[ $1 == conda ]]; then

@@ -26,16 +26,16 @@ struct OutputBits {
   }
 };
 
-/// What leaves vertex `v` by an arc, given `all` that has come to that vertex.
+/// What leaves node `v` by an edge, given `all` that has come to that node.
 template <class Bits>
 Bits bits_along(const Graph& graph, const std::vector<Bits>& by_port, uint32_t v,
-                const Graph::Arc& arc, const Bits& all, Zeros zeros) {
-  const Graph::Vertex& vertex = graph[v];
-  if (vertex.type->kind == Kind::Plain) return all;
-  Bits out = feeding(graph, by_port, v, all, arc.slot);
+                const Graph::EdgeEntry& edge, const Bits& all, Zeros zeros) {
+  const Graph::NodeEntry& entry = graph[v];
+  if (entry.type->kind == Kind::Plain) return all;
+  Bits out = feeding(graph, by_port, v, all, edge.slot);
   out.linked = all.linked;
-  if (zeros == Zeros::Count && materializes(vertex)) out.arrived = out.linked;
-  if (zeros == Zeros::DoNotCount && zeroes(*vertex.node, *vertex.type, arc.slot)) out.arrived = {};
+  if (zeros == Zeros::Count && materializes(entry)) out.arrived = out.linked;
+  if (zeros == Zeros::DoNotCount && zeroes(*entry.node, *entry.type, edge.slot)) out.arrived = {};
   return out;
 }
 
@@ -58,13 +58,13 @@ void fill_answers(const Graph& graph, const std::vector<Seed>& seeds,
       Bits all;
       for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port)
         all.merge(by_port[port]);
-      for (const Graph::Arc& arc : graph.arcs(v)) {
-        Bits out = bits_along(graph, by_port, v, arc, all, zeros);
+      for (const Graph::EdgeEntry& edge : graph.next_edges(v)) {
+        Bits out = bits_along(graph, by_port, v, edge, all, zeros);
         const Delivery delivery =
-            deliveries.empty() ? Delivery::AsExpected : deliveries[graph.index(arc)];
+            deliveries.empty() ? Delivery::AsExpected : deliveries[graph.index(edge)];
         const bool is_zeros = zeros == Zeros::DoNotCount && delivery >= Delivery::Zeros;
         if (delivery == Delivery::Nothing || is_zeros) out.arrived = {};
-        by_port[arc.port].merge(out);
+        by_port[edge.port].merge(out);
       }
     }
     for (size_t input = 0; input < ports.size(); ++input) {
@@ -80,7 +80,7 @@ void fill_answers(const Graph& graph, const std::vector<Seed>& seeds,
 
 std::vector<Seed> seeds_of_roots(const Graph& graph, const std::vector<size_t>& output_of_root) {
   std::vector<Seed> seeds;
-  for (const Graph::Arc& root : graph.roots())
+  for (const Graph::EdgeEntry& root : graph.roots())
     seeds.push_back({root.port, output_of_root.at(root.slot)});
   return seeds;
 }

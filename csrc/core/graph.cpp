@@ -13,8 +13,8 @@ Graph::Graph(edge_list roots) : roots_(std::move(roots)) {
     copy_structure();
     sort();
     for (uint32_t v = 0; v < size(); ++v) {
-      if (vertices_[v].type->kind != Kind::Python) continue;
-      functions.insert(internals::python_class(*vertices_[v].node));
+      if (nodes_[v].type->kind != Kind::Python) continue;
+      functions.insert(internals::python_class(*nodes_[v].node));
     }
   }
   for (PyTypeObject* function : functions) {
@@ -24,59 +24,59 @@ Graph::Graph(edge_list roots) : roots_(std::move(roots)) {
 
 void Graph::copy_structure() {
   uint32_t ports = 0;
-  const auto add_arcs = [&](const edge_list& edges) {
+  const auto add_edges = [&](const edge_list& edges) {
     for (uint32_t slot = 0; slot < edges.size(); ++slot) {
       Node* node = edges[slot].function.get();
       if (!node) continue;
-      const auto [entry, is_new] = numbers_.emplace(node, vertices_.size());
-      const uint32_t vertex = entry->second;
+      const auto [entry, is_new] = numbers_.emplace(node, nodes_.size());
+      const uint32_t node_nr = entry->second;
       if (is_new) {
-        vertices_.push_back({node, &type_of(*node), ports, 0});
+        nodes_.push_back({node, &type_of(*node), ports, 0});
         ports += std::max(node->num_inputs(), 1u);
         __builtin_prefetch(node->next_edges().data());
       }
-      arcs_.push_back({vertex, vertices_[vertex].first_port + edges[slot].input_nr, slot});
+      edges_.push_back({node_nr, nodes_[node_nr].first_port + edges[slot].input_nr, slot});
     }
   };
-  add_arcs(roots_);
-  for (size_t v = 0; v < vertices_.size(); ++v) {
-    vertices_[v].first_arc = arcs_.size();
-    add_arcs(vertices_[v].node->next_edges());
+  add_edges(roots_);
+  for (size_t v = 0; v < nodes_.size(); ++v) {
+    nodes_[v].first_edge = edges_.size();
+    add_edges(nodes_[v].node->next_edges());
   }
-  vertices_.push_back({nullptr, nullptr, ports, static_cast<uint32_t>(arcs_.size())});
+  nodes_.push_back({nullptr, nullptr, ports, static_cast<uint32_t>(edges_.size())});
 }
 
 void Graph::sort() {
   std::vector<uint32_t> awaited(size());
-  for (const Arc& arc : arcs_) ++awaited[arc.vertex];
+  for (const EdgeEntry& edge : edges_) ++awaited[edge.node_nr];
   order_.reserve(size());
-  const auto release = [&](c10::ArrayRef<Arc> arcs) {
-    for (const Arc& arc : arcs) {
-      if (--awaited[arc.vertex] == 0) order_.push_back(arc.vertex);
+  const auto release = [&](c10::ArrayRef<EdgeEntry> edges) {
+    for (const EdgeEntry& edge : edges) {
+      if (--awaited[edge.node_nr] == 0) order_.push_back(edge.node_nr);
     }
   };
   release(roots());
-  for (size_t i = 0; i < order_.size(); ++i) release(arcs(order_[i]));
+  for (size_t i = 0; i < order_.size(); ++i) release(next_edges(order_[i]));
 }
 
-uint32_t Graph::vertex_of(const Node* node) const {
+uint32_t Graph::node_nr_of(const Node* node) const {
   const auto found = numbers_.find(node);
   return found == numbers_.end() ? kNone : found->second;
 }
 
 uint32_t Graph::port_of(const Edge& edge) const {
-  const uint32_t vertex = vertex_of(edge.function.get());
-  return vertex == kNone ? kNone : vertices_[vertex].first_port + edge.input_nr;
+  const uint32_t node_nr = node_nr_of(edge.function.get());
+  return node_nr == kNone ? kNone : nodes_[node_nr].first_port + edge.input_nr;
 }
 
-std::optional<FunctionRole> Graph::role(uint32_t vertex) const {
-  if (vertices_[vertex].type->kind != Kind::Python) return std::nullopt;
-  return roles_.at(internals::python_class(*vertices_[vertex].node));
+std::optional<FunctionRole> Graph::role(uint32_t node_nr) const {
+  if (nodes_[node_nr].type->kind != Kind::Python) return std::nullopt;
+  return roles_.at(internals::python_class(*nodes_[node_nr].node));
 }
 
-bool Graph::is_opaque(uint32_t vertex) const {
-  const auto function = role(vertex);
-  if (!function) return vertices_[vertex].type->kind == Kind::Custom;
+bool Graph::is_opaque(uint32_t node_nr) const {
+  const auto function = role(node_nr);
+  if (!function) return nodes_[node_nr].type->kind == Kind::Custom;
   return function != FunctionRole::DdpSink && function != FunctionRole::Replicate &&
          function != FunctionRole::Transfer;
 }
@@ -86,7 +86,8 @@ uint32_t Graph::depth() const {
   uint32_t deepest = 0;
   for (const uint32_t v : order_) {
     deepest = std::max(deepest, depths[v]);
-    for (const Arc& arc : arcs(v)) depths[arc.vertex] = std::max(depths[arc.vertex], depths[v] + 1);
+    for (const EdgeEntry& edge : next_edges(v))
+      depths[edge.node_nr] = std::max(depths[edge.node_nr], depths[v] + 1);
   }
   return deepest;
 }
@@ -94,51 +95,53 @@ uint32_t Graph::depth() const {
 std::map<std::string, size_t> Graph::count_ops() const {
   ska::flat_hash_map<std::string_view, size_t> counts;
   for (uint32_t v = 0; v < size(); ++v) {
-    const Vertex& vertex = vertices_[v];
-    ++counts[vertex.type->kind == Kind::Python ? name_of(*vertex.node) : vertex.type->name];
+    const NodeEntry& entry = nodes_[v];
+    ++counts[entry.type->kind == Kind::Python ? name_of(*entry.node) : entry.type->name];
   }
   std::map<std::string, size_t> named;
   for (const auto& [name, count] : counts) named.emplace(name, count);
   return named;
 }
 
-std::vector<Graph::Step> Graph::path_to(uint32_t port, bool routed) const {
+std::vector<Graph::PathStep> Graph::path_to(uint32_t port, bool routed) const {
   struct Visit {
-    const Arc* arc;
+    const EdgeEntry* edge;
     uint32_t from;
   };
   std::vector<Visit> queue;
   std::vector<bool> seen(ports()), expanded(size());
-  const auto enqueue = [&](const Arc& arc, uint32_t from) {
-    if (!seen[arc.port]) queue.push_back({&arc, from});
-    seen[arc.port] = true;
+  const auto enqueue = [&](const EdgeEntry& edge, uint32_t from) {
+    if (!seen[edge.port]) queue.push_back({&edge, from});
+    seen[edge.port] = true;
   };
-  const auto input_nr = [&](const Arc& arc) { return arc.port - vertices_[arc.vertex].first_port; };
+  const auto input_nr = [&](const EdgeEntry& edge) {
+    return edge.port - nodes_[edge.node_nr].first_port;
+  };
 
-  for (const Arc& root : roots()) enqueue(root, kNone);
+  for (const EdgeEntry& root : roots()) enqueue(root, kNone);
   for (uint32_t i = 0; i < queue.size(); ++i) {
-    const Arc& here = *queue[i].arc;
+    const EdgeEntry& here = *queue[i].edge;
     if (here.port == port) {
-      std::vector<Step> steps;
+      std::vector<PathStep> steps;
       for (uint32_t at = i; at != kNone; at = queue[at].from) {
-        steps.push_back({queue[at].arc->vertex, input_nr(*queue[at].arc)});
+        steps.push_back({queue[at].edge->node_nr, input_nr(*queue[at].edge)});
       }
       std::reverse(steps.begin(), steps.end());
       return steps;
     }
-    if (expanded[here.vertex]) continue;
-    const Vertex& vertex = vertices_[here.vertex];
+    if (expanded[here.node_nr]) continue;
+    const NodeEntry& entry = nodes_[here.node_nr];
     bool all_followed = true;
-    for (const Arc& arc : arcs(here.vertex)) {
+    for (const EdgeEntry& edge : next_edges(here.node_nr)) {
       const uint32_t input =
-          routed ? feeding_input(*vertex.node, *vertex.type, arc.slot) : kAnyInput;
+          routed ? feeding_input(*entry.node, *entry.type, edge.slot) : kAnyInput;
       if (input == kAnyInput || input == input_nr(here)) {
-        enqueue(arc, i);
+        enqueue(edge, i);
       } else {
         all_followed = false;
       }
     }
-    expanded[here.vertex] = all_followed;
+    expanded[here.node_nr] = all_followed;
   }
   return {};
 }

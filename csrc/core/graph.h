@@ -14,65 +14,65 @@ namespace gradwalk {
 
 constexpr uint32_t kNone = UINT32_MAX;
 
-/// A vertex stands for a Node, and a port for one of its inputs: a (node, input_nr) pair.
+/// A node stands for a Node, and a port for one of its inputs: a (node, input_nr) pair.
 class Graph {
  public:
   /// A valid edge; `slot` is its index in next_edges(), or among the roots.
-  struct Arc {
-    uint32_t vertex;
+  struct EdgeEntry {
+    uint32_t node_nr;
     uint32_t port;
     uint32_t slot;
   };
-  struct Vertex {
+  struct NodeEntry {
     Node* node;
     const NodeType* type;
     uint32_t first_port;
-    uint32_t first_arc;
+    uint32_t first_edge;
   };
-  struct Step {
-    uint32_t vertex;
+  struct PathStep {
+    uint32_t node_nr;
     uint32_t input_nr;
   };
 
   /// Call with the GIL held; it is released meanwhile. Keeps the autograd graph alive.
   explicit Graph(edge_list roots);
 
-  uint32_t size() const { return vertices_.size() - 1; }
-  uint32_t ports() const { return vertices_.back().first_port; }
-  size_t edges() const { return arcs_.size() - roots().size(); }
-  size_t arc_count() const { return arcs_.size(); }
-  size_t index(const Arc& arc) const { return &arc - arcs_.data(); }
-  const Vertex& operator[](uint32_t vertex) const { return vertices_[vertex]; }
-  uint32_t end_port(uint32_t vertex) const { return vertices_[vertex + 1].first_port; }
-  c10::ArrayRef<Arc> roots() const { return {arcs_.data(), vertices_[0].first_arc}; }
-  c10::ArrayRef<Arc> arcs(uint32_t vertex) const {
-    return {arcs_.data() + vertices_[vertex].first_arc,
-            arcs_.data() + vertices_[vertex + 1].first_arc};
+  uint32_t size() const { return nodes_.size() - 1; }
+  uint32_t ports() const { return nodes_.back().first_port; }
+  size_t edge_count() const { return edges_.size() - roots().size(); }
+  size_t edge_count_with_roots() const { return edges_.size(); }
+  size_t index(const EdgeEntry& edge) const { return &edge - edges_.data(); }
+  const NodeEntry& operator[](uint32_t node_nr) const { return nodes_[node_nr]; }
+  uint32_t end_port(uint32_t node_nr) const { return nodes_[node_nr + 1].first_port; }
+  c10::ArrayRef<EdgeEntry> roots() const { return {edges_.data(), nodes_[0].first_edge}; }
+  c10::ArrayRef<EdgeEntry> next_edges(uint32_t node_nr) const {
+    return {edges_.data() + nodes_[node_nr].first_edge,
+            edges_.data() + nodes_[node_nr + 1].first_edge};
   }
-  /// Every vertex, each before those that it has edges to.
+  /// Every node, each before those that it has edges to.
   const std::vector<uint32_t>& order() const { return order_; }
 
-  uint32_t vertex_of(const Node* node) const;
+  uint32_t node_nr_of(const Node* node) const;
   /// kNone for an edge that leads outside this graph.
   uint32_t port_of(const Edge& edge) const;
-  /// Nothing for a vertex that is no Python Function.
-  std::optional<FunctionRole> role(uint32_t vertex) const;
+  /// Nothing for a node that is no Python Function.
+  std::optional<FunctionRole> role(uint32_t node_nr) const;
   /// Whether its edges do not tell what it passes on: a custom Function or a compiled region.
-  bool is_opaque(uint32_t vertex) const;
+  bool is_opaque(uint32_t node_nr) const;
   bool has_checkpoint() const { return has_checkpoint_; }
 
   uint32_t depth() const;
   std::map<std::string, size_t> count_ops() const;
   /// A shortest chain from a root to `port`, or none. With `routed`, only along edges that are fed.
-  std::vector<Step> path_to(uint32_t port, bool routed) const;
+  std::vector<PathStep> path_to(uint32_t port, bool routed) const;
 
  private:
   void copy_structure();
   void sort();
 
   edge_list roots_;
-  std::vector<Vertex> vertices_;  // with an end marker
-  std::vector<Arc> arcs_;         // the roots first
+  std::vector<NodeEntry> nodes_;  // with an end marker
+  std::vector<EdgeEntry> edges_;  // the roots first
   std::vector<uint32_t> order_;
   ska::flat_hash_map<const Node*, uint32_t> numbers_;
   ska::flat_hash_map<PyTypeObject*, FunctionRole> roles_;

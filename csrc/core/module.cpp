@@ -97,7 +97,7 @@ py::list contexts_of(const RoutedGraph& query, FunctionRole role) {
 py::list path_to(const RoutedGraph& query, const py::list& input) {
   py::list steps;
   for (const auto& step : query.path(input))
-    steps.append(py::make_tuple(name_of(*(*query.graph)[step.vertex].node), step.input_nr));
+    steps.append(py::make_tuple(name_of(*(*query.graph)[step.node_nr].node), step.input_nr));
   return steps;
 }
 

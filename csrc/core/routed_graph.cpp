@@ -10,11 +10,11 @@ RoutedGraph::RoutedGraph(const py::list& outputs)
   WithoutGil released;
   arrivals_ = route_gradients(*graph);
   for (uint32_t v = 0; v < graph->size(); ++v) {
-    const Graph::Vertex& vertex = (*graph)[v];
-    if (vertex.type->kind != Kind::Accumulator || !arrivals_[vertex.first_port].fed) continue;
-    const at::Tensor& leaf = internals::accumulated_leaf(*vertex.node);
+    const Graph::NodeEntry& entry = (*graph)[v];
+    if (entry.type->kind != Kind::Accumulator || !arrivals_[entry.first_port].fed) continue;
+    const at::Tensor& leaf = internals::accumulated_leaf(*entry.node);
     if (leaf.requires_grad() &&
-        leaf_ports_.emplace(leaf.unsafeGetTensorImpl(), vertex.first_port).second) {
+        leaf_ports_.emplace(leaf.unsafeGetTensorImpl(), entry.first_port).second) {
       leaves.push_back(leaf);
     }
   }
@@ -25,7 +25,7 @@ std::vector<Target> RoutedGraph::targets(const py::list& inputs, py::handle name
   return targets_of(inputs, names);
 }
 
-std::vector<Graph::Step> RoutedGraph::path(const py::list& input) const {
+std::vector<Graph::PathStep> RoutedGraph::path(const py::list& input) const {
   const uint32_t port = graph->port_of(targets(input, py::none()).at(0).edge);
   if (port == kNone || !arrivals_[port].fed) return {};
   WithoutGil released;

@@ -13,7 +13,7 @@ class RoutedGraph {
  public:
   explicit RoutedGraph(const py::list& outputs);
 
-  std::vector<Graph::Step> path(const py::list& input) const;
+  std::vector<Graph::PathStep> path(const py::list& input) const;
 
   std::shared_ptr<const Graph> graph;
   std::vector<at::Tensor> leaves;
@@ -35,7 +35,8 @@ py::class_<Query> bind_routed_graph(py::module_& module, const char* name) {
       .def("size",
            [](const Query& self) {
              WithoutGil released;
-             return std::make_tuple(self.graph->size(), self.graph->edges(), self.graph->depth());
+             return std::make_tuple(self.graph->size(), self.graph->edge_count(),
+                                    self.graph->depth());
            })
       .def("has_checkpoint", [](const Query& self) { return self.graph->has_checkpoint(); })
       .def("leaves", [](const Query& self) {

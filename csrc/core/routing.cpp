@@ -3,7 +3,7 @@
 namespace gradwalk {
 namespace {
 
-/// Corrects what was expected to leave vertex `v` by what a backward pass showed.
+/// Corrects what was expected to leave node `v` by what a backward pass showed.
 void apply(Delivery delivery, uint32_t v, Arrival& out) {
   if (delivery == Delivery::Nothing || delivery == Delivery::Zeros) out.withholder = v;
   if (delivery == Delivery::Nothing && out.fed) {
@@ -15,24 +15,24 @@ void apply(Delivery delivery, uint32_t v, Arrival& out) {
   }
 }
 
-/// What leaves vertex `v` by the edge `slot`, given all that arrived at it.
+/// What leaves node `v` by the edge `slot`, given all that arrived at it.
 Arrival pass_on(const Graph& graph, const std::vector<Arrival>& arrivals, uint32_t v,
                 const Arrival& all, uint32_t slot) {
-  const Graph::Vertex& vertex = graph[v];
-  if (vertex.type->kind == Kind::Plain) return all;
+  const Graph::NodeEntry& entry = graph[v];
+  if (entry.type->kind == Kind::Plain) return all;
 
   Arrival out = feeding(graph, arrivals, v, all, slot);
   out.linked = all.linked;
   if (!out.fed && all.fed) out.dropper = v;
   if (!out.fed && !all.fed) out.dropper = all.dropper;
-  if (materializes(vertex)) {
+  if (materializes(entry)) {
     if (!out.fed) {
       out.zeroer = out.dropper;
       out.open = true;
     }
     out.fed = out.linked;
   }
-  if (out.live && zeroes(*vertex.node, *vertex.type, slot)) {
+  if (out.live && zeroes(*entry.node, *entry.type, slot)) {
     out.live = false;
     out.zeroer = v;
   }
@@ -60,16 +60,17 @@ void Arrival::merge(const Arrival& other) {
 
 std::vector<Arrival> route_gradients(const Graph& graph, const std::vector<Delivery>& deliveries) {
   std::vector<Arrival> arrivals(graph.ports());
-  for (const Graph::Arc& root : graph.roots()) arrivals[root.port] = {true, true, true, true, true};
+  for (const Graph::EdgeEntry& root : graph.roots())
+    arrivals[root.port] = {true, true, true, true, true};
   for (const uint32_t v : graph.order()) {
     Arrival all;
     for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port) {
       all.merge(arrivals[port]);
     }
-    for (const Graph::Arc& arc : graph.arcs(v)) {
-      Arrival out = pass_on(graph, arrivals, v, all, arc.slot);
-      if (!deliveries.empty()) apply(deliveries[graph.index(arc)], v, out);
-      arrivals[arc.port].merge(out);
+    for (const Graph::EdgeEntry& edge : graph.next_edges(v)) {
+      Arrival out = pass_on(graph, arrivals, v, all, edge.slot);
+      if (!deliveries.empty()) apply(deliveries[graph.index(edge)], v, out);
+      arrivals[edge.port].merge(out);
     }
   }
   return arrivals;
@@ -83,7 +84,7 @@ const Edge* used_source(const Graph& graph, const std::vector<Arrival>& arrivals
     const Node* node = queue[i];
     if (!node || type_of(*node).rearrangement == Rearrangement::None) continue;
     // If the output uses a sibling from the same unbind, this piece was simply left out.
-    if (graph.vertex_of(node) != kNone) continue;
+    if (graph.node_nr_of(node) != kNone) continue;
     if (dead.count(node) || !seen.insert(node).second) continue;
     for (const Edge& next : node->next_edges()) {
       const uint32_t port = graph.port_of(next);

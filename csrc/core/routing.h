@@ -13,7 +13,7 @@ struct Arrival {
   bool live = false;    ///< ... by a path on which no op always gives zeros
   bool plain = false;   ///< ... by a path with no custom Function or compiled region
   bool open = false;    ///< ... by a path with no reentrant checkpoint
-  // Vertices to name in a message, or kNone.
+  // Nodes to name in a message, or kNone.
   uint32_t dropper = kNone;     ///< passed nothing on
   uint32_t zeroer = kNone;      ///< passed zeros on
   uint32_t opaque = kNone;      ///< a custom Function or compiled region
@@ -27,30 +27,30 @@ struct Arrival {
 enum class Delivery : uint8_t { AsExpected, Nothing, Zeros, TimesZero };
 
 /// The engine runs every linked node, and these turn a missing gradient into zeros.
-inline bool materializes(const Graph::Vertex& vertex) {
-  return vertex.type->kind == Kind::Custom ||
-         (vertex.type->kind == Kind::Python && internals::materializes_gradients(*vertex.node));
+inline bool materializes(const Graph::NodeEntry& entry) {
+  return entry.type->kind == Kind::Custom ||
+         (entry.type->kind == Kind::Python && internals::materializes_gradients(*entry.node));
 }
 
-/// What arrived at those inputs of vertex `v` that feed its edge `slot`. `all` is what arrived at
+/// What arrived at those inputs of node `v` that feed its edge `slot`. `all` is what arrived at
 /// any of its inputs.
 template <class Arrived>
 Arrived feeding(const Graph& graph, const std::vector<Arrived>& by_port, uint32_t v,
                 const Arrived& all, uint32_t slot) {
-  const Graph::Vertex& vertex = graph[v];
-  const uint32_t inputs = graph.end_port(v) - vertex.first_port;
+  const Graph::NodeEntry& entry = graph[v];
+  const uint32_t inputs = graph.end_port(v) - entry.first_port;
   if (graph.role(v) == FunctionRole::Replicate) {
     Arrived copies;
-    for (uint32_t input = slot; input < inputs; input += vertex.node->num_outputs())
-      copies.merge(by_port[vertex.first_port + input]);
+    for (uint32_t input = slot; input < inputs; input += entry.node->num_outputs())
+      copies.merge(by_port[entry.first_port + input]);
     return copies;
   }
-  const uint32_t input = feeding_input(*vertex.node, *vertex.type, slot);
+  const uint32_t input = feeding_input(*entry.node, *entry.type, slot);
   if (input == kAnyInput) return all;
-  return input < inputs ? by_port[vertex.first_port + input] : Arrived{};
+  return input < inputs ? by_port[entry.first_port + input] : Arrived{};
 }
 
-/// Returns the arrivals by port. `deliveries` is by arc, or empty.
+/// Returns the arrivals by port. `deliveries` is by edge, or empty.
 std::vector<Arrival> route_gradients(const Graph& graph,
                                      const std::vector<Delivery>& deliveries = {});
 

@@ -57,7 +57,7 @@ void bind_graph(py::module_& module) {
            [](const GraphQuery& self, const py::list& input) {
              py::list nodes;
              for (const auto& step : self.path(input))
-               nodes.append(describe(*self.graph, step.vertex));
+               nodes.append(describe(*self.graph, step.node_nr));
              return nodes;
            })
       .def("newest_users", &GraphQuery::newest_users)

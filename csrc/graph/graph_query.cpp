@@ -40,9 +40,9 @@ UsedSource describe_source(const Edge& edge) {
   return source;
 }
 
-bool multiplies_by_zero(const Graph& graph, uint32_t vertex) {
-  const auto [node, type, first_port, first_arc] = graph[vertex];
-  if (graph.arcs(vertex).size() != 1 || type->name != "MulBackward0") return false;
+bool multiplies_by_zero(const Graph& graph, uint32_t node_nr) {
+  const auto [node, type, first_port, first_edge] = graph[node_nr];
+  if (graph.next_edges(node_nr).size() != 1 || type->name != "MulBackward0") return false;
   bool is_zero = false;
   SavedTensorReader().read(TypedNode{node, type}, [&](const SavedTensor& saved) {
     const at::Tensor* factor = saved.state.data;
@@ -60,8 +60,8 @@ bool multiplies_by_zero(const Graph& graph, uint32_t vertex) {
 GraphQuery::GraphQuery(const py::list& outputs) : RoutedGraph(outputs) {
   for (uint32_t v = 0; v < graph->size(); ++v) {
     if (!multiplies_by_zero(*graph, v)) continue;
-    times_zero_.resize(graph->arc_count());
-    times_zero_[graph->index(graph->arcs(v)[0])] = Delivery::TimesZero;
+    times_zero_.resize(graph->edge_count_with_roots());
+    times_zero_[graph->index(graph->next_edges(v)[0])] = Delivery::TimesZero;
   }
   if (!times_zero_.empty()) arrivals_ = route_gradients(*graph, times_zero_);
 }
@@ -69,8 +69,8 @@ GraphQuery::GraphQuery(const py::list& outputs) : RoutedGraph(outputs) {
 std::vector<std::optional<NodeInfo>> GraphQuery::newest_users(const py::list& inputs) const {
   std::vector<uint32_t> newest(graph->ports(), kNone);
   for (uint32_t v = 0; v < graph->size(); ++v) {
-    for (const Graph::Arc& arc : graph->arcs(v)) {
-      uint32_t& user = newest[arc.port];
+    for (const Graph::EdgeEntry& edge : graph->next_edges(v)) {
+      uint32_t& user = newest[edge.port];
       if (user == kNone || (*graph)[v].node->sequence_nr() > (*graph)[user].node->sequence_nr())
         user = v;
     }
@@ -81,14 +81,15 @@ std::vector<std::optional<NodeInfo>> GraphQuery::newest_users(const py::list& in
   return users;
 }
 
-std::optional<NodeInfo> describe(const Graph& graph, uint32_t vertex) {
-  return vertex == kNone ? std::nullopt : describe(graph[vertex].node, graph.role(vertex));
+std::optional<NodeInfo> describe(const Graph& graph, uint32_t node_nr) {
+  return node_nr == kNone ? std::nullopt : describe(graph[node_nr].node, graph.role(node_nr));
 }
 
 void GraphQuery::correct(std::vector<Delivery> deliveries) {
-  TORCH_CHECK(deliveries.size() == graph->arc_count(), "the deliveries are of another graph");
-  for (size_t arc = 0; arc < times_zero_.size(); ++arc)
-    deliveries[arc] = std::max(deliveries[arc], times_zero_[arc]);
+  TORCH_CHECK(deliveries.size() == graph->edge_count_with_roots(),
+              "the deliveries are of another graph");
+  for (size_t edge = 0; edge < times_zero_.size(); ++edge)
+    deliveries[edge] = std::max(deliveries[edge], times_zero_[edge]);
   arrivals_ = route_gradients(*graph, deliveries);
 }
 
@@ -149,7 +150,7 @@ std::vector<std::vector<bool>> GraphQuery::behind(const std::vector<std::set<std
     const std::string name(name_of(*(*graph)[v].node));
     for (size_t kind = 0; kind < kinds.size(); ++kind) {
       if (!kinds[kind].count(name)) continue;
-      for (const Graph::Arc& arc : graph->arcs(v)) seeds.push_back({arc.port, kind});
+      for (const Graph::EdgeEntry& edge : graph->next_edges(v)) seeds.push_back({edge.port, kind});
     }
   }
   return reach_of_each(*graph, seeds, kinds.size(), ports_of(inputs), Zeros::Count);
@@ -159,9 +160,9 @@ std::vector<std::vector<NodeInfo>> GraphQuery::users_of(const std::vector<Result
   std::map<Result, std::vector<NodeInfo>> users;
   for (const Result& result : results) users[result];
   for (uint32_t v = 0; v < graph->size(); ++v) {
-    for (const Graph::Arc& arc : graph->arcs(v)) {
-      const Graph::Vertex& maker = (*graph)[arc.vertex];
-      const auto found = users.find({maker.node->sequence_nr(), arc.port - maker.first_port});
+    for (const Graph::EdgeEntry& edge : graph->next_edges(v)) {
+      const Graph::NodeEntry& maker = (*graph)[edge.node_nr];
+      const auto found = users.find({maker.node->sequence_nr(), edge.port - maker.first_port});
       if (found != users.end()) found->second.push_back(*describe(*graph, v));
     }
   }

@@ -29,7 +29,7 @@ struct UsedSource {
 };
 
 /// Nothing for kNone.
-std::optional<NodeInfo> describe(const Graph& graph, uint32_t vertex);
+std::optional<NodeInfo> describe(const Graph& graph, uint32_t node_nr);
 
 /// About one input. gradwalk/_C.pyi says what each field means.
 struct GraphFacts {
@@ -65,7 +65,7 @@ struct GraphQuery : RoutedGraph {
  private:
   uint32_t port_of(const Target& target) const;
 
-  std::vector<Delivery> times_zero_;  // by arc; empty if no product has the factor zero
+  std::vector<Delivery> times_zero_;  // by edge; empty if no product has the factor zero
 };
 
 }  // namespace gradwalk

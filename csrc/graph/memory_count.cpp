@@ -134,7 +134,7 @@ void MemoryCount::add_block(c10::ArrayRef<TypedNode> nodes) {
   reader_.read(
       nodes,
       [&](const SavedTensor& saved) {
-        add_saved(saved.state, nodes[saved.holder].node, KeptAs::Saved);
+        add_saved(saved.state, nodes[saved.saved_by].node, KeptAs::Saved);
       },
       prefetch_storage_and_history);
 }

@@ -64,7 +64,7 @@ Obstacles::Obstacles(const edge_list& roots, const std::vector<Target>& inputs, 
   std::vector<uint32_t> rank(graph_->size());
   for (uint32_t i = 0; i < rank.size(); ++i) rank[graph_->order()[i]] = i;
   std::stable_sort(all_.begin(), all_.end(), [&](const Obstacle& a, const Obstacle& b) {
-    return rank[a.vertex] < rank[b.vertex];
+    return rank[a.node_nr] < rank[b.node_nr];
   });
   if (all_.empty()) graph_.reset();
 }
@@ -83,31 +83,31 @@ void Obstacles::find_nodes_that_run(Demand demand) {
     bool has_input = false, leads_on = false;
     for (uint32_t port = graph[*v].first_port; port < graph.end_port(*v); ++port)
       has_input |= is_input[port];
-    for (const Graph::Arc& arc : graph.arcs(*v)) leads_on |= is_wanted_[arc.vertex];
+    for (const Graph::EdgeEntry& edge : graph.next_edges(*v)) leads_on |= is_wanted_[edge.node_nr];
     runs_[*v] = leads_on || (has_input && demand == Demand::FillingInputs);
     is_wanted_[*v] = leads_on || has_input;
   }
 }
 
-Obstacle Obstacles::obstacle_at(ObstacleKind kind, uint32_t vertex) const {
-  Obstacle obstacle{kind, vertex, *describe(*graph_, vertex)};
-  if (const Node* node = acting_node(*(*graph_)[vertex].node, *(*graph_)[vertex].type))
+Obstacle Obstacles::obstacle_at(ObstacleKind kind, uint32_t node_nr) const {
+  Obstacle obstacle{kind, node_nr, *describe(*graph_, node_nr)};
+  if (const Node* node = acting_node(*(*graph_)[node_nr].node, *(*graph_)[node_nr].type))
     obstacle.node.name = name_of(*node);
   return obstacle;
 }
 
-Obstacle& Obstacles::add(ObstacleKind kind, uint32_t vertex) {
-  return all_.emplace_back(obstacle_at(kind, vertex));
+Obstacle& Obstacles::add(ObstacleKind kind, uint32_t node_nr) {
+  return all_.emplace_back(obstacle_at(kind, node_nr));
 }
 
 void Obstacles::add_saved_tensors() {
   const Graph& graph = *graph_;
   std::vector<TypedNode> nodes;
   for (uint32_t v = 0; v < graph.size(); ++v) nodes.push_back({graph[v].node, graph[v].type});
-  enum : uint8_t { kHolds = 1, kFreed = 2, kSurelyFreed = 4, kBelowHolder = 8, kOpen = 16 };
+  enum : uint8_t { kHolds = 1, kFreed = 2, kSurelyFreed = 4, kBelowSaver = 8, kOpen = 16 };
   std::vector<uint8_t> flags(graph.size());
   SavedTensorReader().read(nodes, [&](const SavedTensor& saved) {
-    const auto v = static_cast<uint32_t>(saved.holder);
+    const auto v = static_cast<uint32_t>(saved.saved_by);
     if (saved.state.holds == SavedState::Freed) {
       flags[v] |= saved.is_read ? kFreed | kSurelyFreed : kFreed;
       return;
@@ -119,16 +119,16 @@ void Obstacles::add_saved_tensors() {
 
   is_freed_.resize(graph.size());
   // Of a freed part, only the nodes at which the pass would enter it are listed.
-  for (const Graph::Arc& root : graph.roots()) flags[root.vertex] |= kOpen;
+  for (const Graph::EdgeEntry& root : graph.roots()) flags[root.node_nr] |= kOpen;
   for (const uint32_t v : graph.order()) {
     const uint8_t own = flags[v];
     is_freed_[v] = (own & kSurelyFreed) && runs_[v];
-    if (own & kFreed) is_apart_ |= (own & kBelowHolder) != 0;
+    if (own & kFreed) is_apart_ |= (own & kBelowSaver) != 0;
     if ((own & kFreed) && (own & kOpen) && runs_[v])
       add(ObstacleKind::Freed, v).is_certain = own & kSurelyFreed;
     const uint8_t passed =
-        (own & (kHolds | kBelowHolder) ? kBelowHolder : 0) | (own & kSurelyFreed ? 0 : own & kOpen);
-    for (const Graph::Arc& arc : graph.arcs(v)) flags[arc.vertex] |= passed;
+        (own & (kHolds | kBelowSaver) ? kBelowSaver : 0) | (own & kSurelyFreed ? 0 : own & kOpen);
+    for (const Graph::EdgeEntry& edge : graph.next_edges(v)) flags[edge.node_nr] |= passed;
   }
 }
 
@@ -148,10 +148,10 @@ void Obstacles::add_missing_derivatives() {
     bool is_fed = false, is_evaluated = false, lacks_formula = false;
     for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port)
       is_fed |= arrivals[port].fed != 0;
-    for (const Graph::Arc& arc : graph.arcs(v)) {
-      if (!is_wanted_[arc.vertex]) continue;
+    for (const Graph::EdgeEntry& edge : graph.next_edges(v)) {
+      if (!is_wanted_[edge.node_nr]) continue;
       is_evaluated = true;
-      lacks_formula |= type.without_formula >> std::min(arc.slot, 31u) & 1;
+      lacks_formula |= type.without_formula >> std::min(edge.slot, 31u) & 1;
     }
     if (is_fed && lacks_formula) add(ObstacleKind::NoFormula, v);
     if (is_fed && is_evaluated && ran_in_eval_mode(*node, type)) add(ObstacleKind::EvalMode, v);

@@ -18,7 +18,7 @@ enum class ObstacleKind : uint8_t {
 /// gradwalk/_C.pyi says what each field means.
 struct Obstacle {
   ObstacleKind kind;
-  uint32_t vertex;
+  uint32_t node_nr;
   NodeInfo node;
   bool is_certain = true;
   std::string error;
@@ -52,14 +52,14 @@ class Obstacles {
   /// did not start from these roots.
   bool is_apart_from_freeing_pass() const { return is_apart_; }
   /// Whether it would run, and raise since it was freed. `all` has only the first on each path.
-  bool is_freed(uint32_t vertex) const { return is_freed_[vertex]; }
-  Obstacle obstacle_at(ObstacleKind kind, uint32_t vertex) const;
+  bool is_freed(uint32_t node_nr) const { return is_freed_[node_nr]; }
+  Obstacle obstacle_at(ObstacleKind kind, uint32_t node_nr) const;
 
  private:
   void find_nodes_that_run(Demand demand);
   void add_saved_tensors();
   void add_missing_derivatives();
-  Obstacle& add(ObstacleKind kind, uint32_t vertex);
+  Obstacle& add(ObstacleKind kind, uint32_t node_nr);
 
   std::unique_ptr<const Graph> graph_;
   std::vector<uint32_t> input_ports_;

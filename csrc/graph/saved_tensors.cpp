@@ -62,9 +62,9 @@ bool SavedTensorReader::lock(Node& node) {
   return true;
 }
 
-void SavedTensorReader::collect(size_t holder, Node& node, const NodeType& type) {
+void SavedTensorReader::collect(size_t saved_by, Node& node, const NodeType& type) {
   bool is_read = true;
-  const auto add = [&](const SavedState& state) { found_.push_back({holder, state, is_read}); };
+  const auto add = [&](const SavedState& state) { found_.push_back({saved_by, state, is_read}); };
   if (type.kind == Kind::Python) {
     is_read = reads_its_tensors(node);
     internals::saved_by_python_function(node, add);
@@ -75,7 +75,7 @@ void SavedTensorReader::collect(size_t holder, Node& node, const NodeType& type)
   } else if (type.kind == Kind::ViewWrite) {
     if (!lock(node)) return;
     Node* inner = internals::node_of_view_write(node);
-    inner ? collect(holder, *inner, type_of(*inner)) : add({SavedState::Freed});
+    inner ? collect(saved_by, *inner, type_of(*inner)) : add({SavedState::Freed});
   } else if (auto& fields = fields_of(type); !fields.empty() && lock(node)) {
     for (internals::SavedField& field : fields) internals::saved_in_field(node, field, add);
   }

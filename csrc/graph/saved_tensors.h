@@ -10,7 +10,7 @@
 namespace gradwalk {
 
 struct SavedTensor {
-  size_t holder;  ///< the position of its node among those that were given
+  size_t saved_by;  ///< the position of its node among those that were given
   internals::SavedState state;
   /// False if a custom backward shows no sign of reading its saved tensors.
   bool is_read = true;
@@ -35,7 +35,7 @@ class SavedTensorReader {
 #endif
 
   bool lock(Node& node);
-  void collect(size_t holder, Node& node, const NodeType& type);
+  void collect(size_t saved_by, Node& node, const NodeType& type);
   bool reads_its_tensors(const Node& node);
 
   c10::SmallVector<std::mutex*, kBatch> locked_;

@@ -38,17 +38,17 @@ std::vector<trace::Frame> frames_of_freezing(const Observer& observer, const Tim
   return frames;
 }
 
-py::dict spells_of(const Timeline& timeline) {
-  py::dict spells;
+py::dict streaks_of(const Timeline& timeline) {
+  py::dict streaks;
   for (int condition = 0; condition < kConditions; ++condition) {
-    const Spell& spell = timeline.spells[condition];
+    const Streak& streak = timeline.streaks[condition];
     // These hold of every healthy weight now and then, and matter only if they go on.
     const bool is_usual = condition == kIdle || condition == kUnapplied;
-    if (!(is_usual ? spell.length : spell.times)) continue;
-    spells[py::int_(condition)] =
-        py::make_tuple(spell.length, spell.longest, spell.times, spell.first_step);
+    if (!(is_usual ? streak.length : streak.times)) continue;
+    streaks[py::int_(condition)] =
+        py::make_tuple(streak.length, streak.longest, streak.times, streak.first_step);
   }
-  return spells;
+  return streaks;
 }
 
 void bind_timeline(py::module_& module) {
@@ -68,7 +68,7 @@ void bind_timeline(py::module_& module) {
       .def_readonly("total", &Timeline::total)
       .def_readonly("loss", &Timeline::loss)
       .def("is_gone", [](const Timeline& self) { return self.tensor.expired(); })
-      .def("spells", &spells_of)
+      .def("streaks", &streaks_of)
       .def("windows", [](Timeline& self) {
         if (!self.windows) self.windows.emplace();
         return *self.windows;
@@ -108,7 +108,7 @@ void bind_observer(py::module_& module) {
       .def("after_pass", &Observer::after_pass)
       .def("step",
            [](Observer& self, const py::list& groups, bool adopts) -> py::object {
-             const std::optional<Observer::Step> step = self.step(groups, adopts);
+             const std::optional<Observer::ObservedStep> step = self.step(groups, adopts);
              if (!step) return py::none();
              return py::make_tuple(step->number, step->since);
            })

@@ -8,8 +8,8 @@ namespace {
 
 using Of = Norms::Of;
 
-/// A spell this long is looked into, however often others of its kind have been.
-constexpr uint64_t kLongSpell = 32;
+/// A streak this long is looked into, however often others of its kind have been.
+constexpr uint64_t kLongStreak = 32;
 /// New weights that do just what earlier ones did are traced and named once they live this long.
 constexpr uint64_t kLongLife = 64;
 /// A rate this far below its peak moves nothing. ReduceLROnPlateau stops short of it.
@@ -174,7 +174,7 @@ bool Observer::is_loss_zero() const {
 
 // Passes.
 
-bool Observer::before_pass(const Pass& pass, bool adopts) {
+bool Observer::before_pass(const EngineCall& pass, bool adopts) {
   after_pass(false);  // in case a signal's handler has raised in the last hook
   const auto chosen = leaves_among(pass.inputs);
   if (!pass.fills_grad && chosen.empty()) return false;
@@ -215,8 +215,8 @@ bool Observer::before_pass(const Pass& pass, bool adopts) {
   return true;
 }
 
-void Observer::note_reached(Timeline& timeline, const Pass& pass) {
-  Spell& idle = timeline[kIdle];
+void Observer::note_reached(Timeline& timeline, const EngineCall& pass) {
+  Streak& idle = timeline[kIdle];
   if (timeline.last_pass) idle.length = passes_ - timeline.last_pass - 1;
   idle.end();
   idle.first_step = steps_ + 2;
@@ -252,7 +252,7 @@ void Observer::find_idle() {
     const bool is_stepped = timeline->steps && !timeline->steps_in_backward;
     if (is_stepped || !timeline->is_known || !timeline->last_pass || timeline->tensor.expired())
       continue;
-    Spell& idle = (*timeline)[kIdle];
+    Streak& idle = (*timeline)[kIdle];
     idle.length = passes_ - timeline->last_pass;
     if (idle.is_unusual()) idle_.push_back(timeline);
     add_changes(*timeline, kIdle, kIdle);
@@ -343,7 +343,7 @@ Observer::Reading Observer::read_after_pass(const std::shared_ptr<Timeline>& tim
   Reading reading{timeline, norms.add(grad, Of::Whole)};
   reading.has_grad = grad.defined();
   reading.is_first = !timeline->steps;
-  const Spell& unapplied = (*timeline)[kUnapplied];
+  const Streak& unapplied = (*timeline)[kUnapplied];
   reading.lacks_step = !timeline->steps || unapplied.length > 2 * unapplied.longest;
   if (std::exchange(timeline->needs_window, false) || reading.lacks_step)
     reading.window = norms.add(tensor, Of::Window);
@@ -365,7 +365,7 @@ void Observer::count_pass(const std::vector<Reading>& readings, const Norms& nor
     }
     if (reading.lacks_step) timeline[kStill].mark(timeline.is_unmoved && norm != 0, step);
     if (!reading.is_first) continue;
-    // No optimizer has stepped it, so its spells count passes.
+    // No optimizer has stepped it, so its streaks count passes.
     ++timeline.ticks;
     timeline[kEmpty].mark(!reading.has_grad || (norm == 0 && !is_loss_zero()), step);
   }
@@ -386,7 +386,7 @@ void Observer::count_window(const Reading& reading, const Norms& norms, uint64_t
 
 // Steps.
 
-std::optional<Observer::Step> Observer::step(const py::list& groups, bool adopts) {
+std::optional<Observer::ObservedStep> Observer::step(const py::list& groups, bool adopts) {
   changes.clear();
   for (const py::handle group : adopts ? py::list() : groups) {
     for (const py::handle tensor : tensors_of(group))
@@ -398,7 +398,7 @@ std::optional<Observer::Step> Observer::step(const py::list& groups, bool adopts
   Norms norms;
   std::vector<Reading> readings;
   Timelines stepped;
-  Step step{1, 0};
+  ObservedStep step{1, 0};
   for (const py::handle group : groups) {
     const auto rate = rate_of(group, norms);
     for (const py::handle object : tensors_of(group)) {
@@ -514,7 +514,7 @@ void Observer::count_levels(Timeline& first, double norm, uint64_t step) {
   // A model that has converged may rightly return to the norms that it began with.
   const bool is_far_up =
       total.last > std::max(Level::kExploded * total.usual, 100 * total.at_start);
-  Spell& exploding = first[kExploding];
+  Streak& exploding = first[kExploding];
   exploding.mark(total.risen_step && is_loss_up && (is_far_up || exploding.length), step);
 }
 
@@ -542,15 +542,15 @@ void Observer::after_step() {
 
 void Observer::add_changes(Timeline& timeline, Condition first, Condition last) {
   for (int condition = first; condition <= last && timeline.is_known; ++condition) {
-    Spell& spell = timeline.spells[condition];
+    Streak& streak = timeline.streaks[condition];
     // Zeros behind a factor that starts at zero get a second look, once it has had time to move.
-    if (condition == kEmpty && spell.length == kLongSpell) spell.is_explained = false;
-    if (!spell.is_unusual() || (condition == kFed && spell.length < spell.times)) continue;
+    if (condition == kEmpty && streak.length == kLongStreak) streak.is_explained = false;
+    if (!streak.is_unusual() || (condition == kFed && streak.length < streak.times)) continue;
     // These three are common in healthy loops, and a finding can wait for them to last.
     const bool can_wait = condition == kUnreached || condition == kStill || condition == kUnapplied;
     const bool is_miss = condition == kUnreached || condition == kIdle;
     changes[is_miss ? kMissed : condition] |=
-        spell.length >= kLongSpell || (!spell.longest && !can_wait);
+        streak.length >= kLongStreak || (!streak.longest && !can_wait);
   }
 }
 
@@ -566,7 +566,7 @@ void Observer::add_new_weights(const Timelines& timelines, bool is_step) {
     // With no optimizer, only a trace shows the weights that a pass has missed.
     has_lasted |= timeline->ticks >= (steps_ ? kLongLife : 1);
     for (int condition = kFrozen; is_step && condition <= kNegativeRate; ++condition)
-      pattern = c10::hash_combine(pattern, timeline->spells[condition].length > 0);
+      pattern = c10::hash_combine(pattern, timeline->streaks[condition].length > 0);
   }
   if (!is_step) new_leaves_ = count;
   if (count) changes[std::max(pattern, kNewGraph + 1)] = has_lasted;
@@ -594,7 +594,7 @@ void Observer::explain_step() {
   for (const auto& timeline : last_stepped_) {
     timeline->is_known = true;
     for (int condition = kFrozen; condition <= kNegativeRate; ++condition)
-      timeline->spells[condition].is_explained = timeline->spells[condition].length;
+      timeline->streaks[condition].is_explained = timeline->streaks[condition].length;
   }
 }
 

@@ -36,11 +36,11 @@ class Observer : trace::FreezeListener {
   /// By change, whether it is urgent: the first of its kind for a weight, or one that has lasted.
   using Changes = ska::flat_hash_map<size_t, bool>;
 
-  struct Pass {
+  struct EngineCall {
     py::list outputs, inputs;
     bool fills_grad;
   };
-  struct Step {
+  struct ObservedStep {
     uint64_t number;
     uint64_t since;  ///< the pass that the step before followed
   };
@@ -54,10 +54,10 @@ class Observer : trace::FreezeListener {
 
   /// Returns false for a call of the engine that trains nothing of the loop's. Unless it `adopts`
   /// new weights, the loop has only those that have a timeline.
-  bool before_pass(const Pass& pass, bool adopts);
+  bool before_pass(const EngineCall& pass, bool adopts);
   void after_pass(bool has_succeeded);
   /// `groups` are the optimizer's param_groups. Returns nothing if it is not the loop's.
-  std::optional<Step> step(const py::list& groups, bool adopts);
+  std::optional<ObservedStep> step(const py::list& groups, bool adopts);
   void after_step();
   /// Runs the closures whose values have arrived or, with `wait`, all of them. Returns whether
   /// none is left.
@@ -118,7 +118,7 @@ class Observer : trace::FreezeListener {
   void note_frozen(const c10::TensorImpl* tensor) override;
   void defer(Norms norms, std::function<void(const Norms&)> then);
   void note_graph(size_t new_signature);
-  void note_reached(Timeline& timeline, const Pass& pass);
+  void note_reached(Timeline& timeline, const EngineCall& pass);
   Timelines hidden_on_this_thread();
   void check_carried_gradients(const Timelines& reached);
   void find_idle();

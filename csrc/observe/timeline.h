@@ -29,13 +29,13 @@ enum Condition : uint8_t {
 };
 
 /// The steps in a row for which a condition has held up to now.
-struct Spell {
+struct Streak {
   uint64_t length = 0;
-  uint64_t longest = 0;  ///< of the earlier spells, except one that the run began with
-  uint64_t times = 0;    ///< in all spells
+  uint64_t longest = 0;  ///< of the earlier streaks, except one that the run began with
+  uint64_t times = 0;    ///< in all streaks
   uint64_t first_step = 0;
   bool is_first = true;       ///< the condition has held from the start
-  bool is_explained = false;  ///< a step of this spell has been traced and judged
+  bool is_explained = false;  ///< a step of this streak has been traced and judged
 
   void mark(bool holds, uint64_t step) {
     if (!holds) return end();
@@ -94,10 +94,11 @@ struct GradVersion {
   }
 };
 
-/// Spells count the steps of the tensor's optimizer or, until it has one, the passes that reach it.
+/// Streaks count the steps of the tensor's optimizer or, until it has one, the passes that reach
+/// it.
 struct Timeline {
   trace::Pin<c10::TensorImpl> tensor;
-  std::array<Spell, kConditions> spells;
+  std::array<Streak, kConditions> streaks;
   bool is_known = false;  ///< it has been part of a pass or step that was traced and judged
 
   // These are set as a hook runs.
@@ -117,7 +118,7 @@ struct Timeline {
   trace::Id frozen_at = trace::kNoId;
 
   // These are set when the values arrive, which from a device is later.
-  uint64_t ticks = 0;  ///< how many steps, or passes, the spells have counted
+  uint64_t ticks = 0;  ///< how many steps, or passes, the streaks have counted
   double norm = Norms::kUnread, norm_at_step = Norms::kUnread, carried_norm = Norms::kUnread;
   double window = Norms::kUnread;
   bool has_old_values = false, was_added_to = false, is_unmoved = false;
@@ -129,7 +130,7 @@ struct Timeline {
   /// On request, the norm of its window at each of the last steps, with the step.
   std::optional<std::deque<std::pair<uint64_t, double>>> windows;
 
-  Spell& operator[](Condition condition) { return spells[condition]; }
+  Streak& operator[](Condition condition) { return streaks[condition]; }
 };
 
 }  // namespace gradwalk

@@ -22,8 +22,8 @@ Values values_in(const at::Tensor& tensor) {
 }
 
 /// As x ** 2, which is finite and has a finite derivative wherever x is moderate.
-bool is_whole_power(const Graph::Vertex& vertex) {
-  return vertex.type->name == "PowBackward0" && internals::is_whole_power(*vertex.node);
+bool is_whole_power(const Graph::NodeEntry& entry) {
+  return entry.type->name == "PowBackward0" && internals::is_whole_power(*entry.node);
 }
 
 /// Whether this argument, which the node has saved, lies where the node's op is not finite.
@@ -37,39 +37,39 @@ bool is_outside_domain(const NodeType& type, const at::Tensor& argument) {
   return (op == "Div" && any(argument.eq(0))) || (op == "Log1P" && any(argument.le(-1)));
 }
 
-/// The vertices that `first` leads to, going on only through those that `passes` accepts.
+/// The nodes that `first` leads to, going on only through those that `passes` accepts.
 template <class Passes>
 std::vector<uint32_t> behind(const Graph& graph, uint32_t first, Passes passes) {
   std::vector<uint32_t> found{first};
   std::vector<bool> is_found(graph.size());
   for (size_t i = 0; i < found.size(); ++i) {
-    for (const Graph::Arc& arc : graph.arcs(found[i])) {
-      if (is_found[arc.vertex] || !passes(arc.vertex)) continue;
-      is_found[arc.vertex] = true;
-      found.push_back(arc.vertex);
+    for (const Graph::EdgeEntry& edge : graph.next_edges(found[i])) {
+      if (is_found[edge.node_nr] || !passes(edge.node_nr)) continue;
+      is_found[edge.node_nr] = true;
+      found.push_back(edge.node_nr);
     }
   }
   return found;
 }
 
-bool is_leaf(const Graph& graph, uint32_t vertex) {
-  return graph[vertex].type->kind == Kind::Accumulator;
+bool is_leaf(const Graph& graph, uint32_t node_nr) {
+  return graph[node_nr].type->kind == Kind::Accumulator;
 }
 
-const at::Tensor& leaf_at(const Graph& graph, uint32_t vertex) {
-  return internals::accumulated_leaf(*graph[vertex].node);
+const at::Tensor& leaf_at(const Graph& graph, uint32_t node_nr) {
+  return internals::accumulated_leaf(*graph[node_nr].node);
 }
 
-/// The parameter that the forward pass used last, of those among `vertices` that `counts` accepts.
+/// The parameter that the forward pass used last, of those among `nodes` that `counts` accepts.
 template <class Counts>
-py::object last_used(const Graph& graph, const std::vector<uint32_t>& vertices, Counts counts) {
+py::object last_used(const Graph& graph, const std::vector<uint32_t>& node_nrs, Counts counts) {
   py::object last = py::none();
   uint64_t latest = 0;
-  for (const uint32_t v : vertices) {
-    for (const Graph::Arc& arc : graph.arcs(v)) {
+  for (const uint32_t v : node_nrs) {
+    for (const Graph::EdgeEntry& edge : graph.next_edges(v)) {
       const uint64_t time = graph[v].node->sequence_nr();
-      if (!is_leaf(graph, arc.vertex) || !counts(arc.vertex) || time < latest) continue;
-      py::object leaf = internals::wrap(leaf_at(graph, arc.vertex));
+      if (!is_leaf(graph, edge.node_nr) || !counts(edge.node_nr) || time < latest) continue;
+      py::object leaf = internals::wrap(leaf_at(graph, edge.node_nr));
       if (internals::is_parameter(leaf)) last = std::move(leaf), latest = time;
     }
   }
@@ -80,7 +80,8 @@ size_t hash_of_shape(const Graph& graph) {
   size_t hash = 0;
   for (uint32_t v = 0; v < graph.size(); ++v) {
     hash = c10::hash_combine(hash, kind_with_edges(*graph[v].node, *graph[v].type));
-    for (const Graph::Arc& arc : graph.arcs(v)) hash = c10::hash_combine(hash, arc.port);
+    for (const Graph::EdgeEntry& edge : graph.next_edges(v))
+      hash = c10::hash_combine(hash, edge.port);
   }
   return hash;
 }
@@ -92,31 +93,31 @@ NanSuspects suspects_for_loss(const GraphQuery& query) {
   NanSuspects suspects;
   if (graph.roots().empty()) return suspects;
 
-  // What the saved tensors show of each vertex's result. They are read once no node is locked.
+  // What the saved tensors show of each node's result. They are read once no node is locked.
   std::vector<TypedNode> nodes;
   for (uint32_t v = 0; v < graph.size(); ++v) nodes.push_back({graph[v].node, graph[v].type});
   std::vector<std::tuple<uint32_t, bool, at::Tensor>> saved;
   SavedTensorReader().read(nodes, [&](const SavedTensor& each) {
-    if (each.state.data) saved.emplace_back(each.holder, each.state.is_output, *each.state.data);
+    if (each.state.data) saved.emplace_back(each.saved_by, each.state.is_output, *each.state.data);
   });
   std::vector<Values> results(graph.size());
   std::vector<bool> reads_bad_data(graph.size()), has_saved_bad_result(graph.size());
   for (uint32_t v = 0; v < graph.size(); ++v) {
     if (is_leaf(graph, v)) results[v] = values_in(leaf_at(graph, v));
   }
-  for (const auto& [holder, is_output, tensor] : saved) {
+  for (const auto& [saved_by, is_output, tensor] : saved) {
     const Values values = values_in(tensor);
     const Node* maker = internals::stored_grad_fn(tensor.unsafeGetTensorImpl());
-    const uint32_t v = is_output ? holder : maker ? graph.vertex_of(maker) : kNone;
+    const uint32_t v = is_output ? saved_by : maker ? graph.node_nr_of(maker) : kNone;
     if (v != kNone) results[v] = std::max(results[v], values);
     if (values != Values::Bad) continue;
-    if (is_output) has_saved_bad_result[holder] = true;
-    if (v == kNone && !tensor.requires_grad()) reads_bad_data[holder] = true;
+    if (is_output) has_saved_bad_result[saved_by] = true;
+    if (v == kNone && !tensor.requires_grad()) reads_bad_data[saved_by] = true;
   }
 
   // The earliest bad result from which no finite one lies on the way to the loss.
   const auto is_not_finite = [&](uint32_t v) { return results[v] != Values::Finite; };
-  uint32_t first = graph.roots()[0].vertex;
+  uint32_t first = graph.roots()[0].node_nr;
   for (const uint32_t v : behind(graph, first, is_not_finite)) {
     if (results[v] != Values::Bad && !reads_bad_data[v]) continue;
     suspects.is_in_leaf |= is_leaf(graph, v);
@@ -135,12 +136,12 @@ NanSuspects suspects_for_loss(const GraphQuery& query) {
     is_possible[v] = !is_leaf(graph, v) && graph[v].type->rearrangement == Rearrangement::None;
     if (is_possible[v]) possible.push_back(v);
   }
-  for (const auto& [holder, is_output, tensor] : saved) {
+  for (const auto& [saved_by, is_output, tensor] : saved) {
     // Only the first argument that a node has saved counts, which for a division is the divisor.
-    if (is_output || !is_possible[holder]) continue;
-    is_possible[holder] = false;
-    if (!is_whole_power(graph[holder]) && is_outside_domain(*graph[holder].type, tensor))
-      proven.push_back(holder);
+    if (is_output || !is_possible[saved_by]) continue;
+    is_possible[saved_by] = false;
+    if (!is_whole_power(graph[saved_by]) && is_outside_domain(*graph[saved_by].type, tensor))
+      proven.push_back(saved_by);
   }
   const bool is_root_or_power = one_of(op_of(graph[first].type->name), {"Sqrt", "Rsqrt", "Exp"});
   if (proven.empty() && has_saved_bad_result[first] && is_root_or_power) proven.push_back(first);
@@ -166,13 +167,15 @@ NanSuspects suspects_for_gradients(const GraphQuery& query) {
       spoilt += is_all_spoilt[*v] = checks.found();
       continue;
     }
-    const auto arcs = graph.arcs(*v);
-    const auto is_spoilt = [&](const Graph::Arc& arc) { return is_all_spoilt[arc.vertex]; };
-    is_all_spoilt[*v] = std::all_of(arcs.begin(), arcs.end(), is_spoilt);
-    const bool is_harmless = is_tame_in_backward(graph, *v) || is_whole_power(graph[*v]) ||
+    const auto edges = graph.next_edges(*v);
+    const auto is_spoilt = [&](const Graph::EdgeEntry& edge) {
+      return is_all_spoilt[edge.node_nr];
+    };
+    is_all_spoilt[*v] = std::all_of(edges.begin(), edges.end(), is_spoilt);
+    const bool is_harmless = keeps_finite_in_backward(graph, *v) || is_whole_power(graph[*v]) ||
                              graph[*v].type->name == "MseLossBackward0" ||
                              graph[*v].type->rearrangement != Rearrangement::None;
-    if (!is_harmless && std::any_of(arcs.begin(), arcs.end(), is_spoilt)) possible.push_back(*v);
+    if (!is_harmless && std::any_of(edges.begin(), edges.end(), is_spoilt)) possible.push_back(*v);
   }
   NanSuspects suspects;
   suspects.nearest_leaf =
@@ -198,7 +201,7 @@ GraphShape::GraphShape(const GraphQuery& query) : hash_(hash_of_shape(*query.gra
 std::vector<NodeInfo> GraphShape::counterparts(const GraphQuery& later,
                                                const NodeInfo& node) const {
   const Graph& graph = *later.graph;
-  const uint32_t own = graph.vertex_of(reinterpret_cast<const Node*>(node.address));
+  const uint32_t own = graph.node_nr_of(reinterpret_cast<const Node*>(node.address));
   if (own == kNone) return {};
   const bool is_same_shape = hash_ == hash_of_shape(graph);
   const size_t kind = kind_with_edges(*graph[own].node, *graph[own].type);

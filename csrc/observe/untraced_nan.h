@@ -33,7 +33,7 @@ class GraphShape {
   };
 
   size_t hash_;
-  std::vector<Traced> nodes_;  // by vertex
+  std::vector<Traced> nodes_;  // by node
 };
 
 }  // namespace gradwalk

@@ -24,7 +24,7 @@ std::vector<Ending> endings(const EdgeProbe& probe, const GraphQuery& query,
   std::vector<Ending> found;
   for (const uint32_t port : query.ports_of(inputs)) {
     const Blame one = port == kNone ? Blame{} : blames.at(port);
-    found.push_back({describe(probe.graph(), one.vertex), one.awaits_factor, one.is_own});
+    found.push_back({describe(probe.graph(), one.node_nr), one.awaits_factor, one.is_own});
   }
   return found;
 }
@@ -39,10 +39,10 @@ std::vector<std::optional<NodeInfo>> cancellers(const EdgeProbe& probe, const Gr
 }
 
 py::list saved_factors_of(const GraphQuery& query, const NodeInfo& node) {
-  const uint32_t vertex = query.graph->vertex_of(reinterpret_cast<const Node*>(node.address));
+  const uint32_t node_nr = query.graph->node_nr_of(reinterpret_cast<const Node*>(node.address));
   py::list factors;
-  if (vertex == kNone) return factors;
-  for (const at::Tensor& factor : saved_factors((*query.graph)[vertex]))
+  if (node_nr == kNone) return factors;
+  for (const at::Tensor& factor : saved_factors((*query.graph)[node_nr]))
     factors.append(internals::wrap(factor.tensor_data()));
   return factors;
 }

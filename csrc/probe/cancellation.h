@@ -8,7 +8,7 @@
 
 namespace gradwalk {
 
-/// Only a port with several arcs into it is looked at. What cancels inside one op's backward, as
+/// Only a port with several edges into it is looked at. What cancels inside one op's backward, as
 /// the gradient of a bias before a norm does, is the ordinary working of that op.
 class Cancellation {
  public:
@@ -16,23 +16,23 @@ class Cancellation {
   /// every port. A second one, given the `suspects` of the first, reads all of those.
   Cancellation(const Graph& graph, const std::vector<uint32_t>& suspects)
       : samples_(suspects.empty()) {
-    std::vector<uint32_t> arcs_into(graph.ports());
+    std::vector<uint32_t> edges_into(graph.ports());
     for (uint32_t v = 0; v < graph.size(); ++v) {
-      for (const Graph::Arc& arc : graph.arcs(v)) ++arcs_into[arc.port];
+      for (const Graph::EdgeEntry& edge : graph.next_edges(v)) ++edges_into[edge.port];
     }
     // What comes from a root or a compiled region is not seen by itself.
-    for (const Graph::Arc& root : graph.roots()) arcs_into[root.port] = 0;
+    for (const Graph::EdgeEntry& root : graph.roots()) edges_into[root.port] = 0;
     for (uint32_t v = 0; v < graph.size(); ++v) {
       if (graph.role(v) != FunctionRole::Compiled) continue;
-      for (const Graph::Arc& arc : graph.arcs(v)) arcs_into[arc.port] = 0;
+      for (const Graph::EdgeEntry& edge : graph.next_edges(v)) edges_into[edge.port] = 0;
     }
-    for (const uint32_t port : suspects) sums_[port].awaited = arcs_into.at(port);
-    for (uint32_t port = 0; samples_ && port < arcs_into.size(); ++port) {
-      if (arcs_into[port] > 1) sums_[port].awaited = arcs_into[port];
+    for (const uint32_t port : suspects) sums_[port].awaited = edges_into.at(port);
+    for (uint32_t port = 0; samples_ && port < edges_into.size(); ++port) {
+      if (edges_into[port] > 1) sums_[port].awaited = edges_into[port];
     }
   }
 
-  /// One arc's gradient, which may be undefined. Each device calls this on a thread of its own.
+  /// One edge's gradient, which may be undefined. Each device calls this on a thread of its own.
   void add(uint32_t port, const at::Tensor& gradient) {
     const OwnOps guard;
     const std::lock_guard held(mutex_);
@@ -55,12 +55,12 @@ class Cancellation {
     return ports;
   }
 
-  /// For each port that is reached only through cancelled ones, the vertex to blame; else kNone.
+  /// For each port that is reached only through cancelled ones, the node to blame; else kNone.
   /// That is the last op to have read the tensor, as the division in `x / x.sum()`.
   std::vector<uint32_t> blame(const Graph& graph) const {
     std::vector<bool> is_cancelled(graph.ports()), is_live(graph.ports());
     for (const uint32_t port : cancelled()) is_cancelled[port] = true;
-    for (const Graph::Arc& root : graph.roots()) is_live[root.port] = true;
+    for (const Graph::EdgeEntry& root : graph.roots()) is_live[root.port] = true;
     std::vector<uint32_t> blamed(graph.ports(), kNone);
     for (const uint32_t v : graph.order()) {
       bool passes_values = false;
@@ -69,12 +69,12 @@ class Cancellation {
         passes_values |= is_live[port];
         inherited = std::min(inherited, blamed[port]);
       }
-      for (const Graph::Arc& arc : graph.arcs(v)) {
-        uint32_t& culprit = blamed[arc.port];
+      for (const Graph::EdgeEntry& edge : graph.next_edges(v)) {
+        uint32_t& culprit = blamed[edge.port];
         if (!passes_values) {
           if (culprit == kNone) culprit = inherited;
-        } else if (!is_cancelled[arc.port]) {
-          is_live[arc.port] = true;
+        } else if (!is_cancelled[edge.port]) {
+          is_live[edge.port] = true;
         } else if (culprit == kNone ||
                    graph[v].node->sequence_nr() > graph[culprit].node->sequence_nr()) {
           culprit = v;

@@ -8,7 +8,7 @@
 
 namespace gradwalk {
 
-/// Its keys are the arcs, and after those the ports.
+/// Its keys are the edges, and after those the ports.
 struct EdgeProbe::Log {
   explicit Log(size_t keys) : types(keys) {}
 
@@ -56,19 +56,20 @@ struct ProbeHook {
 };
 
 struct AfterNode : torch::autograd::FunctionPostHook, ProbeHook {
-  c10::SmallVector<Graph::Arc, 3> arcs;
-  uint32_t first_arc, noted_inputs;
+  c10::SmallVector<Graph::EdgeEntry, 3> edges;
+  uint32_t first_edge, noted_inputs;
   bool may_write_inputs;
 
   Gradients operator()(const Gradients& outputs, const Gradients& inputs) override {
     const auto into = log.lock();
     if (!into || !into->admits_this_pass()) return outputs;
     note_inputs(*into, inputs, noted_inputs);
-    for (uint32_t i = 0; i < arcs.size(); ++i) {
-      const at::Tensor given = arcs[i].slot < outputs.size() ? outputs[arcs[i].slot] : at::Tensor();
+    for (uint32_t i = 0; i < edges.size(); ++i) {
+      const at::Tensor given =
+          edges[i].slot < outputs.size() ? outputs[edges[i].slot] : at::Tensor();
       const bool is_as_given = !may_write_inputs && inputs.size() == 1 && given.is_same(inputs[0]);
-      into->note(first_arc + i, given, is_as_given);
-      if (into->cancellation) into->cancellation->add(arcs[i].port, given);
+      into->note(first_edge + i, given, is_as_given);
+      if (into->cancellation) into->cancellation->add(edges[i].port, given);
     }
     return outputs;
   }
@@ -122,14 +123,14 @@ void merge(EdgeProbe::Carried& into, const EdgeProbe::Carried& other) {
 
 }  // namespace
 
-bool is_tame_in_backward(const Graph& graph, uint32_t vertex) {
+bool keeps_finite_in_backward(const Graph& graph, uint32_t node_nr) {
   thread_local ska::flat_hash_map<const NodeType*, bool> known;
-  const NodeType& type = *graph[vertex].type;
-  if (type.name == "DivBackward0") return graph.arcs(vertex).back().slot == 0;
+  const NodeType& type = *graph[node_nr].type;
+  if (type.name == "DivBackward0") return graph.next_edges(node_nr).back().slot == 0;
   const auto [entry, is_new] = known.emplace(&type, false);
   if (is_new) {
     const auto op = op_of(type.name);
-    entry->second = arithmetic_of(op) != Arithmetic::Wild ||
+    entry->second = arithmetic_of(op) != Arithmetic::Other ||
                     one_of(op, {"ToCopy", "Mean", "Softmax", "LogSoftmax", "NllLoss"});
   }
   return entry->second;
@@ -148,28 +149,28 @@ EdgeProbe::EdgeProbe(std::shared_ptr<const Graph> graph, std::unique_ptr<Cancell
 
 void EdgeProbe::attach(bool every_node) {
   const Graph& graph = *graph_;
-  log_ = std::make_shared<Log>(graph.arc_count() + graph.ports());
+  log_ = std::make_shared<Log>(graph.edge_count_with_roots() + graph.ports());
   if (is_another_pass_running()) return;
   is_attached_ = true;
   hooked_.resize(graph.size());
   const auto prepare = [&](ProbeHook& hook, uint32_t v) {
     hook.log = log_;
-    hook.first_port_key = graph.arc_count() + graph[v].first_port;
+    hook.first_port_key = graph.edge_count_with_roots() + graph[v].first_port;
     return graph.end_port(v) - graph[v].first_port;
   };
   for (uint32_t v = 0; v < graph.size(); ++v) {
     Node& node = *graph[v].node;
-    if (graph.arcs(v).empty()) continue;
+    if (graph.next_edges(v).empty()) continue;
     has_inner_hooks_ |= has_hooks(node);
     if (graph.role(v) == FunctionRole::Compiled) {
       hooked_[v] = Hooked::AtReceivers;
       receivers_.push_back(v);
-      for (const Graph::Arc& arc : graph.arcs(v)) receivers_.push_back(arc.vertex);
+      for (const Graph::EdgeEntry& edge : graph.next_edges(v)) receivers_.push_back(edge.node_nr);
       continue;
     }
     const bool is_plain = !every_node && !has_hooks(node) && !graph.is_opaque(v);
     if (is_plain && hands_on_all_it_gets(*graph[v].type)) continue;
-    if (is_plain && is_sparing_ && is_tame_in_backward(graph, v)) {
+    if (is_plain && is_sparing_ && keeps_finite_in_backward(graph, v)) {
       hooked_[v] = Hooked::Spared;
       continue;
     }
@@ -185,8 +186,8 @@ void EdgeProbe::attach(bool every_node) {
       node.add_pre_hook(std::move(before));
       hook->noted_inputs = 0;
     }
-    hook->arcs.assign(graph.arcs(v).begin(), graph.arcs(v).end());
-    hook->first_arc = graph.index(graph.arcs(v)[0]);
+    hook->edges.assign(graph.next_edges(v).begin(), graph.next_edges(v).end());
+    hook->first_edge = graph.index(graph.next_edges(v)[0]);
     node.add_post_hook(std::move(hook));
   }
   std::sort(receivers_.begin(), receivers_.end());
@@ -219,7 +220,7 @@ void EdgeProbe::check_grads() {
     if (graph[v].type->kind != Kind::Accumulator || (!is_sparing_ && has_no_hooks(v))) continue;
     const at::Tensor& grad = internals::accumulated_leaf(*graph[v].node).grad();
     // What a compiled region has handed to a leaf is known already.
-    const uint32_t key = graph.arc_count() + graph[v].first_port;
+    const uint32_t key = graph.edge_count_with_roots() + graph[v].first_port;
     if (!grad.defined() || log_->types[key] != Log::NoTensor) continue;
     hooked_[v] = Hooked::InGrad;
     log_->types[key] = Log::Other;
@@ -228,8 +229,8 @@ void EdgeProbe::check_grads() {
   log_->checks.check_together(grads);
 }
 
-bool EdgeProbe::has_no_hooks(uint32_t vertex) const {
-  return !has_hooks(*(*graph_)[vertex].node);
+bool EdgeProbe::has_no_hooks(uint32_t node_nr) const {
+  return !has_hooks(*(*graph_)[node_nr].node);
 }
 
 std::shared_ptr<ValueChecks> EdgeProbe::checks() const {
@@ -248,7 +249,8 @@ bool EdgeProbe::has_seen_pass() const {
 EdgeProbe::Traffic EdgeProbe::traffic() const {
   const Graph& graph = *graph_;
   const Carried unread{Seen::Values};
-  Traffic all{std::vector(graph.arc_count(), unread), std::vector(graph.size(), unread)};
+  Traffic all{std::vector(graph.edge_count_with_roots(), unread),
+              std::vector(graph.size(), unread)};
   if (!has_seen_pass()) return all;
   std::vector<NonFinite> results = log_->checks.results();
   results.resize(log_->types.size(), ValueChecks::kUnchecked);
@@ -259,24 +261,24 @@ EdgeProbe::Traffic EdgeProbe::traffic() const {
   };
 
   std::fill(all.into.begin(), all.into.end(), Carried{});
-  for (const Graph::Arc& root : graph.roots()) all.into[root.vertex] = unread;
+  for (const Graph::EdgeEntry& root : graph.roots()) all.into[root.node_nr] = unread;
   for (const uint32_t v : graph.order()) {
     Carried& into = all.into[v];
     if (hooked_[v] >= Hooked::AfterWithInputs || hooked_[v] == Hooked::InGrad) {
       into = {};
       for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port)
-        merge(into, noted(graph.arc_count() + port));
+        merge(into, noted(graph.edge_count_with_roots() + port));
     }
-    for (const Graph::Arc& arc : graph.arcs(v)) {
-      const size_t index = graph.index(arc);
+    for (const Graph::EdgeEntry& edge : graph.next_edges(v)) {
+      const size_t index = graph.index(edge);
       if (hooked_[v] == Hooked::AtReceivers) {
-        all.along[index] = noted(graph.arc_count() + arc.port);
+        all.along[index] = noted(graph.edge_count_with_roots() + edge.port);
       } else if (hooked_[v] < Hooked::After || log_->types[index] == Log::AsGiven) {
         all.along[index] = into;
       } else {
         all.along[index] = noted(index);
       }
-      merge(all.into[arc.vertex], all.along[index]);
+      merge(all.into[edge.node_nr], all.along[index]);
     }
   }
   return all;
@@ -284,16 +286,16 @@ EdgeProbe::Traffic EdgeProbe::traffic() const {
 
 std::vector<Delivery> EdgeProbe::deliveries() const {
   const Traffic seen = traffic();
-  std::vector<Delivery> by_arc(graph_->arc_count(), Delivery::AsExpected);
+  std::vector<Delivery> by_edge(graph_->edge_count_with_roots(), Delivery::AsExpected);
   for (uint32_t v = 0; v < graph_->size(); ++v) {
     if (!graph_->is_opaque(v)) continue;
-    for (const Graph::Arc& arc : graph_->arcs(v)) {
-      const Seen gave = seen.along[graph_->index(arc)].seen;
+    for (const Graph::EdgeEntry& edge : graph_->next_edges(v)) {
+      const Seen gave = seen.along[graph_->index(edge)].seen;
       if (gave < seen.into[v].seen)
-        by_arc[graph_->index(arc)] = gave == Seen::Zeros ? Delivery::Zeros : Delivery::Nothing;
+        by_edge[graph_->index(edge)] = gave == Seen::Zeros ? Delivery::Zeros : Delivery::Nothing;
     }
   }
-  return by_arc;
+  return by_edge;
 }
 
 }  // namespace gradwalk

@@ -14,7 +14,7 @@ namespace gradwalk {
 enum class Seen : uint8_t { Nothing, Zeros, Values };
 
 /// Whether its backward makes no NaN or Inf of moderate values. See Note [Sparing a device].
-bool is_tame_in_backward(const Graph& graph, uint32_t vertex);
+bool keeps_finite_in_backward(const Graph& graph, uint32_t node_nr);
 
 /// Note [Hooks and threads]
 /// The engine reads a node's hooks without a lock. So they are put in and taken out only while no
@@ -47,30 +47,30 @@ class EdgeProbe {
   bool is_sparing() const { return is_sparing_; }
   /// Whether the program has hooks that run before a node other than a leaf's.
   bool has_inner_hooks() const { return has_inner_hooks_; }
-  bool has_checked(uint32_t vertex) const { return hooked_[vertex] >= Hooked::InGrad; }
-  /// Whether it has spared this vertex, and so takes it to hand on what it is given.
-  bool has_spared(uint32_t vertex) const { return hooked_[vertex] == Hooked::Spared; }
-  /// Whether nothing but the graph's nodes comes between a vertex's check and those before it.
-  bool has_no_hooks(uint32_t vertex) const;
+  bool has_checked(uint32_t node_nr) const { return hooked_[node_nr] >= Hooked::InGrad; }
+  /// Whether it has spared this node, and so takes it to hand on what it is given.
+  bool has_spared(uint32_t node_nr) const { return hooked_[node_nr] == Hooked::Spared; }
+  /// Whether nothing but the graph's nodes comes between a node's check and those before it.
+  bool has_no_hooks(uint32_t node_nr) const;
 
-  /// What an arc carried, or what a vertex was given once the program's hooks had run.
+  /// What an edge carried, or what a node was given once the program's hooks had run.
   struct Carried {
     Seen seen = Seen::Nothing;
     NonFinite holds = ValueChecks::kUnchecked;
     bool is_half = false;
   };
   struct Traffic {
-    std::vector<Carried> along;  ///< by arc
-    std::vector<Carried> into;   ///< by vertex
+    std::vector<Carried> along;  ///< by edge
+    std::vector<Carried> into;   ///< by node
   };
   Traffic traffic() const;
-  /// By arc. One is blamed only if its node is opaque, and got more than it gave.
+  /// By edge. One is blamed only if its node is opaque, and got more than it gave.
   std::vector<Delivery> deliveries() const;
 
   struct Log;
 
  private:
-  /// From InGrad on a vertex is checked, and from After on by a hook.
+  /// From InGrad on a node is checked, and from After on by a hook.
   enum class Hooked : uint8_t { No, Spared, InGrad, After, AfterWithInputs, AtReceivers };
 
   void attach(bool every_node);
@@ -78,7 +78,7 @@ class EdgeProbe {
 
   std::shared_ptr<const Graph> graph_;
   std::shared_ptr<Log> log_;
-  std::vector<Hooked> hooked_;  // by vertex; empty if it could not attach
+  std::vector<Hooked> hooked_;  // by node; empty if it could not attach
   std::vector<uint32_t> receivers_;
   bool is_attached_ = false, is_sparing_ = false, has_inner_hooks_ = false;
 };

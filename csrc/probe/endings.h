@@ -6,10 +6,10 @@
 namespace gradwalk {
 
 struct Blame {
-  uint32_t vertex = kNone;  ///< where the gradient was last seen
+  uint32_t node_nr = kNone;  ///< where the gradient was last seen
   /// A factor that is zero now, but gets a gradient itself, is all that stands in the way.
   bool awaits_factor = false;
-  bool is_own = true;  ///< only views and casts lie between that vertex and this port
+  bool is_own = true;  ///< only views and casts lie between that node and this port
 };
 
 /// For each port that got nothing or zeros, the reason. It may wait for a device.

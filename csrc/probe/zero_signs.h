@@ -18,11 +18,11 @@ inline bool has_float16(const Graph& graph) {
 }
 
 /// The factors that a product has saved; none for any other node. Needs the GIL.
-inline std::vector<at::Tensor> saved_factors(const Graph::Vertex& vertex) {
+inline std::vector<at::Tensor> saved_factors(const Graph::NodeEntry& entry) {
   std::vector<at::Tensor> factors;
   // A norm also saves its bias and its statistics, which are no factors.
-  if (!vertex.type->factors || vertex.type->name.find("Norm") != std::string::npos) return factors;
-  const TypedNode node{vertex.node, vertex.type};
+  if (!entry.type->factors || entry.type->name.find("Norm") != std::string::npos) return factors;
+  const TypedNode node{entry.node, entry.type};
   SavedTensorReader().read(node, [&](const SavedTensor& saved) {
     if (saved.state.data) factors.push_back(*saved.state.data);
   });

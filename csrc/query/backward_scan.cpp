@@ -59,7 +59,8 @@ void BackwardScan::follow(Id from, Id to, Id op, bool is_read, bool is_cut) {
   if ((is_cut || goes_nowhere) && is_plain && tape_.values[from].grad &&
       sites_.is_frameworks(made.site))
     return;
-  const Step step{from, to, op, tape_.ops[op], is_read, is_cut, !is_cut && tape_.values[from].grad};
+  const TapeLink step{
+      from, to, op, tape_.ops[op], is_read, is_cut, !is_cut && tape_.values[from].grad};
   paths.follow(step);
   gradients.follow(step);
   uses.follow(step, paths[to].exists());

@@ -37,14 +37,14 @@ void bind_enums(py::module_& module) {
       .value("FUNCTION", Context::Function)
       .value("CHECKPOINT", Context::Checkpoint)
       .value("DEAD_CHECKPOINT", Context::DeadCheckpoint);
-  py::enum_<Gap>(module, "Gap", py::module_local())
-      .value("TRUNCATED", Gap::Truncated)
-      .value("COMPILED", Gap::Compiled)
-      .value("TRANSFORM", Gap::Transform)
-      .value("KERNEL", Gap::Kernel)
-      .value("OTHER_THREAD", Gap::OtherThread)
-      .value("OUTPUTS", Gap::Outputs)
-      .value("UNTRACED", Gap::Untraced);
+  py::enum_<TraceGap>(module, "TraceGap", py::module_local())
+      .value("TRUNCATED", TraceGap::Truncated)
+      .value("COMPILED", TraceGap::Compiled)
+      .value("TRANSFORM", TraceGap::Transform)
+      .value("KERNEL", TraceGap::Kernel)
+      .value("OTHER_THREAD", TraceGap::OtherThread)
+      .value("OUTPUTS", TraceGap::Outputs)
+      .value("UNTRACED", TraceGap::Untraced);
 }
 
 void bind_places(py::module_& module) {

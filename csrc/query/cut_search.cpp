@@ -2,7 +2,7 @@
 
 namespace gradwalk::trace {
 
-void CutSearch::follow(const Step& step) {
+void CutSearch::follow(const TapeLink& step) {
   Path path = paths_[step.to];
   if (!path.exists()) return;
   path.next = step.to;
@@ -26,7 +26,7 @@ void CutSearch::link(Id number, Id entry, uint32_t guesses) {
 
 /// A constant is written into a trainable tensor, as by an optimizer. Such a path belongs to an
 /// earlier training step, so any other is preferred.
-bool CutSearch::is_weight_update(const Step& step) const {
+bool CutSearch::is_weight_update(const TapeLink& step) const {
   return step.is_read && !tape_.values[step.from].grad && tape_.values[step.to].grad &&
          (step.op.grad_off || step.op.kind == OpKind::Refresh);
 }

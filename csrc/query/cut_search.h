@@ -34,12 +34,12 @@ class CutSearch {
   const Path& operator[](Id value) const { return paths_[value]; }
 
   void add_output(Id value) { paths_[value].cuts = 0; }
-  void follow(const Step& step);
+  void follow(const TapeLink& step);
   /// Lets a number that left torch go on as the value `entry`, if that is a better path.
   void link(Id number, Id entry, uint32_t guesses);
 
  private:
-  bool is_weight_update(const Step& step) const;
+  bool is_weight_update(const TapeLink& step) const;
   void offer(Path& best, Path path) const;
 
   const Tape& tape_;

@@ -8,13 +8,13 @@ namespace {
 /// Finding those takes a pass over the graph.
 constexpr size_t kMostWithCarried = 16;
 
-/// What the tape knows of the graph's vertices. Hold the recorder's lock.
-class VertexHistory {
+/// What the tape knows of the graph's nodes. Hold the recorder's lock.
+class NodeHistory {
  public:
-  VertexHistory(const Obstacles& obstacles, const TraceQuery& query)
+  NodeHistory(const Obstacles& obstacles, const TraceQuery& query)
       : graph_(obstacles.graph()), query_(query), tape_(query.tape()) {
     for (uint32_t v = 0; v < graph_.size(); ++v) {
-      for (const Graph::Arc& arc : graph_.arcs(v)) parents_[arc.vertex] = v;
+      for (const Graph::EdgeEntry& edge : graph_.next_edges(v)) parents_[edge.node_nr] = v;
     }
     find_runs();
     for (const Obstacle& obstacle : obstacles.all()) writes_[obstacle.counter];
@@ -52,7 +52,7 @@ class VertexHistory {
     return std::nullopt;
   }
 
-  /// The pass that freed the vertex or, if none did, the first that ran it; or kNoId.
+  /// The pass that freed the node or, if none did, the first that ran it; or kNoId.
   Id pass_of(uint32_t v) const {
     const auto found = passes_.find(v);
     return found == passes_.end() ? kNoId : found->second;
@@ -60,24 +60,25 @@ class VertexHistory {
 
   bool is_root_of(Id pass) const {
     const auto roots = graph_.roots();
-    return std::any_of(roots.begin(), roots.end(),
-                       [&](const Graph::Arc& root) { return ran_.count(key(root.vertex, pass)); });
+    return std::any_of(roots.begin(), roots.end(), [&](const Graph::EdgeEntry& root) {
+      return ran_.count(key(root.node_nr, pass));
+    });
   }
 
-  /// Whether a pass from these roots came to the vertex after another had freed it, and so raised.
+  /// Whether a pass from these roots came to the node after another had freed it, and so raised.
   bool has_raised_at(uint32_t v, const std::vector<Id>& own_passes) const {
     const auto came_later = [&](Id own) { return own > pass_of(v) && ran_.count(key(v, own)); };
     return std::any_of(own_passes.begin(), own_passes.end(), came_later) && !is_root_of(pass_of(v));
   }
 
-  /// Goes up from a vertex that `pass` ran, to where the present pass enters the old graph.
+  /// Goes up from a node that `pass` ran, to where the present pass enters the old graph.
   Reuse reuse_of(uint32_t v, Id pass) {
     const Pass& earlier = tape_.passes[pass];
     uint32_t entry = v, top = v;
     for (uint32_t above = v; above != kNone && is_older(above, earlier); above = parent(above)) {
       top = above;
       if (ran_.count(key(above, pass))) entry = above;
-      // Many vertices share the way up.
+      // Many nodes share the way up.
       if (const auto known = reuses_.find(key(above, pass)); known != reuses_.end())
         return remembered(v, above, pass, known->second);
     }
@@ -100,9 +101,9 @@ class VertexHistory {
     std::vector<Id> ops;
     ska::flat_hash_set<Id> sites;
     for (uint32_t v = 0; v < graph_.size(); ++v) {
-      if (graph_.arcs(v).empty() || is_older(v, tape_.passes[pass])) continue;
-      for (const Graph::Arc& arc : graph_.arcs(v)) {
-        const Id op = graph_.arcs(arc.vertex).empty() ? kNoId : op_of(arc.vertex);
+      if (graph_.next_edges(v).empty() || is_older(v, tape_.passes[pass])) continue;
+      for (const Graph::EdgeEntry& edge : graph_.next_edges(v)) {
+        const Id op = graph_.next_edges(edge.node_nr).empty() ? kNoId : op_of(edge.node_nr);
         if (op < tape_.passes[pass].op && sites.insert(tape_.ops[op].site).second)
           ops.push_back(op);
       }
@@ -112,16 +113,16 @@ class VertexHistory {
   }
 
  private:
-  static uint64_t key(uint32_t vertex, Id pass) { return uint64_t{vertex} << 32 | pass; }
+  static uint64_t key(uint32_t node_nr, Id pass) { return uint64_t{node_nr} << 32 | pass; }
 
   void find_runs() {
-    std::map<std::pair<uint64_t, uint64_t>, uint32_t> vertices;
+    std::map<std::pair<uint64_t, uint64_t>, uint32_t> node_nrs;
     for (uint32_t v = 0; v < graph_.size() && !tape_.runs.empty(); ++v)
-      vertices[{graph_[v].node->thread_id(), graph_[v].node->sequence_nr()}] = v;
+      node_nrs[{graph_[v].node->thread_id(), graph_[v].node->sequence_nr()}] = v;
     for (size_t i = 0; i < tape_.runs.size(); ++i) {
       const NodeRun& run = tape_.runs[i];
-      const auto found = vertices.find({run.thread, run.sequence});
-      if (found == vertices.end()) continue;
+      const auto found = node_nrs.find({run.thread, run.sequence});
+      if (found == node_nrs.end()) continue;
       ran_.insert(key(found->second, run.pass));
       Id& pass = passes_.emplace(found->second, run.pass).first->second;
       if (tape_.passes[pass].keeps_graph && !tape_.passes[run.pass].keeps_graph) pass = run.pass;
@@ -165,24 +166,23 @@ class VertexHistory {
   Id last_weight_write_ = kNoId;
 };
 
-void add_history(Fault& fault, VertexHistory& history, const TraceQuery& query) {
+void add_history(Fault& fault, NodeHistory& history, const TraceQuery& query) {
   const Obstacle& obstacle = fault.obstacle;
-  const Id op = history.op_of(obstacle.vertex), pass = history.pass_of(obstacle.vertex);
+  const Id op = history.op_of(obstacle.node_nr), pass = history.pass_of(obstacle.node_nr);
   fault.op = maybe(op);
   if (op != kNoId) fault.forward_op = maybe(query.forward_op_of(op));
   if (obstacle.kind == ObstacleKind::Modified) fault.write = history.write_to(obstacle, op);
   const bool is_reused =
       obstacle.kind == ObstacleKind::Freed || (fault.write && fault.write->is_weight);
-  if (is_reused && pass != kNoId) fault.reuse = history.reuse_of(obstacle.vertex, pass);
+  if (is_reused && pass != kNoId) fault.reuse = history.reuse_of(obstacle.node_nr, pass);
 }
 
 /// Without the freed nodes that a pass from these very roots has freed.
-std::vector<Obstacle> apart_from_own_pass(const Obstacles& obstacles,
-                                          const VertexHistory* history) {
+std::vector<Obstacle> apart_from_own_pass(const Obstacles& obstacles, const NodeHistory* history) {
   std::vector<Obstacle> kept;
   std::vector<Id> own_passes;
   for (const Obstacle& obstacle : obstacles.all()) {
-    const Id pass = history ? history->pass_of(obstacle.vertex) : kNoId;
+    const Id pass = history ? history->pass_of(obstacle.node_nr) : kNoId;
     const bool is_own = pass != kNoId && history->is_root_of(pass);
     if (obstacle.kind != ObstacleKind::Freed ||
         (!is_own && (pass != kNoId || obstacles.is_apart_from_freeing_pass()))) {
@@ -200,15 +200,15 @@ std::vector<Obstacle> apart_from_own_pass(const Obstacles& obstacles,
 }
 
 /// Gives each input to the first fault that lies between it and the roots.
-void assign_inputs(const Obstacles& obstacles, std::vector<uint32_t> at_vertex,
+void assign_inputs(const Obstacles& obstacles, std::vector<uint32_t> at_node,
                    std::vector<Fault>& faults) {
   const Graph& graph = obstacles.graph();
   std::vector<uint32_t> at_port(graph.ports(), kNone);
   for (const uint32_t v : graph.order()) {
     for (uint32_t port = graph[v].first_port; port < graph.end_port(v); ++port)
-      at_vertex[v] = std::min(at_vertex[v], at_port[port]);
-    for (const Graph::Arc& arc : graph.arcs(v))
-      at_port[arc.port] = std::min(at_port[arc.port], at_vertex[v]);
+      at_node[v] = std::min(at_node[v], at_port[port]);
+    for (const Graph::EdgeEntry& edge : graph.next_edges(v))
+      at_port[edge.port] = std::min(at_port[edge.port], at_node[v]);
   }
   const std::vector<uint32_t>& ports = obstacles.input_ports();
   for (size_t i = 0; i < ports.size(); ++i) {
@@ -223,13 +223,13 @@ std::vector<Fault> find_faults(const Obstacles& obstacles, const TraceQuery* que
                                bool spares_own_pass) {
   if (obstacles.all().empty()) return {};
   const Recorder::Lock held = query ? query->lock() : Recorder::Lock();
-  std::optional<VertexHistory> history;
+  std::optional<NodeHistory> history;
   if (query) history.emplace(obstacles, *query);
   const auto site = [&](std::optional<Id> op) { return op ? query->tape().ops[*op].site : kNoId; };
 
   std::vector<Fault> faults;
   std::map<std::tuple<ObstacleKind, bool, std::string, Id, Id>, uint32_t> numbers;
-  std::vector<uint32_t> at_vertex(obstacles.graph().size(), kNone);
+  std::vector<uint32_t> at_node(obstacles.graph().size(), kNone);
   const std::vector<Obstacle> counted =
       spares_own_pass ? apart_from_own_pass(obstacles, history ? &*history : nullptr)
                       : obstacles.all();
@@ -244,12 +244,12 @@ std::vector<Fault> find_faults(const Obstacles& obstacles, const TraceQuery* que
                                    obstacle.node.name + obstacle.error, site(fault.op), culprit),
                         faults.size());
     if (is_new && fault.reuse && faults.size() < kMostWithCarried)
-      fault.carried = history->carried_over(history->pass_of(obstacle.vertex));
+      fault.carried = history->carried_over(history->pass_of(obstacle.node_nr));
     if (is_new) faults.push_back(std::move(fault));
     if (obstacle.is_certain)
-      at_vertex[obstacle.vertex] = std::min(at_vertex[obstacle.vertex], entry->second);
+      at_node[obstacle.node_nr] = std::min(at_node[obstacle.node_nr], entry->second);
   }
-  assign_inputs(obstacles, std::move(at_vertex), faults);
+  assign_inputs(obstacles, std::move(at_node), faults);
   return faults;
 }
 

@@ -9,7 +9,7 @@ namespace gradwalk::trace {
 
 class GradientSearch {
  public:
-  struct Arrival {
+  struct TracedArrival {
     bool linked = false;  ///< edges of the graph lead here
     bool fed = false;     ///< `.backward()` brings a tensor here, be it zeros
     bool through_checkpoint = false;
@@ -18,17 +18,17 @@ class GradientSearch {
 
   explicit GradientSearch(const Tape& tape) : tape_(tape), arrivals_(tape.values.size()) {}
 
-  const Arrival& operator[](Id value) const { return arrivals_[value]; }
+  const TracedArrival& operator[](Id value) const { return arrivals_[value]; }
 
   void add_output(Id value) {
-    Arrival& arrival = arrivals_[value];
+    TracedArrival& arrival = arrivals_[value];
     arrival.linked = arrival.fed = arrival.live = tape_.values[value].grad;
   }
 
-  void follow(const Step& step) {
+  void follow(const TapeLink& step) {
     if (!step.carries_gradient) return;
-    Arrival& arrival = arrivals_[step.from];
-    const Arrival& later = arrivals_[step.to];
+    TracedArrival& arrival = arrivals_[step.from];
+    const TracedArrival& later = arrivals_[step.to];
     // The engine runs every Function that the graph leads to, with zeros if nothing else arrives.
     const bool fed = step.op.kind == OpKind::Result ? later.linked : later.fed;
     arrival.linked |= later.linked;
@@ -43,7 +43,7 @@ class GradientSearch {
 
  private:
   const Tape& tape_;
-  std::vector<Arrival> arrivals_;
+  std::vector<TracedArrival> arrivals_;
 };
 
 }  // namespace gradwalk::trace

@@ -150,7 +150,8 @@ ValueOrigin NonFiniteSearch::follow(Id value, ValueOrigin origin) const {
 }
 
 bool NonFiniteSearch::is_product(Id op) const {
-  return tape_.ops[op].is_tame && arithmetic_of(tape_.names[tape_.ops[op].name]) != Arithmetic::Sum;
+  return tape_.ops[op].keeps_finite &&
+         arithmetic_of(tape_.names[tape_.ops[op].name]) != Arithmetic::Sum;
 }
 
 /// An infinity has turned into NaN on the way from a checked value to `origin.op`: in the first

@@ -9,7 +9,7 @@ namespace gradwalk::trace {
 
 /// One value flows into a later one. The searches meet the steps from the end of the tape to its
 /// start, so all that follows `to` is known when a step is met.
-struct Step {
+struct TapeLink {
   Id from;
   Id to;
   Id op_number;  ///< of the op that made `to`

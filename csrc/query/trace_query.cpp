@@ -324,14 +324,14 @@ bool TraceQuery::is_differentiated(Id op) const {
   return differentiated_->count(op);
 }
 
-std::optional<Gap> TraceQuery::gap() const {
-  if (recorder_->is_truncated()) return Gap::Truncated;
-  if (recorder_->missed_compiled_code()) return Gap::Compiled;
-  if (recorder_->missed_transform()) return Gap::Transform;
-  if (feeders().has_unwritten_memory) return Gap::Kernel;
-  if (feeders().has_source_on_other_thread) return Gap::OtherThread;
-  if (!outputs_are_whole_) return Gap::Outputs;
-  if (feeders().has_untraced_source) return Gap::Untraced;
+std::optional<TraceGap> TraceQuery::gap() const {
+  if (recorder_->is_truncated()) return TraceGap::Truncated;
+  if (recorder_->missed_compiled_code()) return TraceGap::Compiled;
+  if (recorder_->missed_transform()) return TraceGap::Transform;
+  if (feeders().has_unwritten_memory) return TraceGap::Kernel;
+  if (feeders().has_source_on_other_thread) return TraceGap::OtherThread;
+  if (!outputs_are_whole_) return TraceGap::Outputs;
+  if (feeders().has_untraced_source) return TraceGap::Untraced;
   return std::nullopt;
 }
 

@@ -13,7 +13,15 @@
 namespace gradwalk::trace {
 
 /// Why a trace may lack part of the forward pass.
-enum class Gap : uint8_t { Truncated, Compiled, Transform, Kernel, OtherThread, Outputs, Untraced };
+enum class TraceGap : uint8_t {
+  Truncated,
+  Compiled,
+  Transform,
+  Kernel,
+  OtherThread,
+  Outputs,
+  Untraced
+};
 
 /// What last turned grad mode off before an op, on the op's thread.
 struct GradModeOffInfo {
@@ -65,7 +73,7 @@ class TraceQuery {
   std::optional<OpInfo> forward_op(Id op) const;
   const Sites& sites() const { return recorder_->sites(); }
 
-  std::optional<Gap> gap() const;
+  std::optional<TraceGap> gap() const;
   Feeders feeders() const;
   /// Whether the outputs are made from a gradient whose pass went through this op.
   bool is_differentiated(Id op) const;

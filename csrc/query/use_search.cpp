@@ -4,21 +4,21 @@
 
 namespace gradwalk::trace {
 
-void UseSearch::find_first_use(const Step& step) {
+void UseSearch::find_first_use(const TapeLink& step) {
   if (step.op.kind == OpKind::Swap) return;
   const bool is_use = step.is_read && step.op.kind != OpKind::Store;
   Id& first = uses_[step.from].first_use;
   first = std::min(first, is_use ? step.op_number : uses_[step.to].first_use);
 }
 
-void UseSearch::find_escape(const Step& step) {
+void UseSearch::find_escape(const TapeLink& step) {
   const bool escapes = step.op.kind == OpKind::Escape && !step.op.engine;
   Id& first = uses_[step.from].escape;
   first = std::min(first, escapes ? step.op_number : uses_[step.to].escape);
 }
 
 /// An op whose own line only logs its result, as in `h.mean().item()`, has abandoned nothing.
-void UseSearch::find_last_result(const Step& step) {
+void UseSearch::find_last_result(const TapeLink& step) {
   Uses& uses = uses_[step.from];
   const Uses& later = uses_[step.to];
   const Op& op = step.op;

@@ -24,16 +24,16 @@ class UseSearch {
 
   const Uses& operator[](Id value) const { return uses_[value]; }
 
-  void follow(const Step& step, bool feeds_outputs) {
+  void follow(const TapeLink& step, bool feeds_outputs) {
     if (feeds_outputs) find_first_use(step);
     find_escape(step);
     find_last_result(step);
   }
 
  private:
-  void find_first_use(const Step& step);
-  void find_escape(const Step& step);
-  void find_last_result(const Step& step);
+  void find_first_use(const TapeLink& step);
+  void find_escape(const TapeLink& step);
+  void find_last_result(const TapeLink& step);
 
   const Tape& tape_;
   const Sites& sites_;

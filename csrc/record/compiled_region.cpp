@@ -14,12 +14,12 @@ void CompiledRegion::finish(const Tensors& inputs, const Tensors& outputs, const
   const Recorder::Lock held = fake_run_->lock();
   const TensorTables& tables = fake_run_->tables_;
   for (const uint32_t v : graph.order()) {
-    const auto is_zeroed = [&](const Graph::Arc& arc) {
-      return zeroes(*graph[v].node, *graph[v].type, arc.slot);
+    const auto is_zeroed = [&](const Graph::EdgeEntry& edge) {
+      return zeroes(*graph[v].node, *graph[v].type, edge.slot);
     };
-    const auto arcs = graph.arcs(v);
-    if (!arcs.empty() && graph[v].type->kind != Kind::ZeroesFirst &&
-        std::all_of(arcs.begin(), arcs.end(), is_zeroed)) {
+    const auto edges = graph.next_edges(v);
+    if (!edges.empty() && graph[v].type->kind != Kind::ZeroesFirst &&
+        std::all_of(edges.begin(), edges.end(), is_zeroed)) {
       zeroing_ops_.insert(tables.nodes.op_of(tables.tape, id_of(*graph[v].node)));
     }
   }

@@ -82,7 +82,7 @@ Operator* Operators::find(const at::RecordFunction& record, Tape& tape) {
   op.checks_updates = op.kind == OpKind::Compute && !moves_by_index(name);
   op.checks_reads = (op.kind == OpKind::Compute && name != "embedding") || is_cast(name) ||
                     op.kind == OpKind::Escape || rearrangement_of(name) == Rearrangement::Join;
-  op.is_tame = space == "aten" && arithmetic_of(name) != Arithmetic::Wild;
+  op.keeps_finite = space == "aten" && arithmetic_of(name) != Arithmetic::Other;
   op.divides = one_of(name, {"div", "div_"});
   // What these are given is still being written by a collective.
   if (one_of(name, {"wait_tensor", "_wrap_tensor_autograd"}))

@@ -21,7 +21,7 @@ struct Operator {
   bool by_element;      ///< output i comes from element i of each list
   bool checks_reads;    ///< see Note [Which values are checked]
   bool checks_updates;  ///< the same, for the arguments that it also writes
-  bool is_tame;         ///< see Note [Sparing a device]
+  bool keeps_finite;    ///< see Note [Sparing a device]
   bool divides;         ///< which is tame too, if it is by a Python number
   int beta = -1;        ///< the position of the factor of its first argument, as addmm has
   int epsilon = -1;     ///< the position of a norm's `eps`, without which it is not tame

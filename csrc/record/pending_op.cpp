@@ -13,13 +13,13 @@ bool has_memory(const TensorImpl* tensor) {
 }
 
 /// A weight that trains counts too, since it outlives the pass. Data may not, so it does not.
-bool comes_from_tame_op(const Tape& tape, Id value) {
+bool comes_from_finite_keeping_op(const Tape& tape, Id value) {
   for (;;) {
     const Id number = tape.values[value].op;
     const Op& op = tape.ops[number];
     if (op.kind == OpKind::Source) return tape.values[value].grad;
-    if (op.is_tame || op.kind != OpKind::Rearrange || tape.reads_of(number).empty())
-      return op.is_tame;
+    if (op.keeps_finite || op.kind != OpKind::Rearrange || tape.reads_of(number).empty())
+      return op.keeps_finite;
     value = tape.reads_of(number)[0].value();
   }
 }
@@ -35,7 +35,7 @@ std::optional<double> python_number(const c10::IValue& value) {
 }
 
 /// Only with moderate numbers, which the host can read for nothing.
-bool is_tame(const Operator& what, c10::ArrayRef<const c10::IValue> arguments) {
+bool keeps_finite(const Operator& what, c10::ArrayRef<const c10::IValue> arguments) {
   constexpr double kLargest = 1e12;
   if (what.divides) {
     const auto divisor = arguments.size() > 1 ? python_number(arguments[1]) : std::nullopt;
@@ -48,7 +48,7 @@ bool is_tame(const Operator& what, c10::ArrayRef<const c10::IValue> arguments) {
   const auto is_moderate = [](const c10::IValue& argument) {
     return std::abs(python_number(argument).value_or(0)) < kLargest;
   };
-  return what.is_tame && std::all_of(arguments.begin(), arguments.end(), is_moderate);
+  return what.keeps_finite && std::all_of(arguments.begin(), arguments.end(), is_moderate);
 }
 
 }  // namespace
@@ -107,7 +107,7 @@ void PendingOp::start(const Target& target, const Operator& what, const at::Reco
   if (what.is_random && !arguments_.empty()) device_ = arguments_[0].tensor->device();
   op_ = target.thread.begin_op(what.kind, what.name, site);
   op_.takes_number = takes_number_;
-  op_.is_tame = is_tame(what, values);
+  op_.keeps_finite = keeps_finite(what, values);
   operator_ = &what;
 }
 
@@ -149,13 +149,13 @@ bool PendingOp::wants_check(const Argument& argument) const {
 }
 
 void PendingOp::spare_arguments(const Tape& tape, ValueChecks& checks, SparedValues& spared) {
-  if (!op_.is_tame) return;
+  if (!op_.keeps_finite) return;
   for (Argument& argument : arguments_) {
     if (!wants_check(argument)) continue;
     const at::Tensor& tensor = *argument.given;
     const Id value = argument.read.value();
     if (!internals::has_plain_floats(tensor) || tensor.is_cpu() || tensor.dtype() == at::kHalf ||
-        !comes_from_tame_op(tape, value)) {
+        !comes_from_finite_keeping_op(tape, value)) {
       continue;
     }
     if (checks.spare(value)) spared.add(value, tensor);

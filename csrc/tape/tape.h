@@ -105,7 +105,7 @@ struct Op {
   bool engine : 1;        ///< ran as part of a backward pass
   bool zeroes : 1;        ///< its derivative is zero; marked only in compiled regions
   bool takes_number : 1;  ///< had a Python number or array among its arguments
-  bool is_tame : 1;       ///< see Note [Sparing a device]
+  bool keeps_finite : 1;  ///< see Note [Sparing a device]
 
   bool ran_in_torch() const { return kind <= OpKind::Collective; }
   bool computes() const {

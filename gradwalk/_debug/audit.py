@@ -143,8 +143,8 @@ def _judge(
     leaves = graph.leaves()
     if given is not None:
         finder.search(Scene(Variables(frames.stack()), [], leaves))
-    for holder, optimizer in loop.roster.holders().items():
-        loop.roster.match_masters(holder, optimizer)
+    for handle, optimizer in loop.roster.optimizers().items():
+        loop.roster.match_masters(handle, optimizer)
     bound = loop.roster.everything() | loop.roster.owning(leaves)
     evidence = Evidence(roots, [*bound.values()], recorder, whole, [model], whole, graph)
     diagnosis = Diagnosis(evidence)

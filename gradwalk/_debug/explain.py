@@ -9,12 +9,12 @@ from torch import nn
 from gradwalk._debug.causes.decide import Diagnosis
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Loop, Pass, Step
+from gradwalk._debug.checks.check import BackwardPass, Loop, OptimizerStep
 from gradwalk._debug.checks.judgement import CHECKS, judged
 from gradwalk._debug.evidence.case import Case, Evidence
 from gradwalk._debug.evidence.subjects import Subject, described, subjects_of
 from gradwalk._debug.evidence.trace import Recording
-from gradwalk._debug.log.log import Arrival, Grad, Log, Outcome, PassRecord, Role
+from gradwalk._debug.log.log import Grad, Log, Outcome, PassRecord, Received, Role
 from gradwalk._debug.log.roster import Roster
 from gradwalk._debug.log.weight import Bound
 from gradwalk._debug.report.content import Content
@@ -59,18 +59,18 @@ def predict(
     """Logs the pass, and a step of each optimizer in the roster."""
     log, checks = loop.log, [check(loop) for check in CHECKS]
     recording = Recording(evidence.recorder, evidence.outputs) if evidence.recorder else None
-    running = Pass(1, bound, evidence, recording, demand=demand)
-    arrivals = {w.number: Arrival(v, Grad.UNREAD) for w, v in zip(bound, verdicts, strict=True)}
+    running = BackwardPass(1, bound, evidence, recording, demand=demand)
+    arrivals = {w.number: Received(v, Grad.UNREAD) for w, v in zip(bound, verdicts, strict=True)}
     log.add_pass(
         PassRecord(1, arrivals, [s for check in checks for s in check.after_pass(running)])
     )
-    for holder, optimizer in loop.roster.holders().items():
-        step = Step(1, holder, optimizer, loop.roster)
+    for handle, optimizer in loop.roster.optimizers().items():
+        step = OptimizerStep(1, handle, optimizer, loop.roster)
         outcomes = {w.number: Outcome(arrivals[w.number], Grad.UNREAD) for w in step.bound}
         for check in checks:
             log.see(1, *check.before_step(step), *check.after_step(step))
         log.add_step(1, outcomes)
-    log.see(1, *(sighting for check in checks for sighting in check.at_end(False)))
+    log.see(1, *(entry for check in checks for entry in check.at_end(False)))
 
 
 def explained(

@@ -5,7 +5,7 @@ import os
 
 from gradwalk._debug.checks import judgement
 from gradwalk._debug.checks.errors import Raised
-from gradwalk._debug.log.log import Extras, Gap
+from gradwalk._debug.log.log import Extras, WatchGap
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.session.finders import Everywhere
 from gradwalk._debug.session.session import Listener, Session
@@ -34,7 +34,7 @@ class Block:
     @property
     def has_fault(self) -> bool:
         """Of gradwalk's own."""
-        return Gap.FAULT in self.session.log.gaps
+        return WatchGap.FAULT in self.session.log.gaps
 
     @property
     def crash(self) -> Content | None:
@@ -48,7 +48,7 @@ class Block:
         self._patch.__exit__(None, None, None)
         session.close(error)
         if self._has_child_trained[0]:
-            log.gaps[Gap.CHILD_PROCESS] = ""
+            log.gaps[WatchGap.CHILD_PROCESS] = ""
         if excuses_caught and error is None:
             log.forget_error(Raised)
         # A fault in judging would end a whole run of pytest, or hide a cell's error.

@@ -96,7 +96,7 @@ class _Search:
                 f"{problem}, so a part of it cannot be judged. {_OWN_BATCH} ({first_line(error)})"
             ) from error
 
-    def _with_placeholders(self, inputs: batch.Inputs) -> Audited:
+    def _with_placeholders(self, inputs: batch.BatchRecipe) -> Audited:
         for _ in inputs.media:
             try:
                 return self._with_targets(inputs)
@@ -106,7 +106,7 @@ class _Search:
                 inputs = corrected
         return self._with_targets(inputs)
 
-    def _with_targets(self, inputs: batch.Inputs) -> Audited:
+    def _with_targets(self, inputs: batch.BatchRecipe) -> Audited:
         with keeping(self._values):
             arguments = inputs.arguments(self._form, self._request.tokens)
             targets = text.likeliest(self._form, arguments)

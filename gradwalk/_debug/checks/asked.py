@@ -23,7 +23,7 @@ from gradwalk._debug.evidence.case import Case, Evidence
 from gradwalk._debug.evidence.finite import FiniteCheck
 from gradwalk._debug.evidence.subjects import Identity, Subject
 from gradwalk._debug.evidence.variables import Variables
-from gradwalk._debug.log.log import Log, Sighting
+from gradwalk._debug.log.log import Log, LogEntry
 from gradwalk._debug.report.finding import Cause
 from gradwalk._debug.torch_ import frames, patches
 from gradwalk._debug.torch_.patches import BackwardCall
@@ -32,14 +32,14 @@ from gradwalk._walk.load import C
 
 
 @dataclasses.dataclass(frozen=True)
-class Answer(Sighting):
+class Answer(LogEntry):
     name: str
     verdict: Verdict
     is_hidden: bool = False  # torch.func.grad gives zeros, so the program cannot tell
 
 
 @dataclasses.dataclass(frozen=True)
-class SpoiltAnswer(Sighting):
+class NonFiniteAnswer(LogEntry):
     verdict: Verdict
 
 
@@ -54,12 +54,12 @@ class Asked(Check):
     def _is_due(self) -> bool:
         return self.loop.clock.is_due(frames.calling_line())
 
-    def _around_call(self, call: BackwardCall) -> Callable[[], Iterable[Sighting]] | None:
+    def _around_call(self, call: BackwardCall) -> Callable[[], Iterable[LogEntry]] | None:
         loop = self.loop
         if call.fills_grad and loop.log.steps:
             return None
         outputs = find_endpoints(call.outputs)
-        trains = bool(loop.roster.holders() or loop.roster.models())
+        trains = bool(loop.roster.optimizers() or loop.roster.models())
         if (call.fills_grad and trains) or not (loop.recorders() and self._is_due()):
             return None
         if frames.is_called_by_gradwalk():
@@ -88,15 +88,15 @@ class Asked(Check):
         probe = C.EdgeProbe(graph, False)
         return lambda: (*answers, *self._spoilt(evidence, probe))
 
-    def _spoilt(self, asked: Evidence, probe: C.EdgeProbe) -> Iterator[Sighting]:
+    def _spoilt(self, asked: Evidence, probe: C.EdgeProbe) -> Iterator[LogEntry]:
         probe.finish()
         self.loop.batch.add(probe.checks())
         check = FiniteCheck(asked.graph, asked.outputs, asked.recorder, True, self.loop.batch)
         self.loop.read(1)
         for failure in failures.of_origins(check.origins(probe, asked.inputs), asked.subjects):
-            yield SpoiltAnswer(failure.verdict.stripped())
+            yield NonFiniteAnswer(failure.verdict.stripped())
 
-    def _on_empty_grad(self, tensor: Tensor) -> Iterator[Sighting]:
+    def _on_empty_grad(self, tensor: Tensor) -> Iterator[LogEntry]:
         if not (self.loop.last_pass and frames.is_called_by_user(()) and self._is_due()):
             return
         recording = self.loop.last_pass.about([tensor])
@@ -127,7 +127,7 @@ class Asked(Check):
                 reason = f"The program asks for the gradient of `{name}`. {verdict.reason}"
                 draft.warnings.append(dataclasses.replace(verdict, reason=reason))
         if not log.steps:
-            draft.failures += (each.verdict for each in list(log.seen(SpoiltAnswer))[:1])
+            draft.failures += (each.verdict for each in list(log.seen(NonFiniteAnswer))[:1])
 
 
 def _is_stepped(tensor: Tensor, loop: Loop) -> bool:

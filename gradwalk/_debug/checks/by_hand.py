@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import updates
 from gradwalk._debug.causes.verdict import IDLE, REACHED
-from gradwalk._debug.checks.check import Check, Loop, Pass, Sightings, Step
-from gradwalk._debug.log.log import Log, Sighting
+from gradwalk._debug.checks.check import BackwardPass, Check, LogEntries, Loop, OptimizerStep
+from gradwalk._debug.log.log import Log, LogEntry
 from gradwalk._debug.log.weight import Weight, form_of, memory_of
 from gradwalk._debug.report.finding import Cause
 from gradwalk._walk.arguments import requires_grad
@@ -25,12 +25,12 @@ _EXCUSED = (*IDLE, Cause.REPLACED, Cause.NO_GRAD, Cause.UNDETERMINED)
 
 
 @dataclasses.dataclass(frozen=True)
-class Changed(Sighting):
+class Changed(LogEntry):
     weight: int
 
 
 @dataclasses.dataclass(frozen=True)
-class Differentiated(Sighting):
+class Differentiated(LogEntry):
     """A call of autograd.grad was asked about these weights."""
 
     asked: frozenset[int]
@@ -43,7 +43,7 @@ class ChangedByHand(Check):
         self._last: dict[Weight, tuple[object, int | None]] = {}  # the form and the checksum
         self._changes = collections.Counter[Weight]()
 
-    def after_pass(self, running: Pass) -> Sightings:
+    def after_pass(self, running: BackwardPass) -> LogEntries:
         if running.asked:
             pairs = zip(running.bound, running.evidence.facts, strict=True)
             reached = {weight for weight, facts in pairs if facts.live} & running.asked
@@ -53,12 +53,12 @@ class ChangedByHand(Check):
             self._look()
         return ()
 
-    def checkup(self, step: Step) -> Sightings:
+    def checkup(self, step: OptimizerStep) -> LogEntries:
         if self._last and step.number.bit_count() == 1:
             self._look()
         return ()
 
-    def at_end(self, has_died: bool) -> Sightings:
+    def at_end(self, has_died: bool) -> LogEntries:
         if self._last and not has_died:
             self._look()
         return ()
@@ -69,7 +69,7 @@ class ChangedByHand(Check):
             weight: memory_of(subject)
             for weight, subject in self.loop.roster.everything().items()
             if requires_grad(subject.value)
-            and not (weight.holder and weight.holder.steps)
+            and not (weight.optimizer_handle and weight.optimizer_handle.steps)
             and not logs[weight.number].was_reached
             and self._changes[weight] < _LEAST_CHANGES
         }
@@ -80,7 +80,7 @@ class ChangedByHand(Check):
                 C.Checksums([*due.values()]), functools.partial(self._compare, forms)
             )
 
-    def _compare(self, forms: dict[Weight, object], sums: C.Checksums) -> Iterator[Sighting]:
+    def _compare(self, forms: dict[Weight, object], sums: C.Checksums) -> Iterator[LogEntry]:
         for (weight, form), checksum in zip(forms.items(), sums.results, strict=True):
             last_form, last = self._last.get(weight, (None, None))
             self._last[weight] = form, checksum

@@ -16,14 +16,14 @@ from gradwalk._debug.clock import Clock
 from gradwalk._debug.evidence.case import Evidence
 from gradwalk._debug.evidence.finite import FiniteCheck
 from gradwalk._debug.evidence.trace import Op, Recording
-from gradwalk._debug.log.log import Log, Sighting
+from gradwalk._debug.log.log import Log, LogEntry
 from gradwalk._debug.log.roster import Roster
-from gradwalk._debug.log.weight import Bound, Holder, Weight
+from gradwalk._debug.log.weight import Bound, OptimizerHandle, Weight
 from gradwalk._debug.torch_.batch import Batch
 from gradwalk._debug.torch_.patches import BackwardCall, Patch
 from gradwalk._walk.load import C
 
-Sightings: TypeAlias = Iterable[Sighting]
+LogEntries: TypeAlias = Iterable[LogEntry]
 
 
 @dataclasses.dataclass
@@ -33,19 +33,19 @@ class Events:
     #: Before every call of the engine, be it traced or not.
     each_call: set[Callable[[BackwardCall], None]] = dataclasses.field(default_factory=set)
     #: Before every step, be it judged or not.
-    each_step: set[Callable[[Step], Sightings]] = dataclasses.field(default_factory=set)
+    each_step: set[Callable[[OptimizerStep], LogEntries]] = dataclasses.field(default_factory=set)
     #: Before a traced call of the engine. What the function returns is called if that succeeds.
-    traced_call: list[Callable[[BackwardCall], Callable[[], Sightings] | None]] = dataclasses.field(
-        default_factory=list
+    traced_call: list[Callable[[BackwardCall], Callable[[], LogEntries] | None]] = (
+        dataclasses.field(default_factory=list)
     )
     #: When the observer has found NaN or Inf that no trace has seen, with the pass if it is there.
     non_finite: list[Callable[[C.NonFiniteEvent | None, BackwardCall | None], None]] = (
         dataclasses.field(default_factory=list)
     )
     #: Before the log is judged, which may be often and in the middle of a run.
-    log_is_read: list[Callable[[], Sightings]] = dataclasses.field(default_factory=list)
+    log_is_read: list[Callable[[], LogEntries]] = dataclasses.field(default_factory=list)
     #: When the last of a few judged steps is over.
-    look_ends: list[Callable[[], Sightings]] = dataclasses.field(default_factory=list)
+    look_ends: list[Callable[[], LogEntries]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -81,7 +81,7 @@ class Loop:
 class Hooks(Protocol):
     """How a check listens to one of the patches in torch_/patches.py, for as long as a watch."""
 
-    def listen(self, patch: Patch, listener: Callable[..., Sightings | None]) -> None:
+    def listen(self, patch: Patch, listener: Callable[..., LogEntries | None]) -> None:
         """The listener hears only of what the loop's own threads do outside a backward pass."""
 
     def guarded(self, action: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,7 +89,7 @@ class Hooks(Protocol):
 
 
 @dataclasses.dataclass
-class Pass:
+class BackwardPass:
     """One backward pass. It holds the graph, so keep neither it nor its `evidence`."""
 
     step: int  # the one that it leads up to
@@ -117,18 +117,18 @@ class Pass:
 
 
 @dataclasses.dataclass
-class Step:
+class OptimizerStep:
     """One step of an optimizer."""
 
     number: int
-    holder: Holder
+    optimizer_handle: OptimizerHandle
     optimizer: Optimizer
     roster: Roster
     is_skipped: bool = False  # set by a check, if a loss scaler makes it do nothing
 
     @functools.cached_property
     def _held(self) -> tuple[Bound, dict[Weight, Tensor]]:
-        return self.roster.stepped_by(self.holder, self.optimizer)
+        return self.roster.stepped_by(self.optimizer_handle, self.optimizer)
 
     @property
     def bound(self) -> Bound:
@@ -154,24 +154,24 @@ class Check:
     def begin(self, hooks: Hooks) -> None:
         """Subscribe to `loop.events` or to a patch. An audit does not call this."""
 
-    def before_pass(self, running: Pass) -> None:
+    def before_pass(self, running: BackwardPass) -> None:
         pass
 
-    def after_pass(self, running: Pass) -> Sightings:
+    def after_pass(self, running: BackwardPass) -> LogEntries:
         return ()
 
-    def before_step(self, step: Step) -> Sightings:
+    def before_step(self, step: OptimizerStep) -> LogEntries:
         return ()
 
-    def after_step(self, step: Step) -> Sightings:
+    def after_step(self, step: OptimizerStep) -> LogEntries:
         """Not called for a step that a loss scaler has skipped."""
         return ()
 
-    def checkup(self, step: Step) -> Sightings:
+    def checkup(self, step: OptimizerStep) -> LogEntries:
         """Called before steps 4, 6, 8, 12, 16, 24 and so on, unless they are judged in full."""
         return ()
 
-    def at_end(self, has_died: bool) -> Sightings:
+    def at_end(self, has_died: bool) -> LogEntries:
         return ()
 
     @staticmethod
@@ -179,6 +179,6 @@ class Check:
         """Add to the report on one rank. This may run in another process."""
 
     @staticmethod
-    def compare(logs: Mapping[int, Log]) -> Mapping[int, Sightings]:
+    def compare(logs: Mapping[int, Log]) -> Mapping[int, LogEntries]:
         """Return what the logs of several ranks show together, to be added to each one."""
         return {}

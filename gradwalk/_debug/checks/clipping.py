@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 
 from gradwalk._debug.causes.rules import updates
-from gradwalk._debug.checks.check import Check, Hooks, Loop, Step
+from gradwalk._debug.checks.check import Check, Hooks, Loop, OptimizerStep
 from gradwalk._debug.evidence import placement
 from gradwalk._debug.evidence.trace import Site
-from gradwalk._debug.log.log import Sighting, Warned
+from gradwalk._debug.log.log import LogEntry, Warned
 from gradwalk._debug.torch_ import frames, patches
 from gradwalk._debug.torch_.batch import may_read_devices
 
@@ -37,14 +37,14 @@ class Clipping(Check):
 
     def _before_clipping(
         self, parameters: list[Tensor], limit: object, is_by_norm: bool
-    ) -> Iterator[Sighting]:
+    ) -> Iterator[LogEntry]:
         loop, scaler = self.loop, self._scaler() if self._scaler else None
         if not (scaler or loop.log.ranks > 1) or not isinstance(limit, float | int):
             return
         if limit == torch.inf or not loop.clock.is_due(("clip", frames.calling_line())):
             return
         weight = next(filter(None, map(loop.roster.weight_of, parameters)), None)
-        optimizer = weight.holder.get() if weight and weight.holder else None
+        optimizer = weight.optimizer_handle.get() if weight and weight.optimizer_handle else None
         if scaler and optimizer:
             state = scaler._per_optimizer_states.get(id(optimizer), {})
             if state.get("stage") is not OptState.UNSCALED:
@@ -56,7 +56,7 @@ class Clipping(Check):
             if is_shard or loop.log.stage:
                 yield Warned(updates.clipped_by_own_norm(Site.of_user(), not is_shard))
 
-    def _before_step(self, step: Step) -> Iterator[Sighting]:
+    def _before_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
         """Only a step that the scaler takes shows that the program has not unscaled by hand."""
         suspect = self._suspects.pop(id(step.optimizer), None)
         if not self._suspects:

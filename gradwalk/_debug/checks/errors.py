@@ -10,18 +10,18 @@ from gradwalk._debug.causes import failures
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import errors
 from gradwalk._debug.causes.verdict import label, site_of
-from gradwalk._debug.checks.check import Check, Loop, Pass
+from gradwalk._debug.checks.check import BackwardPass, Check, Loop
 from gradwalk._debug.evidence import faults, frameworks
 from gradwalk._debug.evidence.faults import Fault
 from gradwalk._debug.evidence.trace import Recording, Site
-from gradwalk._debug.log.log import Alarm, Log, Sighting
+from gradwalk._debug.log.log import Log, LogEntry, UrgentEntry
 from gradwalk._debug.torch_.patches import BackwardCall
 from gradwalk._walk.arguments import find_endpoints
 from gradwalk._walk.load import C
 
 
 @dataclasses.dataclass(frozen=True)
-class Raised(Alarm):
+class Raised(UrgentEntry):
     pass
 
 
@@ -52,7 +52,7 @@ def foresee(call: BackwardCall, loop: Loop) -> list[Fault]:
 
 def diagnose(
     error: BaseException, call: BackwardCall, foreseen: list[Fault], loop: Loop
-) -> Iterator[Sighting]:
+) -> Iterator[LogEntry]:
     """For an error of the engine. The log forgets what this gives once another call succeeds."""
     kind = failures.kind_of_error(error)
     if kind is None:
@@ -72,7 +72,7 @@ def diagnose(
         yield Raised(failures.of_error_alone(error))
 
 
-def _of_any_error(error: BaseException, loop: Loop) -> Iterator[Sighting]:
+def _of_any_error(error: BaseException, loop: Loop) -> Iterator[LogEntry]:
     """The tape knows which node was running. A cut, which the engine refuses, is no node's."""
     is_nodes = isinstance(error, RuntimeError | NotImplementedError | TypeError | ValueError)
     if not is_nodes or isinstance(error, torch.OutOfMemoryError) or failures.is_refusal(error):
@@ -95,7 +95,7 @@ def _of_any_error(error: BaseException, loop: Loop) -> Iterator[Sighting]:
 
 
 class Errors(Check):
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         """For a pass that is only predicted."""
         evidence, weights = running.evidence, list(running.bound)
         if running.demand is None:

@@ -6,11 +6,11 @@ import weakref
 from torch import nn
 
 from gradwalk._debug.causes.rules import suspicious
-from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Hooks, LogEntries, Loop, OptimizerStep
 from gradwalk._debug.evidence import source
 from gradwalk._debug.evidence.trace import Site
 from gradwalk._debug.log.log import Warned
-from gradwalk._debug.log.weight import Holder
+from gradwalk._debug.log.weight import OptimizerHandle
 from gradwalk._debug.torch_ import frames, patches
 from gradwalk._debug.torch_.patches import BackwardCall
 
@@ -22,7 +22,7 @@ _LEAST_STEPS = 3
 class _InEval:
     module: weakref.ref[nn.Module]
     line: tuple[str, int]  # that called eval()
-    first_steps: dict[Holder, int] = dataclasses.field(default_factory=dict)  # since then
+    first_steps: dict[OptimizerHandle, int] = dataclasses.field(default_factory=dict)  # since then
     passes: int = 0
 
 
@@ -37,7 +37,7 @@ class EvalMode(Check):
     def begin(self, hooks: Hooks) -> None:
         hooks.listen(patches.after_eval, self._on_eval)
 
-    def after_pass(self, running: Pass) -> Sightings:
+    def after_pass(self, running: BackwardPass) -> LogEntries:
         if self.loop.observer and running.is_scanned:
             layers = (layer for model in running.evidence.models for layer in _layers_of(model))
             self._trained.update({id(layer): layer for layer in layers if layer.training})
@@ -55,13 +55,13 @@ class EvalMode(Check):
             each.passes += 1
             self.loop.events.each_step.add(self._on_step)
 
-    def _on_step(self, step: Step) -> Sightings:
+    def _on_step(self, step: OptimizerStep) -> LogEntries:
         self._forget_those_in_train_mode()
         for key, each in list(self._in_eval.items()):
             module = each.module()
             if module is None or not each.passes:
                 continue
-            first = each.first_steps.setdefault(step.holder, step.number)
+            first = each.first_steps.setdefault(step.optimizer_handle, step.number)
             if step.number - first + 1 == _LEAST_STEPS and self._trains(module, step):
                 del self._in_eval[key]
                 site = Site(source.place_at(*each.line))
@@ -71,7 +71,7 @@ class EvalMode(Check):
                 del self._in_eval[key]  # nothing trains it, as with a target network
         return ()
 
-    def _trains(self, module: nn.Module, step: Step) -> bool:
+    def _trains(self, module: nn.Module, step: OptimizerStep) -> bool:
         """Return whether the step trains the module, whose layers have all left train mode."""
         layers = _layers_of(module)
         has_trained = any(id(layer) in self._trained for layer in layers)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import suspicious
 from gradwalk._debug.checks.check import Check, Hooks
-from gradwalk._debug.log.log import Condition, Log, Sighting
+from gradwalk._debug.log.log import Condition, Log, LogEntry
 from gradwalk._debug.report.finding import Cause
 
 #: A spike that is over within this many steps is no explosion.
@@ -14,7 +14,7 @@ _LEAST_STEPS = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Exploded(Sighting):
+class Exploded(LogEntry):
     weight: int  # the first of its optimizer's
     step: int  # at which the norm began to rise
     usual: float
@@ -28,16 +28,20 @@ class Exploding(Check):
     def begin(self, hooks: Hooks) -> None:
         self.loop.events.log_is_read.append(self._find)
 
-    def _find(self) -> Iterator[Sighting]:
-        earlier = self.loop.log.sightings.pop(Exploded, {})
+    def _find(self) -> Iterator[LogEntry]:
+        earlier = self.loop.log.entries.pop(Exploded, {})
         weights = self.loop.roster.observed()
         numbers = {weight.number for weight in weights}
         yield from (each for each in earlier if each.weight not in numbers)
         for weight in weights:
             timeline = weight.master_timeline or weight.timeline
-            if not timeline or timeline.spells().get(Condition.EXPLODING, [0])[0] < _LEAST_STEPS:
+            if not timeline or timeline.streaks().get(Condition.EXPLODING, [0])[0] < _LEAST_STEPS:
                 continue
-            own = (each for each in weights if each.holder is weight.holder and each.timeline)
+            own = (
+                each
+                for each in weights
+                if each.optimizer_handle is weight.optimizer_handle and each.timeline
+            )
             rises = {each.number: each.timeline.own.risen_step for each in own if each.timeline}
             first = min(filter(None, rises.values()), default=None)
             leaders = frozenset(number for number, step in rises.items() if step == first)

@@ -10,9 +10,9 @@ from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import frozen as frozen_rules
 from gradwalk._debug.causes.rules import reached, stand_ins, unknown, updates, zeros
 from gradwalk._debug.causes.verdict import IDLE, REACHED, Verdict, at
-from gradwalk._debug.checks.check import Check, Loop, Pass, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Loop, OptimizerStep
 from gradwalk._debug.checks.errors import Raised
-from gradwalk._debug.checks.non_finite import Spoilt
+from gradwalk._debug.checks.non_finite import NonFiniteEntry
 from gradwalk._debug.checks.outside import Outside
 from gradwalk._debug.checks.update import Movement
 from gradwalk._debug.clock import DEFAULT_STEPS
@@ -24,11 +24,11 @@ from gradwalk._debug.log.log import (
     Grad,
     Holding,
     Log,
+    LogEntry,
     Outcome,
     Role,
-    Sighting,
     Span,
-    Spell,
+    Streak,
     WeightLog,
 )
 from gradwalk._debug.log.weight import Weight
@@ -45,28 +45,28 @@ Outcomes = dict[Outcome, Span]
 
 
 @dataclasses.dataclass(frozen=True)
-class Unstepped(Sighting):
+class Unstepped(LogEntry):
     """Passes just like those of its training reach it, and its optimizer no longer steps."""
 
     weight: int
 
 
 @dataclasses.dataclass(frozen=True)
-class LeftBehind(Sighting):
+class LeftBehind(LogEntry):
     """Another optimizer has stepped some of the weights that this one stepped before."""
 
     optimizer: int
 
 
 @dataclasses.dataclass(frozen=True)
-class NeedsNoPass(Sighting):
+class NeedsNoPass(LogEntry):
     """It is none of torch's, and has stepped with no backward pass, as Gauss-Newton does."""
 
     optimizer: int
 
 
 @dataclasses.dataclass(frozen=True)
-class MadePlain(Sighting):
+class MadePlain(LogEntry):
     """All that the model keeps of this parameter is a cast that was made outside its forward."""
 
     weight: int
@@ -74,7 +74,7 @@ class MadePlain(Sighting):
 
 
 @dataclasses.dataclass(frozen=True)
-class CutOff(Sighting):
+class CutOff(LogEntry):
     """No optimizer holds it, and passes have reached it before."""
 
     weight: int
@@ -90,7 +90,7 @@ class Gradient(Check):
         self._trained: dict[int, bool] = {}  # the same, for passes that a step has followed
         self._unregistered: set[Weight] = set()
 
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         for index, weight in enumerate(running.bound):
             if weight.role is Role.UNREGISTERED and weight not in self._unregistered:
                 self._unregistered.add(weight)
@@ -104,11 +104,11 @@ class Gradient(Check):
             if self._trained.get(signature) == self._passes[signature]:
                 yield from (Unstepped(w.number) for w in running.bound if _lacks_step(w))
 
-    def before_step(self, step: Step) -> Iterator[Sighting]:
+    def before_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
         self._trained, self._passes = self._trained | self._passes, {}
         reached = (self.loop.log.weights[weight.number].was_reached for weight in step.bound)
         if not (optimizers.is_torchs(step.optimizer) or any(reached)):
-            yield NeedsNoPass(step.holder.number)
+            yield NeedsNoPass(step.optimizer_handle.number)
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
@@ -139,8 +139,8 @@ class Gradient(Check):
 
 
 def _lacks_step(weight: Weight) -> bool:
-    unapplied = weight.spells().get(Condition.UNAPPLIED, Spell())
-    return weight.holder is not None and unapplied.length > 2 * unapplied.longest
+    unapplied = weight.streaks().get(Condition.UNAPPLIED, Streak())
+    return weight.optimizer_handle is not None and unapplied.length > 2 * unapplied.longest
 
 
 class _Judge:
@@ -171,13 +171,13 @@ class _Judge:
             lambda weight: any(outcome.grad >= Grad.UNREAD for outcome in weight.outcomes)
         )
         self._with_trainable = self._optimizers_with_any(
-            lambda weight: not weight.spell(Condition.FROZEN).is_for_good()
+            lambda weight: not weight.streak(Condition.FROZEN).is_for_good()
         )
         self._in_use = self._optimizers_with_any(
-            lambda weight: not (weight.spell(Condition.FROZEN).length or _starving(weight).length)
+            lambda weight: not (weight.streak(Condition.FROZEN).length or _starving(weight).length)
         )
         self._with_moving = self._optimizers_with_any(
-            lambda weight: weight.was_reached and not weight.spell(Condition.STILL).is_for_good()
+            lambda weight: weight.was_reached and not weight.streak(Condition.STILL).is_for_good()
         )
 
     def _optimizers_with_any(self, test: Callable[[WeightLog], bool]) -> set[int | None]:
@@ -213,7 +213,7 @@ class _Judge:
         self, number: int, weight: WeightLog, latest: Verdict | None
     ) -> Verdict | None:
         if weight.steps:  # all of them were only observed
-            if weight.spell(Condition.FED).length:
+            if weight.streak(Condition.FED).length:
                 return REACHED
             return latest if latest and not latest.is_sound else None
         if not weight.was_reached:
@@ -222,18 +222,20 @@ class _Judge:
             return latest and dataclasses.replace(latest, is_untrained=is_untrained)
         if weight.ticks < _LEAST_STEPS:
             self.too_early.update([number] if self._log.steps else [])
-        elif weight.record.optimizer not in self._with_moving and not self._log.seen(Spoilt):
+        elif weight.record.optimizer not in self._with_moving and not self._log.seen(
+            NonFiniteEntry
+        ):
             return dataclasses.replace(updates.never_stepped(), so_far=not self._log.has_ended)
         return latest
 
     def _unheld(self, number: int, weight: WeightLog, arrival: Verdict) -> Verdict:
-        log, idle = self._log, weight.spell(Condition.IDLE)
+        log, idle = self._log, weight.streak(Condition.IDLE)
         if self._cuts[number] and not idle.length:  # a Function may hand it nothing
-            idle = weight.spell(Condition.EMPTY)
+            idle = weight.streak(Condition.EMPTY)
         if idle.is_for_good() and (self._movement.has_moved(number) or not log.steps):
             return self._when_idle(number, weight, idle)
         zeroed = weight.since_step and weight.since_step.zeroed_at
-        if zeroed and weight.spell(Condition.EMPTY).is_for_good(_LEAST_STEPS):
+        if zeroed and weight.streak(Condition.EMPTY).is_for_good(_LEAST_STEPS):
             return zeroed
         if self._movement.has_moved(number):
             return arrival
@@ -246,7 +248,7 @@ class _Judge:
             return arrival.noting(updates.MAY_BE_ROUNDED)
         return updates.not_held(log.shown_step(weight.first_step))
 
-    def _when_idle(self, number: int, weight: WeightLog, idle: Spell) -> Verdict:
+    def _when_idle(self, number: int, weight: WeightLog, idle: Streak) -> Verdict:
         """For a weight that is updated by hand, so that there are only passes to count."""
         last = self._log.passes - idle.length
         until = f"It had a gradient until backward pass {last:,}, and none since."
@@ -275,7 +277,7 @@ class _Judge:
         is_shared = any(outcome.is_shared for outcome in outcomes)  # so others may have been fed
         if (
             (may_be_refuted or awaits_factor)
-            and weight.spell(Condition.FED).times
+            and weight.streak(Condition.FED).times
             and not is_shared
         ):
             return self._when_stopped(number, weight) or _when_fed(weight, missed)
@@ -300,7 +302,7 @@ class _Judge:
         had_values = [o for o in fed if o.arrival.grad is Grad.VALUES]
         suspect = next((o.arrival.suspect for o in fed if o.arrival.suspect), None)
         zeroed = next((o.arrival.zeroed_at for o in fed if o.arrival.zeroed_at), None)
-        is_lasting = weight.spell(Condition.EMPTY).length >= _LEAST_STEPS
+        is_lasting = weight.streak(Condition.EMPTY).length >= _LEAST_STEPS
         if record.holding is Holding.SHARE:
             verdict = updates.never_reduced()
         elif record.holding is Holding.MASTER and (
@@ -323,10 +325,10 @@ class _Judge:
 
     def _when_stopped(self, number: int, weight: WeightLog) -> Verdict | None:
         """For a weight that has learnt. Return None unless that has come to an end."""
-        frozen, starving = weight.spell(Condition.FROZEN), _starving(weight)
+        frozen, starving = weight.streak(Condition.FROZEN), _starving(weight)
         if frozen.length:
             return self._when_frozen(weight, frozen)
-        if weight.spell(Condition.UNAPPLIED).is_for_good(1):
+        if weight.streak(Condition.UNAPPLIED).is_for_good(1):
             return self._when_unapplied(number, weight)
         if not starving.is_for_good():
             return None
@@ -338,9 +340,9 @@ class _Judge:
         return verdict.noting("It had a gradient at earlier steps, and none since.")
 
     def _why_starving(
-        self, number: int, weight: WeightLog, since: Outcomes, starving: Spell
+        self, number: int, weight: WeightLog, since: Outcomes, starving: Streak
     ) -> Verdict | None:
-        """`since` are the outcomes of the judged steps that the spell has had."""
+        """`since` are the outcomes of the judged steps that the streak has had."""
         verdicts = [outcome.arrival.verdict for outcome in since]
         last_fed = max((s.last for o, s in since.items() if o.arrival.verdict.is_sound), default=0)
         later = (o.arrival.verdict for o in reversed(since) if since[o].last >= last_fed)
@@ -373,7 +375,7 @@ class _Judge:
             self.undiagnosed.add(number)
         return _stopped(f"{until}.")
 
-    def _when_frozen(self, weight: WeightLog, frozen: Spell) -> Verdict:
+    def _when_frozen(self, weight: WeightLog, frozen: Streak) -> Verdict:
         verdicts = [
             outcome.arrival.verdict
             for outcome, span in weight.outcomes.items()
@@ -387,8 +389,10 @@ class _Judge:
 
     def _when_unapplied(self, number: int, weight: WeightLog) -> Verdict | None:
         """Passes still reach it, and it is no longer stepped."""
-        log, passes = self._log, weight.spell(Condition.UNAPPLIED).length
-        if not weight.spell(Condition.STILL).length or log.seen(Spoilt):  # a scaler skips steps
+        log, passes = self._log, weight.streak(Condition.UNAPPLIED).length
+        if not weight.streak(Condition.STILL).length or log.seen(
+            NonFiniteEntry
+        ):  # a scaler skips steps
             return None
         left = log.seen(LeftBehind).get(LeftBehind(weight.record.optimizer or 0))
         if left and left.last > weight.steps and passes >= DEFAULT_STEPS:
@@ -405,16 +409,16 @@ def _is_frozen(outcome: Outcome) -> bool:
     return outcome.arrival.verdict.cause is Cause.FROZEN
 
 
-def _starving(weight: WeightLog) -> Spell:
-    """Return the spell for which it has had no gradient, for whatever reason."""
-    spells = map(weight.spell, (Condition.MISSED, Condition.EMPTY, Condition.IDLE))
-    found = next((spell for spell in spells if spell.length), Spell())
+def _starving(weight: WeightLog) -> Streak:
+    """Return the streak for which it has had no gradient, for whatever reason."""
+    streaks = map(weight.streak, (Condition.MISSED, Condition.EMPTY, Condition.IDLE))
+    found = next((streak for streak in streaks if streak.length), Streak())
     # The observer sees only the flat parameter that FSDP1 has put it into.
     last, span = max(weight.outcomes.items(), key=lambda pair: pair[1].last, default=(None, None))
     if last and span and not found.length and last.is_shared and last.arrival.verdict.is_cut:
         is_first_cut = all(s.last < span.first for o, s in weight.outcomes.items() if o != last)
         return (
-            Spell(weight.steps + 1 - span.first, first_step=span.first) if is_first_cut else found
+            Streak(weight.steps + 1 - span.first, first_step=span.first) if is_first_cut else found
         )
     return found
 
@@ -429,8 +433,8 @@ def _when_fed(weight: WeightLog, missed: Outcomes) -> Verdict:
     if miss is None or (miss.variant is Rule.OPAQUE_NODE and miss.step == 1):
         return REACHED
     conditions = (Condition.MISSED, Condition.EMPTY)
-    misses = sum(weight.spell(condition).times for condition in conditions)
-    steps = weight.ticks - weight.spell(Condition.FROZEN).times
+    misses = sum(weight.streak(condition).times for condition in conditions)
+    steps = weight.ticks - weight.streak(Condition.FROZEN).times
     if not 0 < misses < steps:
         return REACHED
     return REACHED.noting(

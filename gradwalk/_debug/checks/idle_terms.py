@@ -7,9 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradwalk._debug.causes.terms import TermFinder
-from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Hooks, LogEntries, Loop, OptimizerStep
 from gradwalk._debug.evidence.trace import Recording
-from gradwalk._debug.log.log import Role, Sighting, Warned
+from gradwalk._debug.log.log import LogEntry, Role, Warned
 from gradwalk._debug.log.weight import Weight
 
 
@@ -33,10 +33,10 @@ class IdleTerms(Check):
     def begin(self, hooks: Hooks) -> None:
         self.loop.events.look_ends.append(self._settle_all)
 
-    def before_pass(self, running: Pass) -> None:
+    def before_pass(self, running: BackwardPass) -> None:
         self._settle()
 
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         evidence, recording = running.evidence, running.recording
         if recording and self.loop.log.is_predicted:
             # Only a number can be a loss; the sums in any other output are part of the model.
@@ -56,7 +56,7 @@ class IdleTerms(Check):
             self._losses.append(_Loss(recording, list(running.bound), running.is_tentative, first))
         yield from ()
 
-    def after_step(self, step: Step) -> Iterator[Sighting]:
+    def after_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
         self._step = step.number
         # A model that the pass has missed altogether may lie behind a term too.
         for index, loss in enumerate(list(self._losses)) if not self._applied else ():
@@ -67,14 +67,14 @@ class IdleTerms(Check):
         self._applied.update(step.bound)
         yield from ()
 
-    def at_end(self, has_died: bool) -> Sightings:
+    def at_end(self, has_died: bool) -> LogEntries:
         if self.loop.log.is_predicted and not self._step:  # with no optimizer, all count
             self._applied.update(
                 w for x in self._losses for w in x.weights if w.role is not Role.INPUT
             )
         return self._settle_all()
 
-    def _settle_all(self) -> Sightings:
+    def _settle_all(self) -> LogEntries:
         self._settle()
         self._losses.clear()
         return ()

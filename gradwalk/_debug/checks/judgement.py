@@ -30,7 +30,7 @@ from gradwalk._debug.checks.steps import BadSteps
 from gradwalk._debug.checks.ties import LostTies
 from gradwalk._debug.checks.update import Update
 from gradwalk._debug.checks.verified import Verified
-from gradwalk._debug.log.log import Gap, Log, Sighting, Warned, WeightLog
+from gradwalk._debug.log.log import Log, LogEntry, Warned, WatchGap, WeightLog
 from gradwalk._debug.report import grouping
 from gradwalk._debug.report.content import NOTHING_AUDITED, Content
 from gradwalk._debug.report.finding import Cause
@@ -66,14 +66,14 @@ CHECKS: tuple[type[Check], ...] = (
 
 
 _GAPS = {
-    Gap.FAULT: "gradwalk stopped watching after a fault of its own ({}). Please report it; "
+    WatchGap.FAULT: "gradwalk stopped watching after a fault of its own ({}). Please report it; "
     "audit() may work meanwhile.",
-    Gap.LOST_MODEL: "The loss reaches a model that no longer existed at backward(), as in "
+    WatchGap.LOST_MODEL: "The loss reaches a model that no longer existed at backward(), as in "
     "`Model()(x).backward()`, so that model was not audited. Keep it in a variable.",
-    Gap.CHILD_PROCESS: "A forked process has run backward(), and was not watched. For ranks and "
-    "other processes, use `gradwalk run`.",
-    Gap.RUNS_TESTS: "`gradwalk run` takes all of pytest for one program, and does not watch each "
-    "test. Run `pytest --gradwalk`, which does.",
+    WatchGap.CHILD_PROCESS: "A forked process has run backward(), and was not watched. For ranks "
+    "and other processes, use `gradwalk run`.",
+    WatchGap.RUNS_TESTS: "`gradwalk run` takes all of pytest for one program, and does not watch "
+    "each test. Run `pytest --gradwalk`, which does.",
 }
 
 
@@ -90,11 +90,13 @@ def judged(log: Log, draft: Draft) -> Draft:
 
 def of_loop(log: Log, ignore: Iterable[str]) -> Content:
     draft = judged(log, Draft(ignore=Ignore(ignore), scope=_scope(log)))
-    if Gap.NEW_WEIGHTS in log.gaps:
+    if WatchGap.NEW_WEIGHTS in log.gaps:
         draft.notes.append(
             "Short-lived parameters that did just what earlier ones had are not listed."
         )
-    is_explained = not log.gaps.keys().isdisjoint((Gap.FAULT, Gap.LOST_MODEL, Gap.CHILD_PROCESS))
+    is_explained = not log.gaps.keys().isdisjoint(
+        (WatchGap.FAULT, WatchGap.LOST_MODEL, WatchGap.CHILD_PROCESS)
+    )
     draft.missing[:0] = gaps_of(log) + [NOTHING_AUDITED] * (draft.is_empty and not is_explained)
     return dataclasses.replace(draft.finish(), history=history_of({0: log}))
 
@@ -112,16 +114,16 @@ def of_crash(log: Log) -> Content | None:
 
 def of_ranks(logs: Mapping[int, Log], ignore: Iterable[str]) -> Content:
     """Ranks whose logs share their `weights` have seen the same, and are judged only once."""
-    added = collections.defaultdict[int, list[Sighting]](list)
+    added = collections.defaultdict[int, list[LogEntry]](list)
     for check in CHECKS if len(logs) > 1 else ():
-        for rank, sightings in check.compare(logs).items():
-            added[rank] += sightings
+        for rank, entries in check.compare(logs).items():
+            added[rank] += entries
     contents: dict[object, Content] = {}
     stages = collections.defaultdict[str, dict[int, Content]](dict)
     for rank, log in logs.items():
         key = id(log.weights), tuple(added[rank])
         if key not in contents:
-            contents[key] = of_loop(log.with_sightings(added[rank]), ignore)
+            contents[key] = of_loop(log.with_entries(added[rank]), ignore)
         stages[log.stage][rank] = contents[key]
     whole = grouping.side_by_side({name: grouping.of_ranks(own) for name, own in stages.items()})
     return dataclasses.replace(whole, history=history_of(logs))
@@ -179,8 +181,8 @@ def _taking_part(log: Log) -> dict[int, WeightLog]:
         )
 
     own = {number for number, weight in log.weights.items() if feeds_a_loss(weight)}
-    holders = {log.weights[number].record.optimizer for number in own} - {None}
-    own |= {number for number, weight in log.weights.items() if weight.record.optimizer in holders}
+    handles = {log.weights[number].record.optimizer for number in own} - {None}
+    own |= {number for number, weight in log.weights.items() if weight.record.optimizer in handles}
     # If no model feeds the loss, that is the thing to report of those that ran.
     models = {log.weights[number].record.model for number in own} - {None}
     models = models if own else {number for number, each in log.models.items() if each.has_run}

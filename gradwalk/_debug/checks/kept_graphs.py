@@ -14,9 +14,9 @@ from torch import nn
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import suspicious
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Hooks, Loop, OptimizerStep
 from gradwalk._debug.evidence import optimizers, variables
-from gradwalk._debug.log.log import Alarm, Log, Sighting, Warned
+from gradwalk._debug.log.log import Log, LogEntry, UrgentEntry, Warned
 from gradwalk._debug.log.weight import Bound, grad_of
 from gradwalk._debug.torch_ import frames, patches
 from gradwalk._debug.torch_.patches import BackwardCall
@@ -47,20 +47,20 @@ class KeptGraphs(Check):
         self._before: dict[object, tuple[int, dict[str, _Measure]]] = {}  # with the step
         self._last_pass = 0
 
-    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterable[LogEntry]:
         """The program may update its weights by hand."""
         log = self.loop.log
-        is_by_hand = running.may_read_grads and not log.steps and not self.loop.roster.holders()
+        is_by_hand = running.may_read_grads and not log.steps and not self.loop.roster.optimizers()
         return self._look(None, running.bound, log.passes + 1) if is_by_hand else ()
 
-    def after_step(self, step: Step) -> Iterable[Sighting]:
+    def after_step(self, step: OptimizerStep) -> Iterable[LogEntry]:
         first = next(iter(step.bound), None)
         return self._look(first, step.bound, step.number) if first and self.loop.recorder else ()
 
-    def checkup(self, step: Step) -> Iterable[Sighting]:
+    def checkup(self, step: OptimizerStep) -> Iterable[LogEntry]:
         return self.after_step(step)
 
-    def _look(self, optimizer: object, bound: Bound, step: int) -> Iterator[Sighting]:
+    def _look(self, optimizer: object, bound: Bound, step: int) -> Iterator[LogEntry]:
         """Looks at steps 2, 3, 4, 8, 16 and so on, which keeps the total cost linear."""
         last_step, before = self._before.get(optimizer, (0, {}))
         is_due = step == 3 or (step >= 2 and step.bit_length() > last_step.bit_length())
@@ -116,7 +116,7 @@ class _Suspect(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Unused(Alarm):
+class Unused(UrgentEntry):
     pass
 
 
@@ -139,7 +139,7 @@ class UnusedGraphs(Check):
         hooks.listen(patches.after_eval, self._long_forwards.on_eval)
         self.loop.events.traced_call.append(self._long_forwards.begin_again)
 
-    def at_end(self, has_died: bool) -> Iterator[Sighting]:
+    def at_end(self, has_died: bool) -> Iterator[LogEntry]:
         """A program that has died in the middle of training may have meant to use them."""
         if self.loop.observer:
             self._long_forwards.close()
@@ -179,7 +179,7 @@ class UnusedGraphs(Check):
         self._used.update(name for name, each in self._suspects.items() if oldest <= each.newest)
         self._suspects = {n: each for n, each in self._suspects.items() if n not in self._used}
 
-    def _at_each_step(self, step: Step) -> Iterator[Sighting]:
+    def _at_each_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
         held = optimizers.held_by(step.optimizer)
         fed = {id(each) for each in held if grad_of(each) is not None}
         for name in [name for name, each in self._suspects.items() if each.leaves & fed]:

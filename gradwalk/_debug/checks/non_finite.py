@@ -11,13 +11,13 @@ from torch import Tensor
 from gradwalk._debug.causes import failures
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import non_finite
-from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Hooks, LogEntries, Loop, OptimizerStep
 from gradwalk._debug.checks.untraced_nan import UntracedNan
 from gradwalk._debug.evidence import finite, frameworks, optimizers, source
 from gradwalk._debug.evidence.finite import FiniteCheck, Holds, Origin
 from gradwalk._debug.evidence.subjects import Subject
 from gradwalk._debug.evidence.trace import Site
-from gradwalk._debug.log.log import Alarm, Log, Sighting, Span
+from gradwalk._debug.log.log import Log, LogEntry, Span, UrgentEntry
 from gradwalk._debug.log.weight import grad_of, memory_of
 from gradwalk._debug.torch_ import frames
 from gradwalk._debug.torch_.batch import checked
@@ -37,20 +37,20 @@ class Harm(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Spoilt(Alarm):
+class NonFiniteEntry(UrgentEntry):
     harm: Harm = Harm.SURE
 
 
 @dataclasses.dataclass(frozen=True)
-class MetByStep(Sighting):
+class MetByStep(LogEntry):
     """A step was taken after it."""
 
-    spoilt: Spoilt
+    spoilt: NonFiniteEntry
     was_applied: bool  # the gradients were still not finite
 
 
 @dataclasses.dataclass(frozen=True)
-class InWeights(Alarm):
+class InWeights(UrgentEntry):
     """They hold NaN at the end."""
 
 
@@ -68,7 +68,9 @@ class NonFinite(Check):
         loop, log = self.loop, self.loop.log
         assert loop.observer is not None
         step, where = (event.step, event.where) if event else (loop.step, C.Where.IN_LOSS)
-        latest = max(log.seen(Spoilt).items(), key=lambda pair: pair[1].last_pass, default=None)
+        latest = max(
+            log.seen(NonFiniteEntry).items(), key=lambda pair: pair[1].last_pass, default=None
+        )
         is_recent = latest is not None and latest[1].last >= step - 1
         if _applied(log) or (is_recent and not loop.clock.is_due("non-finite again")):
             return
@@ -81,22 +83,25 @@ class NonFinite(Check):
         if where == C.Where.IN_WEIGHTS or (bad and not is_late):
             if bad:
                 verdict = failures.in_weights(subjects, bad, self._site_of_last_step())
-                log.see(step, Spoilt(verdict.stripped()))
+                log.see(step, NonFiniteEntry(verdict.stripped()))
             return
         if latest and latest[1].last == step:
             return  # the gradients only follow from the loss
         verdict, weights = self._untraced.verdict(event, call)
         is_sure = bool(bad) or (where == C.Where.IN_LOSS and not loop.observer.is_scaled)
         log.see(
-            step, Spoilt(verdict.stripped(), weights, Harm.SURE if is_sure else Harm.UNLESS_SKIPPED)
+            step,
+            NonFiniteEntry(
+                verdict.stripped(), weights, Harm.SURE if is_sure else Harm.UNLESS_SKIPPED
+            ),
         )
         loop.events.each_step.add(self._before_next_step)
 
-    def _before_next_step(self, step: Step) -> Sightings:
+    def _before_next_step(self, step: OptimizerStep) -> LogEntries:
         self.loop.events.each_step.discard(self._before_next_step)
         return () if self.loop.clock.is_judging else self.before_step(step)
 
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         if self.loop.observer and running.finite:
             self._untraced.remember(running)
             is_half = "Half" in running.evidence.graph.dtypes()
@@ -110,19 +115,19 @@ class NonFinite(Check):
             found = [failures.Failure(non_finite.in_grad_alone(), list(hidden))]
         for verdict, inputs in found:
             spoilt = frozenset(weights[index].number for index in inputs if weights)
-            yield Spoilt(verdict.stripped(), spoilt, self._harm(running, origins))
+            yield NonFiniteEntry(verdict.stripped(), spoilt, self._harm(running, origins))
         if found and self.loop.observer:
             self.loop.events.each_step.add(self._before_next_step)
         if not found and running.finite:
             yield from self._dropped_loss(evidence.recorder, has_died=False)
 
-    def _origins(self, running: Pass) -> list[Origin]:
+    def _origins(self, running: BackwardPass) -> list[Origin]:
         evidence = running.evidence
         if running.finite:
             # In a program that has neither a model nor an optimizer, any leaf may be a weight.
             inputs = evidence.inputs if self.loop.log.weights else evidence.graph.leaves()
             origins = running.finite.origins(running.probe, [*inputs])
-            if self.loop.log.seen(Spoilt):  # which may be what .grad still holds
+            if self.loop.log.seen(NonFiniteEntry):  # which may be what .grad still holds
                 origins = [o for o in origins if o.op or not o.is_ambiguous]
             return [o for o in origins if o.is_in_loss or not self._was_mended(running, o)]
         if evidence.origins is not None or not evidence.checked_values:
@@ -133,7 +138,7 @@ class NonFinite(Check):
         self.loop.read(running.step)
         return check.origins(None, [])
 
-    def _was_mended(self, running: Pass, origin: Origin) -> bool:
+    def _was_mended(self, running: BackwardPass, origin: Origin) -> bool:
         """By a hook on the parameters, such as nan_to_num."""
         if not running.may_read_grads:
             return False
@@ -141,12 +146,12 @@ class NonFinite(Check):
         checks = checked(grads)
         return None not in map(checks.is_nonzero, range(len(grads))) and not checks.found()
 
-    def _grads_behind(self, running: Pass, origin: Origin) -> list[Tensor | None]:
+    def _grads_behind(self, running: BackwardPass, origin: Origin) -> list[Tensor | None]:
         evidence = running.evidence
         held = [subject.held for subject in evidence.subjects] or evidence.graph.leaves()
         return [grad_of(held[index]) for index in origin.inputs]
 
-    def _harm(self, running: Pass, origins: list[Origin]) -> Harm:
+    def _harm(self, running: BackwardPass, origins: list[Origin]) -> Harm:
         if running.finite is None:
             return Harm.SURE
         in_half = all(o.is_in_derivative and o.gradient and o.gradient.is_half for o in origins)
@@ -159,11 +164,11 @@ class NonFinite(Check):
         are_taken = running.may_read_grads and all(grad is None for grad in grads)
         return Harm.UNLESS_SKIPPED if are_taken else Harm.UNLESS_CLEANED
 
-    def before_step(self, step: Step) -> Iterator[Sighting]:
+    def before_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
         log, due = self.loop.log, []
-        for spoilt, span in log.seen(Spoilt).items():
+        for spoilt, span in log.seen(NonFiniteEntry).items():
             own = [w for w in step.bound if w.number in spoilt.weights]
-            since = step.holder.stepped_after if own else log.stepped_after
+            since = step.optimizer_handle.stepped_after if own else log.stepped_after
             is_own = own or not any(
                 log.weights[n].record.optimizer for n in spoilt.weights if n in log.weights
             )
@@ -181,7 +186,7 @@ class NonFinite(Check):
             )
         self._last_step = frames.calling_line()
 
-    def at_end(self, has_died: bool) -> Iterator[Sighting]:
+    def at_end(self, has_died: bool) -> Iterator[LogEntry]:
         """For what the last step did, which no later pass has seen."""
         log, recorders = self.loop.log, self.loop.recorders()
         if log.is_predicted or _applied(log):
@@ -198,13 +203,13 @@ class NonFinite(Check):
             verdict = failures.in_weights(weights, bad, self._site_of_last_step())
             yield InWeights(verdict)
 
-    def _dropped_loss(self, recorder: C.Recorder | None, has_died: bool) -> Iterator[Sighting]:
+    def _dropped_loss(self, recorder: C.Recorder | None, has_died: bool) -> Iterator[LogEntry]:
         """A program may test its loss, and skip the pass or stop."""
         if recorder and frameworks.passes_tensors(recorder):  # see is_inferring_shapes
             return
         if recorder and (origin := finite.dropped_loss(recorder, has_died)):
             subjects = list(self.loop.roster.everything().values())
-            yield Spoilt(
+            yield NonFiniteEntry(
                 failures.of_dropped_loss(origin, subjects, self._site_of_last_step()).stripped()
             )
 
@@ -222,7 +227,7 @@ class NonFinite(Check):
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
-        spans = log.seen(Spoilt)
+        spans = log.seen(NonFiniteEntry)
         found = _applied(log) + [s for s in spans if _is_left_in_grad(log, s)]
         if found:
             first = min(spans[each].first_pass for each in found)
@@ -240,24 +245,24 @@ class NonFinite(Check):
             draft.failures += (each.verdict for each in log.seen(InWeights))
 
 
-def _is_told_to_skip(step: Step) -> bool:
+def _is_told_to_skip(step: OptimizerStep) -> bool:
     """A scaler calls a fused optimizer, or one that takes the scaler, even for a bad step."""
     has_flag = getattr(step.optimizer, "found_inf", None) is not None
     return has_flag or frames.is_called_by_scaler()
 
 
-def _applied(log: Log) -> list[Spoilt]:
-    sure = [each for each in log.seen(Spoilt) if each.harm is Harm.SURE]
+def _applied(log: Log) -> list[NonFiniteEntry]:
+    sure = [each for each in log.seen(NonFiniteEntry) if each.harm is Harm.SURE]
     return sure + [met.spoilt for met in log.seen(MetByStep) if met.was_applied]
 
 
-def _is_left_in_grad(log: Log, spoilt: Spoilt) -> bool:
+def _is_left_in_grad(log: Log, spoilt: NonFiniteEntry) -> bool:
     cleaned = log.seen(MetByStep).get(MetByStep(spoilt, was_applied=False))
-    is_cleaned = cleaned and cleaned.last_pass >= log.seen(Spoilt)[spoilt].last_pass
+    is_cleaned = cleaned and cleaned.last_pass >= log.seen(NonFiniteEntry)[spoilt].last_pass
     return spoilt.harm is Harm.UNLESS_CLEANED and not is_cleaned
 
 
-def _passes_without_step(log: Log, spoilt: Spoilt, span: Span) -> int:
+def _passes_without_step(log: Log, spoilt: NonFiniteEntry, span: Span) -> int:
     """0 unless they are too many for a scaler that is only finding its scale."""
     stepped = [w for n in spoilt.weights if (w := log.weights.get(n)) and w.record.optimizer]
     after = max((weight.stepped_after for weight in stepped), default=log.stepped_after)

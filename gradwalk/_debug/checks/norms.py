@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch.amp.grad_scaler import GradScaler
 
-from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Hooks, LogEntries, Loop, OptimizerStep
 from gradwalk._debug.evidence import placement
 from gradwalk._debug.log.log import Holding, Log, Role
 from gradwalk._debug.log.weight import Bound, Model, Weight
@@ -48,11 +48,11 @@ class Norms(Check):
         if self.loop.observer and scaler.is_enabled():
             self.loop.observer.is_scaled = True
 
-    def before_pass(self, running: Pass) -> None:
+    def before_pass(self, running: BackwardPass) -> None:
         self._name_modules(running.bound)
 
-    def before_step(self, step: Step) -> Sightings:
-        self._has_flat_masters |= bool(step.holder.behind_masters)
+    def before_step(self, step: OptimizerStep) -> LogEntries:
+        self._has_flat_masters |= bool(step.optimizer_handle.behind_masters)
         self._name_modules(step.bound)
         return ()
 
@@ -100,7 +100,7 @@ def _by_module(bound: Bound) -> dict[tuple[Model | None, str], list[Weight]]:
     for weights in sharers.values():
         first = weights[0]
         if first.role is not Role.PARAMETER:
-            names = [bound[first].name] if first.holder else []
+            names = [bound[first].name] if first.optimizer_handle else []
         elif len(weights) == 1:
             names = [name.rpartition(".")[0] for name in (bound[first].name, *bound[first].aliases)]
         else:

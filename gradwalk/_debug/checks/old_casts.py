@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import stand_ins
-from gradwalk._debug.checks.check import Check, Loop, Pass
+from gradwalk._debug.checks.check import BackwardPass, Check, Loop
 from gradwalk._debug.evidence import source
 from gradwalk._debug.evidence.trace import Site
-from gradwalk._debug.log.log import Alarm, Log, Sighting
+from gradwalk._debug.log.log import Log, LogEntry, UrgentEntry
 from gradwalk._debug.log.weight import Weight
 from gradwalk._debug.torch_ import frames
 
 
 @dataclasses.dataclass(frozen=True)
-class OldCast(Alarm):
+class OldCast(UrgentEntry):
     pass
 
 
@@ -24,18 +24,24 @@ class OldCasts(Check):
         #: The cast's node, and the steps that the weight had taken when that was first seen.
         self._casts: dict[Weight, tuple[tuple[int, int], int]] = {}
 
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         if not (self.loop.observer and running.recording and running.is_scanned):
             return
         users = running.evidence.graph.newest_users(running.evidence.inputs)
         before, self._casts, old = self._casts, {}, []
         for weight, user in zip(running.bound, users, strict=True):
-            if user is None or not weight.holder or not user.name.startswith("ToCopyBackward"):
+            if (
+                user is None
+                or not weight.optimizer_handle
+                or not user.name.startswith("ToCopyBackward")
+            ):
                 continue
             node = user.thread_id, user.sequence_nr
             is_known = weight in before and before[weight][0] == node
-            self._casts[weight] = before[weight] if is_known else (node, weight.holder.steps)
-            if self._casts[weight][1] < weight.holder.steps:
+            self._casts[weight] = (
+                before[weight] if is_known else (node, weight.optimizer_handle.steps)
+            )
+            if self._casts[weight][1] < weight.optimizer_handle.steps:
                 old.append((weight.number, user))
         if old:
             op, block = running.recording.op_of(old[0][1]), _autocast_around_caller()

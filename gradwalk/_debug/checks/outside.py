@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import frozen, updates
-from gradwalk._debug.checks.check import Check, Step
-from gradwalk._debug.log.log import Holding, Log, Sighting
+from gradwalk._debug.checks.check import Check, OptimizerStep
+from gradwalk._debug.log.log import Holding, Log, LogEntry
 from gradwalk._debug.report.finding import Cause
 
 
 @dataclasses.dataclass(frozen=True)
-class Outside(Sighting):
+class Outside(LogEntry):
     name: str  # of a model; a tensor is described
     is_model: bool
 
@@ -27,12 +27,12 @@ class Outsiders(Check):
 
 
 @dataclasses.dataclass(frozen=True)
-class FrozenGroup(Sighting):
+class FrozenGroup(LogEntry):
     weights: tuple[int, ...]
 
 
 class FrozenGroups(Check):
-    def before_step(self, step: Step) -> Iterator[Sighting]:
+    def before_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
         for group in step.optimizer.param_groups:
             if not any(tensor.requires_grad for tensor in group["params"]):
                 weights = filter(None, map(self.loop.roster.weight_of, group["params"]))

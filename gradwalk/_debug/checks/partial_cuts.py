@@ -6,8 +6,8 @@ from gradwalk._debug.causes.cuts import Cuts
 from gradwalk._debug.causes.decide import CUT_RULES
 from gradwalk._debug.causes.rules import no_derivative
 from gradwalk._debug.causes.verdict import Cut
-from gradwalk._debug.checks.check import Check, Loop, Pass
-from gradwalk._debug.log.log import Sighting, Warned
+from gradwalk._debug.checks.check import BackwardPass, Check, Loop
+from gradwalk._debug.log.log import LogEntry, Warned
 from gradwalk._walk.arguments import requires_grad
 from gradwalk._walk.load import C
 
@@ -23,7 +23,7 @@ class PartialCuts(Check):
         super().__init__(loop)
         self._named: set[object] = set()
 
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         log, recording = self.loop.log, running.recording
         if recording is None:
             return
@@ -34,7 +34,7 @@ class PartialCuts(Check):
             trained = [
                 subject.value
                 for weight, subject in running.bound.items()
-                if (weight.holder or not log.steps) and requires_grad(subject.value)
+                if (weight.optimizer_handle or not log.steps) and requires_grad(subject.value)
             ]
             about, cuts = recording.about(trained), Cuts(CUT_RULES)
             for value in about.query.cuts():

@@ -14,12 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import updates
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Sightings, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Hooks, LogEntries, Loop, OptimizerStep
 from gradwalk._debug.clock import is_milestone
 from gradwalk._debug.evidence import frameworks, placement, source
 from gradwalk._debug.evidence.subjects import Subject
 from gradwalk._debug.evidence.trace import Recording, Site
-from gradwalk._debug.log.log import Holding, Log, Sighting
+from gradwalk._debug.log.log import Holding, Log, LogEntry
 from gradwalk._debug.log.weight import Bound, Weight, grad_of, memory_of
 from gradwalk._debug.torch_ import frames, patches
 from gradwalk._walk.arguments import requires_grad
@@ -47,7 +47,7 @@ class RankSums:
 
 
 @dataclasses.dataclass(frozen=True)
-class Diverged(Sighting):
+class Diverged(LogEntry):
     weights: frozenset[int]
     verdict: Verdict
 
@@ -68,7 +68,7 @@ class Replicas(Check):
         if self._no_sync.place is None and (users := frames.users_first(frames.stack())[0]):
             self._no_sync = Site(source.place_at(users[0].f_code.co_filename, users[0].f_lineno))
 
-    def before_pass(self, running: Pass) -> None:
+    def before_pass(self, running: BackwardPass) -> None:
         if self.loop.log.ranks == 1:
             return
         self._look({w: s for w, s in running.bound.items() if w in self._weights}, is_milestone)
@@ -98,7 +98,7 @@ class Replicas(Check):
         self.loop.log.of_rank[__name__] = self._sums
         self._copy_witness()
 
-    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterable[LogEntry]:
         is_first = running.step <= 2 and self.loop.log.passes <= self.loop.log.stepped_after
         if self._weights and is_first and running.may_read_grads:
             own = {w: s for w, s in running.bound.items() if self._weights.get(w) is False}
@@ -109,7 +109,7 @@ class Replicas(Check):
         numbers, listed = [weight.number for weight in bound], list(tensors)
         checks, origins = self.loop.batch.check(listed), self._sums.origins
 
-        def receive(sums: C.Checksums) -> Iterable[Sighting]:
+        def receive(sums: C.Checksums) -> Iterable[LogEntry]:
             for index, (number, checksum) in enumerate(zip(numbers, sums.results, strict=True)):
                 # Gradients of zeros are equal on shards too.
                 is_telling = len(origins[number]) == 1 or checks.is_nonzero(index)
@@ -122,7 +122,7 @@ class Replicas(Check):
         models = self.loop.models_of(bound)
         return [wrapper for model in models for wrapper in frameworks.wrappers_in(model)]
 
-    def before_step(self, step: Step) -> Iterable[Sighting]:
+    def before_step(self, step: OptimizerStep) -> Iterable[LogEntry]:
         if self._weights and self.loop.recorder and self.loop.last_pass:
             wrappers, sums = self._wrappers(step.bound), self._sums
             sums.is_uneven |= any(wrapper._join_config.enable for wrapper in wrappers)
@@ -142,17 +142,17 @@ class Replicas(Check):
                 return updates.thawed_after_ddp()
         return None
 
-    def _copy_witness(self) -> Sightings:
+    def _copy_witness(self) -> LogEntries:
         if self._witness and self._witness.timeline:
             self._sums.witness = dict(self._witness.timeline.windows())
         return ()
 
-    def checkup(self, step: Step) -> Sightings:
+    def checkup(self, step: OptimizerStep) -> LogEntries:
         if self._weights:
             self._look({w: s for w, s in step.bound.items() if w in self._weights}, is_milestone)
         return ()
 
-    def at_end(self, has_died: bool) -> Sightings:
+    def at_end(self, has_died: bool) -> LogEntries:
         if self._weights and not has_died:
             bound, sums = self.loop.roster.binding(self._weights), self._sums
             self._look(bound, bool, ahead=0)
@@ -161,7 +161,7 @@ class Replicas(Check):
                     last = weight.timeline.steps, weight.timeline.window
                     sums.before_last_step[weight.number] = last
 
-            def receive(found: C.Checksums) -> Iterable[Sighting]:
+            def receive(found: C.Checksums) -> Iterable[LogEntry]:
                 sums.final.update(zip((w.number for w in bound), found.results, strict=True))
                 return ()
 
@@ -171,10 +171,14 @@ class Replicas(Check):
     def _look(self, bound: Bound, is_due: Callable[[int], bool], ahead: int = 1) -> None:
         """`is_due` is asked about the number of steps taken, plus `ahead`."""
         looks = self._sums.looks
-        steps = {w: w.holder.steps for w in bound if w.holder and is_due(w.holder.steps + ahead)}
+        steps = {
+            w: w.optimizer_handle.steps
+            for w in bound
+            if w.optimizer_handle and is_due(w.optimizer_handle.steps + ahead)
+        }
         due = [w for w, count in steps.items() if w.number not in looks.get(count, ())]
 
-        def receive(sums: C.Checksums) -> Iterable[Sighting]:
+        def receive(sums: C.Checksums) -> Iterable[LogEntry]:
             for weight, checksum in zip(due, sums.results, strict=True):
                 looks.setdefault(steps[weight], {})[weight.number] = checksum
             for count in sorted(looks)[:-_LOOKS_KEPT]:
@@ -185,7 +189,7 @@ class Replicas(Check):
             self.loop.batch.add(C.Checksums([memory_of(bound[w]) for w in due]), receive)
 
     @staticmethod
-    def compare(logs: Mapping[int, Log]) -> Mapping[int, Iterable[Sighting]]:
+    def compare(logs: Mapping[int, Log]) -> Mapping[int, Iterable[LogEntry]]:
         sums: dict[int, RankSums] = {
             r: log.of_rank[__name__] for r, log in logs.items() if __name__ in log.of_rank
         }
@@ -216,7 +220,7 @@ def _may_be_replica(weight: Weight, subject: Subject) -> bool:
     return weight.holding is not Holding.SHARE
 
 
-def _blame_for_step(step: Step) -> Verdict:
+def _blame_for_step(step: OptimizerStep) -> Verdict:
     own = [tensor for tensor in step.tensors.values() if placement.is_dtensor(tensor)]
     if any(placement.is_partial_sum(grad_of(tensor)) for tensor in own):
         return updates.partial_sum_applied(Site.of_caller())

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from gradwalk._debug.causes.rules.suspicious import LOSSES, SQUASHES, squashed_twice
-from gradwalk._debug.checks.check import Check, Pass
+from gradwalk._debug.checks.check import BackwardPass, Check
 from gradwalk._debug.evidence.trace import Op, Recording
-from gradwalk._debug.log.log import Sighting, Warned
+from gradwalk._debug.log.log import LogEntry, Warned
 from gradwalk._walk.load import C
 
 
 class SquashedTwice(Check):
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         recording = running.recording
         if recording and any(map(recording.recorder.has_run, SQUASHES)):
             for loss in running.ops_named(*LOSSES):

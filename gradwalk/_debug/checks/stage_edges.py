@@ -8,25 +8,25 @@ from torch import Tensor, nn
 from gradwalk._debug.causes.decide import Diagnosis
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Check, Pass
+from gradwalk._debug.checks.check import BackwardPass, Check
 from gradwalk._debug.clock import is_milestone
 from gradwalk._debug.evidence import frameworks
 from gradwalk._debug.evidence.case import Evidence
 from gradwalk._debug.evidence.subjects import Subject
 from gradwalk._debug.evidence.variables import Variables
-from gradwalk._debug.log.log import Grad, Log, Sighting
+from gradwalk._debug.log.log import Grad, Log, LogEntry
 from gradwalk._debug.torch_ import frames, objects
 
 
 @dataclasses.dataclass(frozen=True)
-class EdgeCut(Sighting):
+class EdgeCut(LogEntry):
     """A pass has missed a tensor that came from another rank."""
 
     verdict: Verdict
 
 
 class StageEdges(Check):
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         log, evidence, recording = self.loop.log, running.evidence, running.recording
         world = frameworks.world() if log.ranks > 1 and is_milestone(log.passes + 1) else None
         if not (world and recording and frameworks.passes_tensors(recording.recorder)):
@@ -46,7 +46,7 @@ class StageEdges(Check):
         yield from (EdgeCut(verdict.stripped()) for verdict in verdicts if verdict.is_cut)
 
     @staticmethod
-    def compare(logs: Mapping[int, Log]) -> Mapping[int, Iterable[Sighting]]:
+    def compare(logs: Mapping[int, Log]) -> Mapping[int, Iterable[LogEntry]]:
         cuts = list(dict.fromkeys(cut for log in logs.values() for cut in log.seen(EdgeCut)))
         return dict.fromkeys(logs, cuts[-1:])
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import zeros
-from gradwalk._debug.checks.check import Check, Loop, Pass, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Loop, OptimizerStep
 from gradwalk._debug.clock import is_milestone
-from gradwalk._debug.log.log import Log, Sighting
+from gradwalk._debug.log.log import Log, LogEntry
 from gradwalk._debug.log.weight import Weight, grad_of
 from gradwalk._walk.load import C
 
@@ -25,7 +25,7 @@ _LEAST_STEPS = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Starved(Sighting):
+class Starved(LogEntry):
     weight: int
     experts: tuple[int, ...]  # those that have had only zeros so far
     total: int
@@ -37,7 +37,7 @@ class StarvedExperts(Check):
         self._known: set[Weight] = set()
         self._starved: dict[Weight, Starved] = {}
 
-    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterable[LogEntry]:
         for weight in running.bound.keys() - self._known if running.may_read_grads else ():
             tensor = running.bound[weight].value
             is_stack = isinstance(tensor, Tensor) and tensor.dim() == 3 and not tensor.is_nested
@@ -52,12 +52,14 @@ class StarvedExperts(Check):
                     self.loop.events.each_step.add(self._at_each_step)
         return ()
 
-    def _at_each_step(self, step: Step) -> Iterable[Sighting]:
+    def _at_each_step(self, step: OptimizerStep) -> Iterable[LogEntry]:
         is_due = step.number <= _STEPS_OF_GRACE or is_milestone(step.number)
         if not self._starved:
             self.loop.events.each_step.discard(self._at_each_step)
         elif is_due and C.may_run_ops():
-            bound = self.loop.roster.binding({w for w in self._starved if w.holder is step.holder})
+            bound = self.loop.roster.binding(
+                {w for w in self._starved if w.optimizer_handle is step.optimizer_handle}
+            )
             for weight, subject in bound.items():
                 grad, before = grad_of(subject.held), self._starved[weight]
                 if type(grad) is Tensor and grad.dim() == 3 and not grad.is_sparse:
@@ -65,7 +67,7 @@ class StarvedExperts(Check):
                     self.loop.batch.add(checks, functools.partial(self._narrow, weight, before))
         return ()
 
-    def _narrow(self, weight: Weight, asked: Starved, checks: C.ValueChecks) -> Iterator[Sighting]:
+    def _narrow(self, weight: Weight, asked: Starved, checks: C.ValueChecks) -> Iterator[LogEntry]:
         if before := self._starved.pop(weight, None):
             idle = {e for n, e in enumerate(asked.experts) if checks.is_nonzero(n) is False}
             now = dataclasses.replace(before, experts=tuple(e for e in before.experts if e in idle))
@@ -85,7 +87,7 @@ class StarvedExperts(Check):
             draft.warnings.append(dataclasses.replace(verdict, so_far=not log.has_ended))
 
 
-def _has_router(running: Pass) -> bool:
+def _has_router(running: BackwardPass) -> bool:
     """Return whether the loss depends on a choice that weights have made, and not only the data."""
     if running.recording is None:
         return False

@@ -4,13 +4,13 @@ import dataclasses
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import updates
-from gradwalk._debug.checks.check import Check, Loop, Sightings, Step
+from gradwalk._debug.checks.check import Check, LogEntries, Loop, OptimizerStep
 from gradwalk._debug.evidence.trace import Site
-from gradwalk._debug.log.log import Condition, Log, Sighting, Warned
+from gradwalk._debug.log.log import Condition, Log, LogEntry, Warned
 
 
 @dataclasses.dataclass(frozen=True)
-class Stale(Sighting):
+class Stale(LogEntry):
     weights: frozenset[int]
     site: Site
 
@@ -22,12 +22,12 @@ class BadSteps(Check):
         super().__init__(loop)
         self._known: set[tuple[int, Condition]] = set()
 
-    def after_step(self, step: Step) -> Sightings:
-        log, spells = self.loop.log, {weight.number: weight.spells() for weight in step.bound}
+    def after_step(self, step: OptimizerStep) -> LogEntries:
+        log, streaks = self.loop.log, {weight.number: weight.streaks() for weight in step.bound}
         for condition in (Condition.STALE, Condition.NEGATIVE_RATE):
             first_steps = {
                 number: own[condition].first_step
-                for number, own in spells.items()
+                for number, own in streaks.items()
                 if condition in own and (number, condition) not in self._known
             }
             if not first_steps:
@@ -45,7 +45,7 @@ class BadSteps(Check):
         for stale, span in log.seen(Stale).items():
             # A gradient that is carried over just once may have been changed through .data.
             numbers = stale.weights & log.weights.keys()
-            repeated = (n for n in numbers if log.weights[n].spell(Condition.STALE).times > 1)
+            repeated = (n for n in numbers if log.weights[n].streak(Condition.STALE).times > 1)
             if names := draft.summary(log.identities(repeated)):
                 verdict = updates.stale(names, stale.site)
                 draft.warnings.append(dataclasses.replace(verdict, step=span.first))

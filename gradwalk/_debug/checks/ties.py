@@ -8,9 +8,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from gradwalk._debug.causes.rules import updates
-from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Hooks, Loop, OptimizerStep
 from gradwalk._debug.evidence.trace import Site
-from gradwalk._debug.log.log import Sighting, Warned
+from gradwalk._debug.log.log import LogEntry, Warned
 from gradwalk._debug.torch_ import patches
 
 #: Past this many, the slots of modules that are gone are forgotten.
@@ -89,19 +89,21 @@ class LostTies(Check):
             is_tied = other.parameter() is parameter
             tie.parted_at = None if is_tied else tie.parted_at or Site.of_user()
 
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         if self.loop.observer and running.step == 1 and running.is_scanned:
             for model in running.evidence.models:
                 self._find_ties(model)
         yield from ()
 
-    def after_step(self, step: Step) -> Iterator[Sighting]:
+    def after_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
         parted = {id(tie): tie for ties in self._ties.values() for tie in ties if tie.parted_at}
         for tie in parted.values():
             first, second = (self.loop.roster.weight_of(slot.parameter()) for slot in tie.slots)
             if not (first and second and first is not second and first.model is second.model):
                 continue
-            if tie.parted_at and all(each.holder and each.is_fed() for each in (first, second)):
+            if tie.parted_at and all(
+                each.optimizer_handle and each.is_fed() for each in (first, second)
+            ):
                 names = [
                     each.name for each in self.loop.log.identities([first.number, second.number])
                 ]

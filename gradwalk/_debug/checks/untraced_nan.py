@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradwalk._debug.causes.rules import non_finite
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Loop, Pass
+from gradwalk._debug.checks.check import BackwardPass, Loop
 from gradwalk._debug.evidence.trace import Op, Recording
 from gradwalk._debug.report.names import Folder
 from gradwalk._debug.torch_.patches import BackwardCall
@@ -19,7 +19,7 @@ class UntracedNan:
         self._loop = loop
         self._shapes: dict[int, tuple[C.GraphShape, Recording]] = {}  # by the graph's signature
 
-    def remember(self, running: Pass) -> None:
+    def remember(self, running: BackwardPass) -> None:
         observer = self._loop.observer
         if observer and running.recording and running.is_scanned:
             self._shapes.pop(observer.signature, None)

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import updates
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Check, Loop, Pass, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Loop, OptimizerStep
 from gradwalk._debug.evidence import optimizers
 from gradwalk._debug.evidence.placement import is_part_of_its_gradient, local_values
 from gradwalk._debug.evidence.trace import Site
@@ -24,12 +24,12 @@ from gradwalk._debug.log.log import (
     Grad,
     Holding,
     Log,
+    LogEntry,
     Role,
-    Sighting,
-    Spell,
+    Streak,
     WeightLog,
 )
-from gradwalk._debug.log.weight import Bound, Holder, Weight, form_of, grad_of, memory_of
+from gradwalk._debug.log.weight import Bound, OptimizerHandle, Weight, form_of, grad_of, memory_of
 from gradwalk._debug.torch_.batch import may_read_devices
 from gradwalk._walk.arguments import requires_grad
 from gradwalk._walk.load import C
@@ -51,7 +51,7 @@ class Rate(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Offered(Sighting):
+class StillWeightStep(LogEntry):
     """What a step had to offer to a weight that has stood still so far."""
 
     weight: int
@@ -77,11 +77,11 @@ class Update(Check):
         self._looks: dict[Weight, _Look] = {}
         self._doubtful: set[Weight] = set()  # they have yet to be seen to move
         self._at_steps: dict[Weight, int | None] = {}  # checksums of those that stand still
-        self._rates: dict[Holder, list[float]] = {}
-        self._settings: dict[Holder, list[float]] = {}  # the groups' other numbers
+        self._rates: dict[OptimizerHandle, list[float]] = {}
+        self._settings: dict[OptimizerHandle, list[float]] = {}  # the groups' other numbers
         self._doubted_since: dict[Weight, int] = {}  # the step from which it last seemed still
 
-    def before_pass(self, running: Pass) -> None:
+    def before_pass(self, running: BackwardPass) -> None:
         due = {}
         for weight, subject in running.bound.items():
             look = self._looks.get(weight)
@@ -93,48 +93,48 @@ class Update(Check):
                 due[weight] = subject
         self._look(due)
 
-    def after_pass(self, running: Pass) -> Iterable[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterable[LogEntry]:
         log = self.loop.log
         if log.steps or not running.may_read_grads or not running.is_scanned:
             return ()
-        unheld = {w: s for w, s in running.bound.items() if not w.holder}
+        unheld = {w: s for w, s in running.bound.items() if not w.optimizer_handle}
         return self._offers(unheld, {w: memory_of(s) for w, s in unheld.items()}, None)
 
-    def before_step(self, step: Step) -> Iterable[Sighting]:
+    def before_step(self, step: OptimizerStep) -> Iterable[LogEntry]:
         for weight in step.bound if self.loop.observer else ():
             self._doubt_if_still(weight)
         rates = optimizers.rates(step.optimizer)
         offers = list(self._offers(step.bound, step.tensors, step)) if step.number > 1 else []
         if len(self._rates) > _MOST_OPTIMIZERS:
-            self._rates = {holder: own for holder, own in self._rates.items() if holder.get()}
-            self._settings = {holder: self._settings[holder] for holder in self._rates}
-        self._rates[step.holder] = rates
-        self._settings[step.holder] = optimizers.other_numbers(step.optimizer)
+            self._rates = {handle: own for handle, own in self._rates.items() if handle.get()}
+            self._settings = {handle: self._settings[handle] for handle in self._rates}
+        self._rates[step.optimizer_handle] = rates
+        self._settings[step.optimizer_handle] = optimizers.other_numbers(step.optimizer)
         return offers
 
-    def after_step(self, step: Step) -> Iterable[Sighting]:
+    def after_step(self, step: OptimizerStep) -> Iterable[LogEntry]:
         """For a model that is gone by the next look. It cannot show that a weight stood still."""
         if step.number == 1:
             self._look({w: s for w, s in step.bound.items() if w in self._doubtful}, is_early=True)
         return ()
 
-    def checkup(self, step: Step) -> Iterable[Sighting]:
-        if not any(weight.holder is step.holder for weight in self._doubtful):
+    def checkup(self, step: OptimizerStep) -> Iterable[LogEntry]:
+        if not any(weight.optimizer_handle is step.optimizer_handle for weight in self._doubtful):
             return ()
         self._look({w: subject for w, subject in step.bound.items() if w in self._doubtful})
         self.loop.read(step.number)
         return self.before_step(step)
 
-    def at_end(self, has_died: bool) -> Iterable[Sighting]:
+    def at_end(self, has_died: bool) -> Iterable[LogEntry]:
         if not (has_died or self.loop.log.is_predicted):
             self._look(self.loop.roster.binding(self._doubtful))
         return ()
 
     def _doubt_if_still(self, weight: Weight) -> None:
         """The observer compares only a sample of a weight, so checksums must confirm it."""
-        spells = weight.spells()
-        since = (spells.get(each, Spell()) for each in (Condition.STILL, Condition.NO_RATE))
-        first = max((spell.first_step for spell in since if spell.length), default=0)
+        streaks = weight.streaks()
+        since = (streaks.get(each, Streak()) for each in (Condition.STILL, Condition.NO_RATE))
+        first = max((streak.first_step for streak in since if streak.length), default=0)
         if first > self._doubted_since.get(weight, 1) and weight not in self._doubtful:
             self._doubted_since[weight] = first
             self._looks.pop(weight, None)
@@ -142,7 +142,9 @@ class Update(Check):
             self._doubtful.add(weight)
 
     def _look(self, bound: Bound, is_early: bool = False) -> None:
-        steps = {w: w.holder.steps if w.holder else self._any_steps() for w in bound}
+        steps = {
+            w: w.optimizer_handle.steps if w.optimizer_handle else self._any_steps() for w in bound
+        }
         due = [
             w for w in bound if w not in self._looks or self._looks[w].steps != steps[w] or is_early
         ]
@@ -159,7 +161,7 @@ class Update(Check):
 
     def _compare(
         self, looks: list[tuple[Weight, _Look]], is_early: bool, sums: C.Checksums
-    ) -> Iterator[Sighting]:
+    ) -> Iterator[LogEntry]:
         for (weight, look), checksum in zip(looks, sums.results, strict=True):
             before, is_held = self._looks.get(weight), look.tensor[1]
             if before and before.form != look.form:
@@ -189,7 +191,7 @@ class Update(Check):
                 self._looks[weight] = before._replace(steps=look.steps, has_stood_still=True)
                 yield Compared(weight.number, False, is_held)
 
-    def _compare_at_step(self, still: list[Weight], sums: C.Checksums) -> Iterator[Sighting]:
+    def _compare_at_step(self, still: list[Weight], sums: C.Checksums) -> Iterator[LogEntry]:
         """A pass may be given other values than the step is, such as their signs."""
         for weight, checksum in zip(still, sums.results, strict=True):
             if self._at_steps.setdefault(weight, checksum) != checksum:
@@ -197,8 +199,8 @@ class Update(Check):
                 yield Compared(weight.number, True, is_held=True)
 
     def _offers(
-        self, bound: Bound, tensors: dict[Weight, Tensor], step: Step | None
-    ) -> Iterator[Sighting]:
+        self, bound: Bound, tensors: dict[Weight, Tensor], step: OptimizerStep | None
+    ) -> Iterator[LogEntry]:
         """Only for weights that stand still, so it may wait for the device."""
         still = [
             w
@@ -212,7 +214,7 @@ class Update(Check):
             sums = C.Checksums([memory_of(bound[weight]) for weight in still])
             self.loop.batch.add(sums, functools.partial(self._compare_at_step, still))
         rates = optimizers.rates(step.optimizer) if step else [_USUAL_RATE]
-        before = self._rates.get(step.holder, rates) if step else rates
+        before = self._rates.get(step.optimizer_handle, rates) if step else rates
         groups = optimizers.group_numbers(step.optimizer) if step else {}
         for weight in still:
             own, held = memory_of(bound[weight]), tensors.get(weight)
@@ -227,30 +229,30 @@ class Update(Check):
                 rate = Rate.RISING
             has_left = weight.holding is Holding.MASTER and _differs_from_master(own, held)
             is_torchs = step is not None and optimizers.is_torchs(step.optimizer)
-            yield Offered(
+            yield StillWeightStep(
                 weight.number, rate, _is_large(rates[group], held), is_torchs, has_left, site
             )
 
-    def _may_be_warming_up(self, step: Step) -> bool:
+    def _may_be_warming_up(self, step: OptimizerStep) -> bool:
         """Return whether the optimizer seems to have a schedule of its own, which `lr` hides."""
         if optimizers.is_torchs(step.optimizer) or step.number > _LONGEST_OWN_WARM_UP:
             return False
         now = optimizers.other_numbers(step.optimizer)
-        return self._settings.get(step.holder, now) != now
+        return self._settings.get(step.optimizer_handle, now) != now
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
         movement = Movement(log)
-        offers: dict[int, list[Offered]] = {}
-        for offer, _ in sorted(log.seen(Offered).items(), key=lambda pair: pair[1].last):
+        offers: dict[int, list[StillWeightStep]] = {}
+        for offer, _ in sorted(log.seen(StillWeightStep).items(), key=lambda pair: pair[1].last):
             offers.setdefault(offer.weight, []).append(offer)
         sound = {
             number: weight
             for number, weight in log.weights.items()
             if (own := draft.verdict_on(weight.record.identity)) and own.is_sound
         }
-        sound = {n: w for n, w in sound.items() if not w.spell(Condition.FROZEN).length}
-        with_rate = {_owner(w) for w in sound.values() if not w.spell(Condition.NO_RATE).length}
+        sound = {n: w for n, w in sound.items() if not w.streak(Condition.FROZEN).length}
+        with_rate = {_owner(w) for w in sound.values() if not w.streak(Condition.NO_RATE).length}
         moving = {_owner(w) for number, w in log.weights.items() if movement.has_moved(number)}
         draft.have_moved = bool(sound) and all(map(movement.has_moved, sound))
         for number, weight in sound.items():
@@ -300,13 +302,13 @@ class Movement:
     def has_stopped(self, number: int) -> bool:
         """Return whether it has stood still since some step, by the checksums or by its rate."""
         weight = self._log.weights[number]
-        still = weight.spell(Condition.STILL)
+        still = weight.streak(Condition.STILL)
         if not still.is_for_good():
             return False
         moved = self._seen.get(self._key(number, True))
         is_refuted = moved is not None and moved.last > still.first_step + 1
         is_confirmed = self.last_still(number) > still.first_step and not is_refuted
-        return is_confirmed or weight.spell(Condition.NO_RATE).length > 0
+        return is_confirmed or weight.streak(Condition.NO_RATE).length > 0
 
     def last_still(self, number: int) -> int:
         """The last step before which it was seen to be as it had been."""
@@ -319,7 +321,7 @@ class Movement:
 
 
 def _tensor(weight: Weight) -> tuple[int, bool]:
-    return weight.tensor_id, weight.holder is not None
+    return weight.tensor_id, weight.optimizer_handle is not None
 
 
 def _owner(weight: WeightLog) -> object:
@@ -346,13 +348,13 @@ def _has_had_values(weight: WeightLog, step: int) -> bool:
 
 
 def _why_still_late(
-    log: Log, weight: WeightLog, offers: list[Offered], has_rate: bool
+    log: Log, weight: WeightLog, offers: list[StillWeightStep], has_rate: bool
 ) -> Verdict | None:
     """For a weight that moved at first. It may rightly stop as it converges, or at the very end.
 
     `has_rate` says whether any group of its optimizer still has one.
     """
-    still, no_rate = weight.spell(Condition.STILL), weight.spell(Condition.NO_RATE)
+    still, no_rate = weight.streak(Condition.STILL), weight.streak(Condition.NO_RATE)
     least = max(_LEAST_STEPS, _GOOD_PART * weight.ticks)
     if still.length < least or not offers:
         return None
@@ -370,7 +372,9 @@ def _why_still_late(
     return dataclasses.replace(verdict, step=first, so_far=not log.has_ended)
 
 
-def _why_still(weight: WeightLog, offers: list[Offered], others_move: bool) -> Verdict | str | None:
+def _why_still(
+    weight: WeightLog, offers: list[StillWeightStep], others_move: bool
+) -> Verdict | str | None:
     """A failure, a note, or nothing."""
     record, last = weight.record, offers[-1]
     rates = {offer.rate for offer in offers}

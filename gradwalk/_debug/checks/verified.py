@@ -11,21 +11,21 @@ import torch
 
 from gradwalk._debug.causes.findings import Draft
 from gradwalk._debug.causes.rules import errors
-from gradwalk._debug.checks.check import Check, Hooks, Loop, Pass
+from gradwalk._debug.checks.check import BackwardPass, Check, Hooks, Loop
 from gradwalk._debug.evidence import derivatives
 from gradwalk._debug.evidence.trace import Recording, Site
-from gradwalk._debug.log.log import Alarm, Log, Sighting, Warned
+from gradwalk._debug.log.log import Log, LogEntry, UrgentEntry, Warned
 from gradwalk._debug.torch_ import frames, patches
 
 
 @dataclasses.dataclass(frozen=True)
-class Unverified(Sighting):
+class Unverified(LogEntry):
     function: str
     why: str
 
 
 @dataclasses.dataclass(frozen=True)
-class Recomputed(Alarm):
+class Recomputed(UrgentEntry):
     pass
 
 
@@ -40,7 +40,7 @@ class Verified(Check):
 
     def _before_function(
         self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Iterator[Sighting]:
+    ) -> Iterator[LogEntry]:
         if function in self._tried or not is_checkable(function, (*arguments, *keywords.values())):
             return
         self._tried.add(function)
@@ -56,7 +56,7 @@ class Verified(Check):
             elif result.unverified:
                 yield Unverified(name, result.unverified)
 
-    def after_pass(self, running: Pass) -> Iterator[Sighting]:
+    def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
         evidence = running.evidence
         if self.loop.log.extras.verify and evidence.recorder and not self.loop.log.seen(Recomputed):
             for first, second, in_value in Recording(

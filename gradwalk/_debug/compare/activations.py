@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from gradwalk._debug.compare import sketch
 from gradwalk._debug.compare.cells import Inbox, ModuleCell, own_ops
-from gradwalk._debug.compare.record import Module
+from gradwalk._debug.compare.record import RecordedModule
 from gradwalk._debug.evidence import frameworks, parts
 from gradwalk._debug.torch_ import objects
 from gradwalk._debug.torch_.patches import in_backward
@@ -82,7 +82,7 @@ class _Forward:
     sketches: list[tuple[tuple[str, object], list[_Sketch]]] = dataclasses.field(
         default_factory=list
     )
-    modules: dict[int, Module] = dataclasses.field(default_factory=dict)
+    modules: dict[int, RecordedModule] = dataclasses.field(default_factory=dict)
     #: By the module's id: its inputs as results of nodes, and the numbers of the nodes that it
     #: made.
     uses: dict[int, tuple[list[tuple[int, int]], range]] = dataclasses.field(default_factory=dict)
@@ -110,7 +110,7 @@ class Activations:
         self._inbox, self._thread, self._order = inbox, _Thread(), itertools.count()
         self._on_gradient = guarded(self._add_gradient)
         self.is_on = True
-        self.modules: dict[int, Module] = {}  # by id; they have no names yet
+        self.modules: dict[int, RecordedModule] = {}  # by id; they have no names yet
         self.dtypes: set[torch.dtype] = set()
         self._uses: dict[int, tuple[list[tuple[int, int]], range]] = {}
         self.begin_step()
@@ -132,7 +132,7 @@ class Activations:
         forward, state = thread.forward, None
         if forward and id(module) not in self.modules and not in_backward():
             state = _random_state()
-            forward.modules.setdefault(id(module), Module("", next(self._order), 0))
+            forward.modules.setdefault(id(module), RecordedModule("", next(self._order), 0))
         inputs = self._add("input", module, _inputs(args)) if forward else []
         thread.stack.append(_Running(module, _next_sequence_nr(), inputs, state))
         if forward and len(thread.stack) == 1:

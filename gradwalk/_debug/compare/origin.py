@@ -9,7 +9,7 @@ import numpy as np
 
 from gradwalk._debug.compare import errors
 from gradwalk._debug.compare.pair import Pair
-from gradwalk._debug.compare.record import Floats, Mask, Module
+from gradwalk._debug.compare.record import Floats, Mask, RecordedModule
 
 
 def is_inside(name: str, module: str) -> bool:
@@ -27,7 +27,7 @@ class ModuleErrors:
     def __init__(self, pair: Pair, row: int) -> None:
         # The order of the calls is surest in the run that has fewer ranks.
         side = int(pair.candidate.ranks < pair.reference.ranks)
-        self.modules: list[Module] = [both[side] for both in pair.modules]
+        self.modules: list[RecordedModule] = [both[side] for both in pair.modules]
         self.names = [ours.name for ours, _ in pair.modules]
         self._numbers = {name: number for number, name in enumerate(self.names)}
         self._shares_input = [a.shares_input or b.shares_input for a, b in pair.modules]

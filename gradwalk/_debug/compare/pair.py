@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradwalk._debug.compare.record import Module, Parameter, Record, Table
+from gradwalk._debug.compare.record import Record, RecordedModule, RecordedParameter, Table
 
 
 class Match(NamedTuple):
@@ -48,7 +48,7 @@ class Pair:
             if module.name in theirs
         ]
         #: Each module that has run in both, as the reference and as the candidate has it.
-        self.modules: list[tuple[Module, Module]] = [
+        self.modules: list[tuple[RecordedModule, RecordedModule]] = [
             (reference.modules[match.reference], self.candidate.modules[match.candidate])
             for match in self._modules
         ]
@@ -115,7 +115,7 @@ class Pair:
         return changes.most_common(1)[0][0] if changes else None
 
 
-def names_of(parameter: Parameter) -> list[str]:
+def names_of(parameter: RecordedParameter) -> list[str]:
     return [parameter.name, *parameter.aliases]
 
 

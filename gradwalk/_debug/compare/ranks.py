@@ -13,7 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradwalk._debug.compare import record
-from gradwalk._debug.compare.record import Module, Parameter, Record, Step, Table
+from gradwalk._debug.compare.record import (
+    Record,
+    RecordedModule,
+    RecordedParameter,
+    RecordedStep,
+    Table,
+)
 from gradwalk._debug.evidence import frameworks
 
 
@@ -106,8 +112,8 @@ def _names_with_shapes(own: Record) -> list[object]:
     return [(each.name, *each.shape) for each in own.parameters]
 
 
-def _parameters(by_rank: Sequence[Record]) -> list[Parameter]:
-    found: dict[object, Parameter] = {}
+def _parameters(by_rank: Sequence[Record]) -> list[RecordedParameter]:
+    found: dict[object, RecordedParameter] = {}
     for own in by_rank:
         for key, parameter in zip(_names_with_shapes(own), own.parameters, strict=True):
             first = found.setdefault(key, parameter)
@@ -120,9 +126,9 @@ def _parameters(by_rank: Sequence[Record]) -> list[Parameter]:
     return list(found.values())
 
 
-def _modules(by_rank: Sequence[Record]) -> list[Module]:
+def _modules(by_rank: Sequence[Record]) -> list[RecordedModule]:
     """The modules of a pipeline's later stages are taken to run on the higher ranks."""
-    found: dict[str, Module] = {}
+    found: dict[str, RecordedModule] = {}
     offset = 0
     for own in by_rank:
         has_new = any(module.name not in found for module in own.modules)
@@ -135,7 +141,7 @@ def _modules(by_rank: Sequence[Record]) -> list[Module]:
     return list(found.values())
 
 
-def _step(by_rank: Sequence[Step]) -> Step:
+def _step(by_rank: Sequence[RecordedStep]) -> RecordedStep:
     is_skipped = any(step.is_skipped for step in by_rank)
     return dataclasses.replace(by_rank[0], is_skipped=is_skipped)
 

@@ -53,7 +53,7 @@ MODULE_TABLES = ("inputs", "outputs", "input_gradients", "output_gradients")
 
 
 @dataclasses.dataclass
-class Parameter:
+class RecordedParameter:
     name: str
     aliases: list[str]  # the other names of a tied parameter
     shape: list[int]
@@ -63,7 +63,7 @@ class Parameter:
 
 
 @dataclasses.dataclass
-class Module:
+class RecordedModule:
     name: str
     #: When its first call began, and when its last one in that forward pass ended. Only the order
     #: of these numbers has a meaning.
@@ -75,7 +75,7 @@ class Module:
 
 
 @dataclasses.dataclass
-class Step:
+class RecordedStep:
     """Some passes, with the optimizers' steps that follow. A GAN has two with each number."""
 
     number: int
@@ -90,10 +90,10 @@ class Step:
 class Record:
     ranks: int
     dtypes: list[str]  # that the run computed in
-    parameters: list[Parameter]
-    modules: list[Module]
+    parameters: list[RecordedParameter]
+    modules: list[RecordedModule]
     arguments: list[str]  # the tensors that the models are given; the table `batch` has these
-    steps: list[Step]
+    steps: list[RecordedStep]
     optimizers: list[dict[str, Any]]  # the class and the settings of a group, as at some step
     gaps: list[str]  # a sentence for each thing that could not be recorded
     tables: dict[str, Table]
@@ -159,7 +159,7 @@ def load(file: IO[bytes], name: str) -> Record:
 
 
 def _from_members(header: dict[str, Any], members: Any) -> Record:
-    kinds = {"parameters": Parameter, "modules": Module, "steps": Step}
+    kinds = {"parameters": RecordedParameter, "modules": RecordedModule, "steps": RecordedStep}
     lists: dict[str, Any] = {
         key: [kind(**fields) for fields in header[key]] for key, kind in kinds.items()
     }

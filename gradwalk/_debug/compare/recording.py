@@ -19,10 +19,10 @@ from gradwalk._debug.checks.check import Hooks, Loop
 from gradwalk._debug.compare import ranks, record, sketch
 from gradwalk._debug.compare.activations import Activations
 from gradwalk._debug.compare.cells import Inbox, own_ops
-from gradwalk._debug.compare.record import Record, Step
+from gradwalk._debug.compare.record import Record, RecordedStep
 from gradwalk._debug.compare.weights import StepCells, Weights
 from gradwalk._debug.evidence import frameworks, parts
-from gradwalk._debug.log.log import Gap
+from gradwalk._debug.log.log import WatchGap
 from gradwalk._debug.log.weight import Model
 from gradwalk._debug.torch_ import frames, patches
 from gradwalk._debug.torch_.batch import may_read_devices
@@ -62,7 +62,7 @@ class RunRecorder:
         self._weights = Weights(loop, self._inbox)
         self._activations = Activations(self._inbox, hooks.guarded)
         self._steps: list[StepCells] = []
-        self._open = StepCells(Step(0))
+        self._open = StepCells(RecordedStep(0))
         self._module_names: dict[int, tuple[Model, str]] = {}  # by the module's id
         self._after_steps: dict[int, Callable[[], None]] = {}  # by the optimizer's id
         self._gaps: list[str] = []
@@ -88,8 +88,9 @@ class RunRecorder:
 
     def end(self, may_wait: bool = True) -> None:
         """Write the file, unless that has been done, or another rank does it."""
-        if Gap.FAULT in self._loop.log.gaps and not self._is_done:
-            self.problem = f"gradwalk had a fault of its own ({self._loop.log.gaps[Gap.FAULT]})"
+        if WatchGap.FAULT in self._loop.log.gaps and not self._is_done:
+            fault = self._loop.log.gaps[WatchGap.FAULT]
+            self.problem = f"gradwalk had a fault of its own ({fault})"
         elif self._has_begun and not self._is_done:
             if self._own is None:
                 self._finish()
@@ -117,7 +118,7 @@ class RunRecorder:
         step.
         """
         step, passes = self._open.step, self._open.passes
-        is_by_hand = passes and not self._loop.roster.holders()
+        is_by_hand = passes and not self._loop.roster.optimizers()
         if (step.has_optimizer and not self._after_steps) or step.is_skipped or is_by_hand:
             self._close_step()
 
@@ -127,7 +128,7 @@ class RunRecorder:
         step.micro_batches = max(self._activations.forwards.values(), default=cells.passes)
         cells.modules = self._activations.cells
         self._steps.append(cells)
-        self._open = StepCells(Step(0))
+        self._open = StepCells(RecordedStep(0))
         self._activations.begin_step()
         # A loop may make new weights at every step, each of which is then at its first.
         if step.number >= self._last_step or len(self._steps) >= 8 * self._last_step:
@@ -330,5 +331,5 @@ class RunRecorder:
         return prefixes
 
 
-def _set_skipped(step: Step, overflows: Sequence[float]) -> None:
+def _set_skipped(step: RecordedStep, overflows: Sequence[float]) -> None:
     step.is_skipped |= bool(overflows[0])

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from gradwalk._debug.checks.check import Loop
 from gradwalk._debug.compare import sketch, tolerance
 from gradwalk._debug.compare.cells import Inbox, ParameterCell, own_ops
-from gradwalk._debug.compare.record import Parameter, Step
+from gradwalk._debug.compare.record import RecordedParameter, RecordedStep
 from gradwalk._debug.evidence import optimizers, parts, placement
 from gradwalk._debug.evidence.parts import Part, Slot
 from gradwalk._debug.evidence.subjects import Subject
@@ -27,7 +27,7 @@ from gradwalk._walk.load import C
 
 @dataclasses.dataclass
 class StepCells:
-    step: Step
+    step: RecordedStep
     passes: int = 0
     #: By the table and the weight.
     parameters: dict[tuple[str, Weight], ParameterCell] = dataclasses.field(default_factory=dict)
@@ -37,7 +37,9 @@ class StepCells:
 class Weights:
     def __init__(self, loop: Loop, inbox: Inbox) -> None:
         self._roster, self._inbox = loop.roster, inbox
-        self.parameters: dict[Weight, Parameter] = {}  # their names lack their models' labels
+        self.parameters: dict[
+            Weight, RecordedParameter
+        ] = {}  # their names lack their models' labels
         self.starting: dict[Weight, ParameterCell] = {}
         self.optimizers: list[dict[str, Any]] = []
         self.dtypes: set[str] = set()
@@ -48,7 +50,7 @@ class Weights:
         """Return where each weight is now, and sketch the values of those that are new."""
         by_model = collections.defaultdict[Any, dict[Weight, Subject]](dict)
         for weight, subject in self._roster.everything().items():
-            if weight.role is not Role.UNREGISTERED or weight.holder:
+            if weight.role is not Role.UNREGISTERED or weight.optimizer_handle:
                 by_model[weight.model][weight] = subject
         found: dict[Weight, tuple[Subject, Slot]] = {}
         for model, bound in by_model.items():
@@ -59,7 +61,7 @@ class Weights:
         for weight, (subject, slot) in found.items():
             if weight not in self.parameters:
                 dtype = str(slot.tensor.dtype).removeprefix("torch.")
-                self.parameters[weight] = Parameter(
+                self.parameters[weight] = RecordedParameter(
                     subject.name, subject.aliases, [*slot.shape], dtype
                 )
                 self.starting[weight] = self._cell(sketch.sketch, slot.part_of(slot.tensor))
@@ -96,8 +98,8 @@ class Weights:
 
     def before_step(self, optimizer: Optimizer, cells: StepCells) -> Callable[[], None] | None:
         """Return what to call after the step, or None if the optimizer is not the loop's."""
-        holder = self._roster.holder_of(optimizer)
-        if holder is None:
+        handle = self._roster.handle_of(optimizer)
+        if handle is None:
             return None
         settings: dict[int, int] = {}
         for group in optimizer.param_groups:
@@ -124,8 +126,8 @@ class Weights:
 
     def _stepped(self, optimizer: Optimizer) -> dict[Weight, Slot | None]:
         """Return where the optimizer holds each of its weights, or None where that is unknown."""
-        holder, held = self._roster.holder_of(optimizer), list(optimizers.held_by(optimizer))
-        assert holder is not None
+        handle, held = self._roster.handle_of(optimizer), list(optimizers.held_by(optimizer))
+        assert handle is not None
         # An optimizer that steps inside backward has one weight, and may be one of thousands.
         is_known = all(self._roster.weight_of(each) in self.parameters for each in held)
         if is_known and len(held) == 1 and not hasattr(held[0], "_fsdp_flattened"):
@@ -133,7 +135,7 @@ class Weights:
             if weight and weight.holding is Holding.ITSELF:
                 return {weight: Slot(held[0], tuple(held[0].shape))}
         slots = self.slots()
-        bound, tensors = self._roster.stepped_by(holder, optimizer)
+        bound, tensors = self._roster.stepped_by(handle, optimizer)
         stepped: dict[Weight, Slot | None] = {}
         for weight in (weight for weight in bound if weight in slots):
             subject, slot = slots[weight]

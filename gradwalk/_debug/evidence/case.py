@@ -201,7 +201,7 @@ class Evidence:
         return dict(zip(asked, seen, strict=True))
 
 
-class Arrival(enum.Enum):
+class Reachability(enum.Enum):
     """Whether a gradient arrives, by the graph and, where that cannot tell, by the trace."""
 
     YES = enum.auto()
@@ -261,16 +261,16 @@ class Case:
         return trace.hidden_functions(history.first_step)
 
     @property
-    def gap(self) -> C.Gap | None:
+    def gap(self) -> C.TraceGap | None:
         """Why its history cannot prove that something did not happen, if it has one and cannot."""
         trace, history = self.evidence.trace, self.history
         if trace is None or history is None:
             return None
         if self.evidence.whole:
-            return None if trace.gap == C.Gap.UNTRACED else trace.gap
+            return None if trace.gap == C.TraceGap.UNTRACED else trace.gap
         left_no_sign = history.last_result is None and history.before_cut is None
         if trace.gap is None and self.facts.used_elsewhere and left_no_sign:
-            return C.Gap.UNTRACED
+            return C.TraceGap.UNTRACED
         return trace.gap
 
     @property
@@ -292,27 +292,27 @@ class Case:
         return not history.has_uncut_path
 
     @functools.cached_property
-    def arrival(self) -> Arrival:
+    def arrival(self) -> Reachability:
         facts = self.facts
         if self.has_idle_replicas or self.is_cut_in_region:
-            return Arrival.NO
+            return Reachability.NO
         if facts.fed and facts.open:
-            return Arrival.YES
+            return Reachability.YES
         if not self.evidence.graph.has_checkpoint():
-            return Arrival.NO
+            return Reachability.NO
         # The graph shows neither what a reentrant checkpoint uses nor what it cuts.
         history = self.history
         if history is None:
-            return Arrival.YES if facts.fed else Arrival.UNKNOWN
+            return Reachability.YES if facts.fed else Reachability.UNKNOWN
         is_partial = self.gap is not None
         if history.gets_gradient and history.before_cut is not None and not is_partial:
-            return Arrival.ZEROS_FOR_NONE
+            return Reachability.ZEROS_FOR_NONE
         if history.through_checkpoint and history.has_uncut_path and not facts.fed:
-            return Arrival.INSIDE_CHECKPOINT
+            return Reachability.INSIDE_CHECKPOINT
         if facts.fed and (history.gets_gradient or is_partial or not history.was_seen):
-            return Arrival.YES
-        return Arrival.UNKNOWN if is_partial else Arrival.NO
+            return Reachability.YES
+        return Reachability.UNKNOWN if is_partial else Reachability.NO
 
     @property
     def arrives(self) -> bool:
-        return self.arrival not in (Arrival.NO, Arrival.UNKNOWN)
+        return self.arrival not in (Reachability.NO, Reachability.UNKNOWN)

@@ -62,7 +62,7 @@ def statement_at(place: Place) -> ast.AST | None:
     return next((node for node in reversed(_nodes_on(place)) if isinstance(node, ast.stmt)), None)
 
 
-def spells(place: Place, word: str) -> bool:
+def streaks(place: Place, word: str) -> bool:
     """Whether the statement names an attribute or a function with this word in it, or may."""
     statement = statement_at(place)
     if statement is None:
@@ -143,7 +143,7 @@ def block_around(place: Place, word: str) -> Place | None:
 
 
 class Writing(NamedTuple):
-    """How a line spells a write in place."""
+    """How a line streaks a write in place."""
 
     target: str
     out_of_place: str | None = None  # the same statement, making a new tensor

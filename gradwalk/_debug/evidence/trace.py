@@ -68,7 +68,7 @@ class Site(NamedTuple):
 
     def hides(self, word: str) -> bool:
         """Whether the line can be read, and got there by a call that does not say so."""
-        return self.nearest is not None and not source.spells(self.nearest, word)
+        return self.nearest is not None and not source.streaks(self.nearest, word)
 
     @property
     def called_by_user(self) -> CodeType | None:

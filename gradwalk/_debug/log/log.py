@@ -57,7 +57,7 @@ class WeightRecord(NamedTuple):
     is_half: bool = False  # it has 16 bits
 
 
-class Arrival(NamedTuple):
+class Received(NamedTuple):
     """What one pass, or several, brought to a weight."""
 
     verdict: Verdict
@@ -65,18 +65,18 @@ class Arrival(NamedTuple):
     suspect: Verdict | None = None  # may explain why .grad stayed empty or zero, though reached
     zeroed_at: Verdict | None = None  # the op at which its gradient turned to zeros
 
-    def then(self, later: Arrival) -> Arrival:
+    def then(self, later: Received) -> Received:
         """One pass that reaches it is enough. Of two misses, the more telling counts."""
         keeps = self.verdict.is_sound or self.verdict.vagueness < later.verdict.vagueness
         verdict = self.verdict if keeps and not later.verdict.is_sound else later.verdict
         grad = max(self.grad, later.grad)
-        return Arrival(verdict, grad, self.suspect or later.suspect, later.zeroed_at)
+        return Received(verdict, grad, self.suspect or later.suspect, later.zeroed_at)
 
 
 class Outcome(NamedTuple):
     """What one step of its optimizer found of a weight."""
 
-    arrival: Arrival
+    arrival: Received
     grad: Grad  # as the step began
     is_read_by_step: bool = True  # the optimizer is known to apply .grad, and nothing else
     awaits_factor: bool = False  # its zeros may be due to a weight that starts at zero
@@ -85,12 +85,12 @@ class Outcome(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sighting:
+class LogEntry:
     """What a check has seen. A log counts equal ones together, so leave out what always differs."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Alarm(Sighting):
+class UrgentEntry(LogEntry):
     """One that a user should hear of without delay."""
 
     verdict: Verdict
@@ -98,12 +98,12 @@ class Alarm(Sighting):
 
 
 @dataclasses.dataclass(frozen=True)
-class Warned(Alarm):
+class Warned(UrgentEntry):
     """A warning that needs no more judging. It goes into the report with its first step."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Compared(Sighting):
+class Compared(LogEntry):
     """A weight's values, against those at the last look."""
 
     weight: int
@@ -115,11 +115,11 @@ class Compared(Sighting):
 @dataclasses.dataclass(frozen=True)
 class PassRecord:
     step: int  # the one that it leads up to
-    arrivals: Mapping[int, Arrival]
-    sightings: Sequence[Sighting] = ()
+    arrivals: Mapping[int, Received]
+    entries: Sequence[LogEntry] = ()
 
 
-S = TypeVar("S", bound=Sighting)
+S = TypeVar("S", bound=LogEntry)
 
 
 class Span(NamedTuple):
@@ -161,16 +161,16 @@ class Condition(enum.IntEnum):
     UNAPPLIED = 11  # passes reach it, and no step follows
 
 
-class Spell(NamedTuple):
+class Streak(NamedTuple):
     """The steps in a row for which a condition has held, up to now."""
 
     length: int = 0
-    longest: int = 0  # of the earlier spells
-    times: int = 0  # in all spells
+    longest: int = 0  # of the earlier streaks
+    times: int = 0  # in all streaks
     first_step: int = 0
 
     def is_for_good(self, least: int = 3) -> bool:
-        """What comes and goes is part of a schedule, so this must outlast the earlier spells."""
+        """What comes and goes is part of a schedule, so this must outlast the earlier streaks."""
         return self.length >= 2 * self.longest + least
 
 
@@ -179,13 +179,13 @@ class WeightLog:
     record: WeightRecord
     # From the passes and steps that were judged in full.
     outcomes: dict[Outcome, Span] = dataclasses.field(default_factory=dict)
-    since_step: Arrival | None = None
+    since_step: Received | None = None
     last_pass: int = 0  # that it had an arrival in
     stepped_after: int = 0  # the pass that its last step followed
     # From every step.
-    spells: dict[Condition, Spell] = dataclasses.field(default_factory=dict)
+    streaks: dict[Condition, Streak] = dataclasses.field(default_factory=dict)
     steps: int = 0  # the number of its last step
-    ticks: int = 0  # how many steps, or else passes, the spells have counted
+    ticks: int = 0  # how many steps, or else passes, the streaks have counted
     first_step: int = 0  # that was under way when a pass first reached it
 
     @property
@@ -193,11 +193,11 @@ class WeightLog:
         arrivals = (self.since_step, *(outcome.arrival for outcome in self.outcomes))
         return any(arrival and arrival.verdict.is_sound for arrival in arrivals)
 
-    def spell(self, condition: Condition) -> Spell:
-        return self.spells.get(condition, Spell())
+    def streak(self, condition: Condition) -> Streak:
+        return self.streaks.get(condition, Streak())
 
 
-class Gap(enum.Enum):
+class WatchGap(enum.Enum):
     """What a watch could not see."""
 
     FAULT = enum.auto()  # of gradwalk's own
@@ -226,12 +226,12 @@ class Log:
 
     models: dict[int, ModelRecord] = dataclasses.field(default_factory=dict)
     weights: dict[int, WeightLog] = dataclasses.field(default_factory=dict)
-    sightings: dict[type, dict[Any, Span]] = dataclasses.field(
+    entries: dict[type, dict[Any, Span]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(dict)
     )
     #: By check, what only serves to compare ranks. Without it, the logs of most ranks are equal.
     of_rank: dict[str, Any] = dataclasses.field(default_factory=dict)
-    gaps: dict[Gap, str] = dataclasses.field(default_factory=dict)  # with any details
+    gaps: dict[WatchGap, str] = dataclasses.field(default_factory=dict)  # with any details
     crash: Content | None = None  # the diagnosis of an error that no pass has followed
 
     passes: int = 0
@@ -249,7 +249,7 @@ class Log:
                 is_stale = weight.last_pass <= self.stepped_after
                 arrival = (earlier._replace(grad=Grad.NONE) if is_stale else earlier).then(arrival)
             weight.since_step, weight.last_pass = arrival, self.passes
-        self.see(record.step, *record.sightings)
+        self.see(record.step, *record.entries)
 
     def add_step(self, step: int, outcomes: Mapping[int, Outcome]) -> None:
         self.steps, self.stepped_after = max(self.steps, step), self.passes
@@ -258,23 +258,23 @@ class Log:
             _count(weight.outcomes, outcomes[number], step, self.passes)
             weight.since_step, weight.stepped_after = None, self.passes
 
-    def see(self, step: int, *sightings: Sighting) -> None:
-        for sighting in sightings:
-            _count(self.sightings[type(sighting)], sighting, step, self.passes)
+    def see(self, step: int, *entries: LogEntry) -> None:
+        for entry in entries:
+            _count(self.entries[type(entry)], entry, step, self.passes)
 
     def seen(self, kind: type[S]) -> dict[S, Span]:
-        return self.sightings.get(kind, {})
+        return self.entries.get(kind, {})
 
     def note_run(self, model: int) -> None:
         self.models[model] = self.models[model]._replace(has_run=True)
 
-    def forget_error(self, kind: type[Sighting]) -> None:
-        self.sightings.pop(kind, None)
+    def forget_error(self, kind: type[LogEntry]) -> None:
+        self.entries.pop(kind, None)
         self.crash = None
 
-    def with_sightings(self, more: Sequence[Sighting]) -> Log:
-        kinds = collections.defaultdict(dict, {k: dict(own) for k, own in self.sightings.items()})
-        log = dataclasses.replace(self, sightings=kinds)
+    def with_entries(self, more: Sequence[LogEntry]) -> Log:
+        kinds = collections.defaultdict(dict, {k: dict(own) for k, own in self.entries.items()})
+        log = dataclasses.replace(self, entries=kinds)
         log.see(0, *more)
         return log
 
@@ -292,7 +292,7 @@ class Log:
 
     def dump(self) -> tuple[bytes, bytes]:
         """What many ranks have in common, and the rest."""
-        common = dataclasses.replace(self, sightings=dict(self.sightings), of_rank={})
+        common = dataclasses.replace(self, entries=dict(self.entries), of_rank={})
         return pickle.dumps(common), pickle.dumps(self.of_rank)
 
 

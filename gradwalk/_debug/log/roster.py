@@ -17,8 +17,8 @@ from gradwalk._debug.evidence.subjects import Identity, Subject, parameters_of
 from gradwalk._debug.log.log import Holding, Log, ModelRecord, Role, WeightLog, WeightRecord
 from gradwalk._debug.log.weight import (
     Bound,
-    Holder,
     Model,
+    OptimizerHandle,
     Weight,
     grad_of,
     masters_by_size,
@@ -39,9 +39,9 @@ class Roster:
         self._observed: dict[Weight, None] = {}
         self._log, self._numbers = log, itertools.count(1)
         self._models: dict[int, Model] = {}  # by id, as are the next two
-        self._holders: dict[int, Holder] = {}
+        self._handles: dict[int, OptimizerHandle] = {}
         self.weights_by_id: dict[int, Weight] = {}  # of each of its tensors, and of its master
-        self._held: dict[int, tuple[Holder, Holding]] = {}  # by the tensor
+        self._held: dict[int, tuple[OptimizerHandle, Holding]] = {}  # by the tensor
         self._labels = collections.Counter[str]()
         #: No pass will use a Parameter that has taken another's place, as by a move to the CPU.
         self.is_after_training = False
@@ -57,16 +57,16 @@ class Roster:
             self._forget({*self._models.values()} - alive.keys())
         return alive
 
-    def holders(self) -> dict[Holder, Optimizer]:
+    def optimizers(self) -> dict[OptimizerHandle, Optimizer]:
         alive = {
-            each: found for each in self._holders.values() if (found := each.get()) is not None
+            each: found for each in self._handles.values() if (found := each.get()) is not None
         }
-        self._holders = {id(optimizer): holder for holder, optimizer in alive.items()}
+        self._handles = {id(optimizer): handle for handle, optimizer in alive.items()}
         return alive
 
-    def holder_of(self, optimizer: Optimizer) -> Holder | None:
-        holder = self._holders.get(id(optimizer))
-        return holder if holder and holder.get() is optimizer else None
+    def handle_of(self, optimizer: Optimizer) -> OptimizerHandle | None:
+        handle = self._handles.get(id(optimizer))
+        return handle if handle and handle.get() is optimizer else None
 
     def add_model(self, module: nn.Module, label: str) -> Model:
         self.models()  # so that no id of a dead one is taken for this one's
@@ -77,29 +77,37 @@ class Roster:
         self.bind(model)
         return model
 
-    def add_optimizer(self, optimizer: Optimizer) -> Holder:
+    def add_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
         """Call again when it has been given more."""
-        holder = self.holder_of(optimizer) or Holder(next(self._numbers), weakref.ref(optimizer))
-        self._holders[id(optimizer)] = holder
-        if not holder.behind_masters:
-            self.hold(holder, map(id, optimizers.held_by(optimizer)), Holding.ITSELF)
-        return holder
+        handle = self.handle_of(optimizer) or OptimizerHandle(
+            next(self._numbers), weakref.ref(optimizer)
+        )
+        self._handles[id(optimizer)] = handle
+        if not handle.behind_masters:
+            self.hold(handle, map(id, optimizers.held_by(optimizer)), Holding.ITSELF)
+        return handle
 
-    def hold(self, holder: Holder, tensor_ids: Iterable[int], holding: Holding) -> None:
+    def hold(self, handle: OptimizerHandle, tensor_ids: Iterable[int], holding: Holding) -> None:
         for key in tensor_ids:
-            self._held[key] = holder, holding
+            self._held[key] = handle, holding
             if (weight := self.weights_by_id.get(key)) and weight.role is Role.LOOSE:
-                weight.holder = holder if self._is_alive(weight) else weight.holder
+                weight.optimizer_handle = (
+                    handle if self._is_alive(weight) else weight.optimizer_handle
+                )
 
     def is_held(self, tensor: object) -> bool:
-        holder, _ = self._held.get(id(tensor), (None, None))
-        return holder is not None and holder.get() is not None
+        handle, _ = self._held.get(id(tensor), (None, None))
+        return handle is not None and handle.get() is not None
 
     def _forget(self, dead: set[Model]) -> None:
         self._models = {key: model for key, model in self._models.items() if model not in dead}
         is_full = len(self._log.weights) > _MOST_LOGGED
         for weight in (weight for model in dead for weight in model.weights.values()):
-            is_stepped = weight.holding is Holding.ITSELF and weight.holder and weight.holder.get()
+            is_stepped = (
+                weight.holding is Holding.ITSELF
+                and weight.optimizer_handle
+                and weight.optimizer_handle.get()
+            )
             if is_stepped and weight.timeline and not weight.timeline.is_gone():
                 weight.role = Role.LOOSE  # its optimizer has outlived its model
             elif is_full and self._log.weights[weight.number].was_reached:
@@ -120,8 +128,10 @@ class Roster:
 
     def next_step(self, weights: Iterable[Weight | None]) -> int:
         """The number of the step that they are waiting for."""
-        holders = (weight.holder for weight in weights if weight and weight.holder)
-        return 1 + min((holder.steps for holder in holders), default=self._log.steps)
+        handles = (
+            weight.optimizer_handle for weight in weights if weight and weight.optimizer_handle
+        )
+        return 1 + min((handle.steps for handle in handles), default=self._log.steps)
 
     def bind(self, model: Model) -> Bound:
         """Also brings the records up to date, since a model may change at any time."""
@@ -154,11 +164,11 @@ class Roster:
     def _update(self, weight: Weight, subject: Subject) -> None:
         held = subject.held
         if self.is_held(held):
-            weight.holder, weight.holding = self._held[id(held)]
+            weight.optimizer_handle, weight.holding = self._held[id(held)]
             if weight.holding is Holding.ITSELF and subject.value is not held:
                 weight.holding = Holding.SHARE
         elif weight.tensor_id != id(held):  # else an optimizer that is gone has stepped it
-            weight.holder, weight.holding = None, Holding.NOT
+            weight.optimizer_handle, weight.holding = None, Holding.NOT
         if weight.tensor_id != id(held) and self.weights_by_id.get(weight.tensor_id) is weight:
             del self.weights_by_id[weight.tensor_id]
         weight.tensor_id = id(held)
@@ -169,7 +179,7 @@ class Roster:
             subject.identity,
             weight.role,
             weight.model.number if weight.model else None,
-            weight.holder.number if weight.holder else None,
+            weight.optimizer_handle.number if weight.optimizer_handle else None,
             weight.holding,
             requires_grad(subject.value),
             getattr(held, "dtype", None) in _HALVES,
@@ -179,19 +189,23 @@ class Roster:
             weight.timeline, self._observed[weight] = self._observer.timeline_of(held), None
 
     def note_masters(
-        self, holder: Holder, optimizer: Optimizer, bound: Bound, tensors: Mapping[Weight, Tensor]
+        self,
+        handle: OptimizerHandle,
+        optimizer: Optimizer,
+        bound: Bound,
+        tensors: Mapping[Weight, Tensor],
     ) -> None:
         """Find the timelines of the masters that a step is about to apply."""
         assert self._observer is not None
-        flat, holder.copied = next(optimizers.held_by(optimizer), None), []
+        flat, handle.copied = next(optimizers.held_by(optimizer), None), []
         for weight, subject in bound.items():
             master = tensors.get(weight, flat)
             if master is not None and master is not subject.held:
                 weight.master_timeline = self._observer.timeline_of(master)
-                holder.copied.append(self._observer.timeline_of(memory_of(subject)))
+                handle.copied.append(self._observer.timeline_of(memory_of(subject)))
 
     def unheld(self) -> list[Weight]:
-        return [weight for weight in self._observed if not weight.holder]
+        return [weight for weight in self._observed if not weight.optimizer_handle]
 
     def observed(self) -> list[Weight]:
         """Return the weights that have a timeline, and whose log may still change."""
@@ -208,15 +222,17 @@ class Roster:
             own, timeline = self._log.weights[weight.number], weight.timeline
             assert timeline is not None
             stepped = weight.master_timeline or timeline
-            own.spells, own.first_step = weight.spells(), timeline.first_step
+            own.streaks, own.first_step = weight.streaks(), timeline.first_step
             own.steps, own.ticks = stepped.steps, stepped.ticks
-            if weight.holder and own.steps:
-                is_current = weight.holder.steps >= own.steps
-                own.stepped_after = (weight.holder if is_current else self._log).stepped_after
+            if weight.optimizer_handle and own.steps:
+                is_current = weight.optimizer_handle.steps >= own.steps
+                own.stepped_after = (
+                    weight.optimizer_handle if is_current else self._log
+                ).stepped_after
 
     def everything(self) -> Bound:
         bound = {w: s for model in self.models() for w, s in self.bind(model).items()}
-        for optimizer in self.holders().values():
+        for optimizer in self.optimizers().values():
             bound |= self._bare(optimizers.held_by(optimizer))
         return bound
 
@@ -247,27 +263,27 @@ class Roster:
         return Subject(**vars(identity), value=tensor, held=tensor)
 
     def stepped_by(
-        self, holder: Holder, optimizer: Optimizer
+        self, handle: OptimizerHandle, optimizer: Optimizer
     ) -> tuple[Bound, dict[Weight, Tensor]]:
         """Its weights and, where it holds a tensor for one alone, that tensor."""
-        bound, tensors, models = Bound(), {}, set(holder.behind_masters)
+        bound, tensors, models = Bound(), {}, set(handle.behind_masters)
         own = [] if models else list(optimizers.held_by(optimizer))
         for tensor in own:
             if (weight := self.weight_of(tensor)) is None:
                 continue
             tensors[weight] = tensor
             if weight.holding is not Holding.MASTER:
-                self._held[id(tensor)] = holder, Holding.ITSELF
+                self._held[id(tensor)] = handle, Holding.ITSELF
             if weight.model is None or weight.role is not Role.PARAMETER:
                 self._update(weight, bound.setdefault(weight, self._subject(weight, tensor)))
-            elif weight.holding is Holding.ITSELF and weight.holder is holder:
+            elif weight.holding is Holding.ITSELF and weight.optimizer_handle is handle:
                 bound[weight] = self._subject(weight, tensor)
             else:
                 models.add(weight.model)
         by_id = {id(tensor): tensor for tensor in own}
         for model in models:
             for weight, subject in self.bind(model).items():
-                if weight.holder is holder:
+                if weight.optimizer_handle is handle:
                     bound[weight] = subject
                     if id(subject.held) in by_id:  # under FSDP1, many share one
                         tensors[weight] = by_id[id(subject.held)]
@@ -275,32 +291,32 @@ class Roster:
 
     def add_loose(self, optimizer: Optimizer, label: str, names: Mapping[int, str]) -> None:
         """The trainable tensors that it holds, and that are no weights yet."""
-        holder = self.holder_of(optimizer)
+        handle = self.handle_of(optimizer)
         for g, group in enumerate(
-            () if not holder or holder.behind_masters else optimizer.param_groups
+            () if not handle or handle.behind_masters else optimizer.param_groups
         ):
             for p, tensor in enumerate(group["params"]):
                 if tensor.requires_grad and not self.weight_of(tensor):
                     name = names.get(id(tensor), f"{label}.param_groups.{g}.params.{p}")
                     self.add_bare(Subject.of(name, tensor), Role.LOOSE)
 
-    def match_masters(self, holder: Holder, optimizer: Optimizer) -> None:
+    def match_masters(self, handle: OptimizerHandle, optimizer: Optimizer) -> None:
         """A tensor that no loss has reached, and that has the values of a weight, is its master."""
         copies = [t for t in optimizers.held_by(optimizer) if self._may_be_master(t)]
         # Parameters that a model has replaced by equal ones get no gradient by hand.
         is_fed = any(not isinstance(t, nn.Parameter) or grad_of(t) is not None for t in copies)
-        if holder.behind_masters or not is_fed:
+        if handle.behind_masters or not is_fed:
             return
         unheld = {
             weight: subject
             for weight, subject in self.everything().items()
-            if not weight.holder and requires_grad(subject.value)
+            if not weight.optimizer_handle and requires_grad(subject.value)
         }
         pairs = masters_by_values(copies, unheld)
         flat = [] if pairs else masters_by_size(copies, unheld, self._log.ranks)
-        self.hold(holder, (weight.tensor_id for weight in pairs.values()), Holding.MASTER)
-        self.hold(holder, (weight.tensor_id for weight in flat), Holding.FLAT_MASTER)
-        holder.behind_masters.update(weight.model for weight in flat if weight.model)
+        self.hold(handle, (weight.tensor_id for weight in pairs.values()), Holding.MASTER)
+        self.hold(handle, (weight.tensor_id for weight in flat), Holding.FLAT_MASTER)
+        handle.behind_masters.update(weight.model for weight in flat if weight.model)
         for key in map(id, copies) if flat else pairs:
             if loose := self.weights_by_id.pop(key, None):
                 self._log.weights.pop(loose.number, None)

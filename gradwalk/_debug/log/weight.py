@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from gradwalk._debug.evidence import placement
 from gradwalk._debug.evidence.subjects import Subject
-from gradwalk._debug.log.log import Condition, Holding, Role, Spell
+from gradwalk._debug.log.log import Condition, Holding, Role, Streak
 from gradwalk._debug.torch_.batch import Batch
 from gradwalk._walk.load import C
 
@@ -26,7 +26,7 @@ class Model:
 
 
 @dataclasses.dataclass(eq=False)
-class Holder:
+class OptimizerHandle:
     """An optimizer."""
 
     number: int
@@ -51,43 +51,47 @@ class Weight:
     number: int
     role: Role
     model: Model | None = None
-    holder: Holder | None = None
+    optimizer_handle: OptimizerHandle | None = None
     holding: Holding = Holding.NOT
-    last_holder: Holder | None = None  # the last to step it
+    last_optimizer_handle: OptimizerHandle | None = None  # the last to step it
     timeline: C.Timeline | None = None  # of its own tensor, or its share of that
     master_timeline: C.Timeline | None = None  # of what its optimizer steps in its place
     tensor_id: int = 0  # of what an optimizer would hold, if it had no master
 
     @property
-    def owner(self) -> Model | Holder | None:
+    def owner(self) -> Model | OptimizerHandle | None:
         """What keeps its tensor alive."""
-        return self.holder if self.role is Role.LOOSE else self.model or self.holder
+        return (
+            self.optimizer_handle
+            if self.role is Role.LOOSE
+            else self.model or self.optimizer_handle
+        )
 
     def is_fed(self) -> bool:
         """Return whether its last step found a gradient for it."""
-        spells = self.spells()
+        streaks = self.streaks()
         return all(
-            spells.get(condition, Spell()).length == 0
+            streaks.get(condition, Streak()).length == 0
             for condition in (Condition.FROZEN, Condition.MISSED, Condition.IDLE)
         )
 
-    def spells(self) -> dict[Condition, Spell]:
+    def streaks(self) -> dict[Condition, Streak]:
         """Return what the observer has counted of it. Only a master knows the rate and .grad."""
-        own = self.timeline.spells() if self.timeline else {}
+        own = self.timeline.streaks() if self.timeline else {}
         if self.master_timeline:
             shared = [Condition.NO_RATE, Condition.NEGATIVE_RATE, Condition.STALE, Condition.FED]
             shared += [Condition.EMPTY, Condition.MISSED, Condition.UNAPPLIED]
             if self.holding is Holding.FLAT_MASTER:
                 shared.append(Condition.STILL)
-            masters = self.master_timeline.spells()
+            masters = self.master_timeline.streaks()
             # What a flat master gets may all be for others.
             if self.holding is Holding.FLAT_MASTER and not (
                 self.timeline and self.timeline.last_pass
             ):
                 masters.pop(Condition.FED, None)
-            own = {key: spell for key, spell in own.items() if key not in shared}
-            own |= {key: spell for key, spell in masters.items() if key in shared}
-        return {Condition(key): Spell(*spell) for key, spell in own.items()}
+            own = {key: streak for key, streak in own.items() if key not in shared}
+            own |= {key: streak for key, streak in masters.items() if key in shared}
+        return {Condition(key): Streak(*streak) for key, streak in own.items()}
 
 
 #: For each weight, its names and its tensors as they are now.

@@ -23,7 +23,7 @@ from gradwalk._debug.evidence.subjects import Subject, parameters_of
 from gradwalk._debug.evidence.trace import Recording, Site
 from gradwalk._debug.evidence.variables import Variables
 from gradwalk._debug.explain import explained
-from gradwalk._debug.log.log import Arrival, Log, WeightLog
+from gradwalk._debug.log.log import Log, Received, WeightLog
 from gradwalk._debug.log.weight import Weight
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.session.finders import Finder, Scene
@@ -141,7 +141,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 def _of_one_pass(loop: Loop, verdicts: dict[Weight, Verdict]) -> Content:
     weights = {
         weight.number: WeightLog(
-            loop.log.weights[weight.number].record, since_step=Arrival(verdict)
+            loop.log.weights[weight.number].record, since_step=Received(verdict)
         )
         for weight, verdict in verdicts.items()
     }

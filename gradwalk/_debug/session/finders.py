@@ -15,7 +15,7 @@ from gradwalk._debug.checks.outside import Outside
 from gradwalk._debug.evidence import optimizers, placement
 from gradwalk._debug.evidence.subjects import Subject, described, parameters_of
 from gradwalk._debug.evidence.variables import Variables
-from gradwalk._debug.log.log import Gap, Holding, Log, Role
+from gradwalk._debug.log.log import Holding, Log, Role, WatchGap
 from gradwalk._debug.log.roster import Roster
 from gradwalk._debug.log.weight import Bound, Model
 from gradwalk._debug.torch_ import frames
@@ -74,7 +74,7 @@ class Given:
     def search(self, scene: Scene) -> None:
         roster, others = self._roster, _optimizers_in(scene)
         for optimizer in others if self._given is None else ():
-            if not roster.holder_of(optimizer) and self.accepts(optimizer, False):
+            if not roster.handle_of(optimizer) and self.accepts(optimizer, False):
                 roster.add_optimizer(optimizer)
         for module in _modules_in(scene, self._module):
             _add_engine(roster, module, [self._model])
@@ -124,10 +124,10 @@ class Everywhere:
     def search(self, scene: Scene) -> None:
         roster, names = self._roster, scene.variables.names
         for optimizer in _optimizers_in(scene):
-            if not roster.holder_of(optimizer):
+            if not roster.handle_of(optimizer):
                 roster.add_optimizer(optimizer)
         others = self._adopt_models(scene)
-        for number, optimizer in enumerate(roster.holders().values()):
+        for number, optimizer in enumerate(roster.optimizers().values()):
             roster.add_loose(optimizer, f"optimizer{number or ''}", names)
         strangers = _strangers(scene, roster)
         for model, module in roster.models().items() if strangers else ():
@@ -138,7 +138,7 @@ class Everywhere:
             if id(leaf) in others:
                 self._log.see(1, Outside(others[id(leaf)], is_model=True))
             elif self._has_bystanders and isinstance(leaf, nn.Parameter) and None in scene.ran:
-                self._log.gaps[Gap.LOST_MODEL] = ""
+                self._log.gaps[WatchGap.LOST_MODEL] = ""
 
     def _adopt_models(self, scene: Scene) -> dict[int, str]:
         """Returns the labels of the other modules, by the ids of their parameters."""
@@ -172,7 +172,7 @@ class Everywhere:
         ):
             used = list(filter(is_used, roots))
             chosen += used if set(map(id, used)).isdisjoint(map(id, chosen)) else ()
-        elif not (roster.holders() or self._log.steps):
+        elif not (roster.optimizers() or self._log.steps):
             chosen += filter(has_leaf, roots)
         others: dict[int, str] = {}
         for root in (*chosen, *roots):
@@ -207,9 +207,9 @@ def _add_engine(roster: Roster, module: nn.Module, models: Iterable[Model]) -> N
     optimizer, tensors = placement.trained_by(module) or (None, [])
     own = {weight.model for weight in map(roster.weight_of, tensors) if weight}
     if optimizer and (trained := [model for model in models if model in own]):
-        holder = roster.add_optimizer(optimizer)
-        holder.behind_masters.update(trained)
-        roster.hold(holder, map(id, tensors), Holding.FLAT_MASTER)
+        handle = roster.add_optimizer(optimizer)
+        handle.behind_masters.update(trained)
+        roster.hold(handle, map(id, tensors), Holding.FLAT_MASTER)
 
 
 def _strangers(scene: Scene, roster: Roster) -> list[Tensor]:
@@ -256,8 +256,8 @@ class Discovery:
         is_hidden = graph.has_checkpoint() or any(map(is_flat_parameter, leaves))
         bound = roster.everything() if is_hidden else {}
         bound |= roster.owning(leaves)
-        for holder in {weight.holder for weight in bound if weight.holder}:
-            self._loop.clock.expect(holder)
+        for handle in {weight.optimizer_handle for weight in bound if weight.optimizer_handle}:
+            self._loop.clock.expect(handle)
         return bound
 
     def take_new_weights(self) -> Bound:
@@ -279,9 +279,9 @@ class Discovery:
         finder.search(Scene(Variables(frames.stack()), ran, leaves))
         self.needs_search, self._has_new = False, True
         # An optimizer of another test or cell, or of an earlier phase, may never step.
-        holders = () if self._loop.log.has_bystanders else self._loop.roster.holders()
-        for holder in (holder for holder in holders if not holder.steps):
-            self._loop.clock.expect(holder)
+        handles = () if self._loop.log.has_bystanders else self._loop.roster.optimizers()
+        for handle in (handle for handle in handles if not handle.steps):
+            self._loop.clock.expect(handle)
 
 
 def _is_weight(tensor: object) -> bool:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias
 
-from gradwalk._debug.log.log import Alarm
+from gradwalk._debug.log.log import UrgentEntry
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.finding import Cause, Group
 from gradwalk._debug.session.session import Session
@@ -88,7 +88,9 @@ class Live:
     def _is_judging_due(self) -> bool:
         session = self._session
         alarms = sum(
-            len(own) for kind, own in list(session.log.sightings.items()) if issubclass(kind, Alarm)
+            len(own)
+            for kind, own in list(session.log.entries.items())
+            if issubclass(kind, UrgentEntry)
         )
         state, before = (session.looks, alarms), self._state
         self._state = state

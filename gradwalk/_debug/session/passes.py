@@ -10,13 +10,13 @@ from gradwalk._debug.causes.decide import Diagnosis
 from gradwalk._debug.causes.rules import frozen as frozen_rules
 from gradwalk._debug.causes.rules import updates, zeros
 from gradwalk._debug.causes.verdict import REACHED, Verdict
-from gradwalk._debug.checks.check import Loop, Pass
+from gradwalk._debug.checks.check import BackwardPass, Loop
 from gradwalk._debug.evidence import finite, observed
 from gradwalk._debug.evidence.case import Case, Evidence
 from gradwalk._debug.evidence.finite import FiniteCheck
 from gradwalk._debug.evidence.placement import accumulated_gradient
 from gradwalk._debug.evidence.trace import Recording, Site, place_of
-from gradwalk._debug.log.log import Arrival, Condition, Grad, Holding, Spell
+from gradwalk._debug.log.log import Condition, Grad, Holding, Received, Streak
 from gradwalk._debug.log.weight import Bound, Weight, grad_of
 from gradwalk._debug.report.finding import Cause
 from gradwalk._debug.torch_.batch import Batch
@@ -87,7 +87,7 @@ class Probed:
         self.finite = FiniteCheck(self.graph, self.outputs, self.recording.recorder, True, batch)
 
     @property
-    def is_calm(self) -> bool:
+    def is_finite_and_moderate(self) -> bool:
         """Whether it was seen to have no NaN, no Inf and no gradient that is about to overflow."""
         if self.probe is None or not self.may_read_grads:
             return False
@@ -96,7 +96,7 @@ class Probed:
 
     def is_harmless(self) -> bool:
         """Return whether any NaN or Inf in it has stayed out of the loss and the gradients."""
-        if self.is_calm:
+        if self.is_finite_and_moderate:
             return True
         if self.probe is None or not self.may_read_grads or self.probe.is_sparing():
             return False
@@ -108,7 +108,7 @@ class Probed:
 class PassObserver:
     """The rest of it. Make it before the engine runs or, for a pass that met a NaN, after."""
 
-    def __init__(self, loop: Loop, running: Pass, probed: Probed) -> None:
+    def __init__(self, loop: Loop, running: BackwardPass, probed: Probed) -> None:
         self._loop, self.running, self.probed = loop, running, probed
         chosen = {id(leaf_behind(each)) for each in find_endpoints(probed.call.inputs)}
         self._weights = list(running.bound)
@@ -118,7 +118,7 @@ class PassObserver:
         size = probed.graph.size()
         self.past = PastPass(loop.log.passes + 1, probed.recording, probed.is_whole, size, {})
 
-    def finish(self, known: PastPass | None) -> dict[Weight, Arrival]:
+    def finish(self, known: PastPass | None) -> dict[Weight, Received]:
         """`known` is an earlier pass whose verdicts may be used again, if its graph is alike."""
         loop, running, probed = self._loop, self.running, self.probed
         evidence, probe, fills_grad = running.evidence, probed.probe, probed.call.fills_grad
@@ -151,12 +151,12 @@ class PassObserver:
                 is_suspect = grad < Grad.UNREAD and not earlier
                 case = Case(evidence, index, facts=delivered[index]) if is_suspect else None
                 suspect = zeros.suspect(case) if case else None
-                arrivals[weight] = Arrival(REACHED, grad, suspect and suspect.stripped())
+                arrivals[weight] = Received(REACHED, grad, suspect and suspect.stripped())
         if probe and self._was_read() and not (earlier or probe.is_sparing()):
             self._add_endings(arrivals, probe)
         return arrivals
 
-    def _add_endings(self, arrivals: dict[Weight, Arrival], probe: C.EdgeProbe) -> None:
+    def _add_endings(self, arrivals: dict[Weight, Received], probe: C.EdgeProbe) -> None:
         """For each weight that got only zeros, find the op at which its gradient ended."""
         evidence = self.running.evidence
         zeroed = {weight for weight, arrival in arrivals.items() if _has_zeros(weight, arrival)}
@@ -227,10 +227,10 @@ def grad_state(grad: object, is_nonzero: bool | None) -> Grad:
     return Grad.UNREAD if is_nonzero is None else Grad.VALUES if is_nonzero else Grad.ZEROS
 
 
-def _has_zeros(weight: Weight, arrival: Arrival) -> bool:
+def _has_zeros(weight: Weight, arrival: Received) -> bool:
     """A share's .grad is not read after a pass, but the observer has read it at the last step."""
     if weight.holding is Holding.SHARE:
-        return weight.spells().get(Condition.MISSED, Spell()).length > 0
+        return weight.streaks().get(Condition.MISSED, Streak()).length > 0
     return arrival.grad is Grad.ZEROS
 
 

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch.optim import Optimizer
 
 from gradwalk._debug.checks import errors
-from gradwalk._debug.checks.check import Loop, Sightings, Step
+from gradwalk._debug.checks.check import LogEntries, Loop, OptimizerStep
 from gradwalk._debug.checks.judgement import CHECKS
 from gradwalk._debug.checks.norms import Norms
 from gradwalk._debug.clock import Clock, is_milestone
 from gradwalk._debug.evidence import frameworks, optimizers
 from gradwalk._debug.evidence.faults import Fault
-from gradwalk._debug.log.log import Condition, Extras, Gap, Log
+from gradwalk._debug.log.log import Condition, Extras, Log, WatchGap
 from gradwalk._debug.log.roster import Roster
-from gradwalk._debug.log.weight import Holder
+from gradwalk._debug.log.weight import OptimizerHandle
 from gradwalk._debug.report.names import first_line
 from gradwalk._debug.session import crash
 from gradwalk._debug.session.finders import Finder
@@ -155,7 +155,7 @@ class Session:
     def guarded(self, action: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self.guard, action)
 
-    def listen(self, patch: Patch, listener: Callable[..., Sightings | None]) -> None:
+    def listen(self, patch: Patch, listener: Callable[..., LogEntries | None]) -> None:
         def tell(*news: object) -> None:
             if not patches.in_backward() and self._is_ours():
                 self.log.see(self.loop.step, *listener(*news) or ())
@@ -167,7 +167,7 @@ class Session:
         return self._finder.owns_thread() or self._tracing.follows_this_thread()
 
     def _on_fault(self, error: Exception) -> None:
-        self.log.gaps.setdefault(Gap.FAULT, first_line(error))
+        self.log.gaps.setdefault(WatchGap.FAULT, first_line(error))
         if not self._has_stopped:
             with contextlib.suppress(Exception):
                 self._stop()
@@ -216,11 +216,11 @@ class Session:
                 is_urgent = is_urgent or is_traced  # only tracing is rationed
             if not clock.notice(change, is_urgent):
                 if optimizer and change > C.NEW_GRAPH:
-                    self.log.gaps[Gap.NEW_WEIGHTS] = ""
+                    self.log.gaps[WatchGap.NEW_WEIGHTS] = ""
             elif change == C.NEW_GRAPH:
                 clock.await_graph(not is_traced)
-            elif optimizer and (holder := self._holder(optimizer)):
-                clock.expect(holder, has_changed=True)
+            elif optimizer and (handle := self._handle_for(optimizer)):
+                clock.expect(handle, has_changed=True)
 
     def _follow_clock(self) -> None:
         """Switch tracing on or off. It is called only between passes and steps."""
@@ -278,7 +278,7 @@ class Session:
         foreseen, probed = errors.foresee(call, self.loop), self._tracing.before_pass(call)
         endings = [ending for each in self.loop.events.traced_call if (ending := each(call))]
         if is_pass:  # only now have the optimizers been searched for
-            has_optimizer = self.log.steps or self.loop.roster.holders()
+            has_optimizer = self.log.steps or self.loop.roster.optimizers()
             self._observer.history.counts_passes = not has_optimizer
 
         def after_call(error: BaseException | None) -> None:
@@ -308,7 +308,7 @@ class Session:
         log = self.log
         if error is not None:
             return self._after_error(error, call, foreseen)
-        if log.crash or errors.Raised in log.sightings:
+        if log.crash or errors.Raised in log.entries:
             log.forget_error(errors.Raised)  # the program has caught it, and gone on
         if self._observer.has_news():
             self._tell_of_non_finite(call)
@@ -329,11 +329,11 @@ class Session:
 
     # Optimizers.
 
-    def _holder(self, optimizer: Optimizer) -> Holder | None:
+    def _handle_for(self, optimizer: Optimizer) -> OptimizerHandle | None:
         """Return None for an optimizer that has nothing to do with the loop."""
         roster = self.loop.roster
-        if holder := roster.holder_of(optimizer):
-            return holder
+        if handle := roster.handle_of(optimizer):
+            return handle
         if not (
             optimizers.is_built(optimizer) and self._finder.accepts(optimizer, self._is_ours())
         ):
@@ -342,16 +342,16 @@ class Session:
         return roster.add_optimizer(optimizer)
 
     def _on_new_group(self, optimizer: Optimizer) -> None:
-        is_known = self.loop.roster.holder_of(optimizer) is not None
+        is_known = self.loop.roster.handle_of(optimizer) is not None
         # A loop may make an optimizer at every step. Its weights are observed all the same.
         if not (is_known or self.clock.notice("new optimizer")):
             return
-        if holder := self._holder(optimizer):
+        if handle := self._handle_for(optimizer):
             self.loop.roster.add_optimizer(optimizer)
             self._tracing.on_new_weights()
             self.clock.notice("new group", is_urgent=is_known)
             if self.log.passes:
-                self.clock.expect(holder)
+                self.clock.expect(handle)
             self._follow_clock()
 
     def _observe_step_once(self, optimizer: Optimizer) -> None:
@@ -367,8 +367,8 @@ class Session:
             self._outer_steps[thread] = _OuterStep(weakref.ref(optimizer), number, passes)
 
     def _observe_step(self, optimizer: Optimizer) -> None:
-        holder = self.loop.roster.holder_of(optimizer)
-        adopts = holder is not None or self._finder.accepts_all(self._is_ours())
+        handle = self.loop.roster.handle_of(optimizer)
+        adopts = handle is not None or self._finder.accepts_all(self._is_ours())
         groups = vars(optimizer).get("param_groups")
         if type(groups) is list and (observed := self._observer.step(groups, adopts)):
             self._steps[id(optimizer)], self._tracing.observed_since = observed
@@ -384,13 +384,13 @@ class Session:
         if not has_closure:  # whose passes are yet to come
             self._observe_step_once(optimizer)
         is_judged, events = self.clock.is_judging, self.loop.events
-        holder = self._holder(optimizer) if is_judged else self.loop.roster.holder_of(optimizer)
-        number = self._steps.get(id(optimizer)) or (holder.steps + 1 if holder else 0)
-        is_checkup = not is_judged and holder is not None and is_milestone(number)
+        handle = self._handle_for(optimizer) if is_judged else self.loop.roster.handle_of(optimizer)
+        number = self._steps.get(id(optimizer)) or (handle.steps + 1 if handle else 0)
+        is_checkup = not is_judged and handle is not None and is_milestone(number)
         if events.each_step and not patches.in_backward():
-            holder = holder or self._holder(optimizer)
-        if holder and (is_judged or is_checkup or events.each_step):
-            step = Step(number, holder, optimizer, self.loop.roster)
+            handle = handle or self._handle_for(optimizer)
+        if handle and (is_judged or is_checkup or events.each_step):
+            step = OptimizerStep(number, handle, optimizer, self.loop.roster)
             if is_judged:
                 self._tracing.judge_step(step, bool(has_closure))
             if not patches.in_backward():
@@ -411,21 +411,21 @@ class Session:
         if id(optimizer) not in self._steps and (len(args) > 1 or kwargs):
             self._observe_step(optimizer)
         number = self._steps.pop(id(optimizer), None)
-        holder = self.loop.roster.holder_of(optimizer)
+        handle = self.loop.roster.handle_of(optimizer)
         if number:
             self._observer.after_step()
-        elif holder and not log.passes:  # as when a scheduler is wound forward
+        elif handle and not log.passes:  # as when a scheduler is wound forward
             log.idle_steps += 1
         is_logged = False
         if tracing.is_on or not tracing.is_between_steps:
-            is_logged = tracing.after_step(optimizer, holder, number)
+            is_logged = tracing.after_step(optimizer, handle, number)
         if not number:
             return
-        if not is_logged and not (holder and holder.stepped_after == log.passes):
+        if not is_logged and not (handle and handle.stepped_after == log.passes):
             log.steps, log.stepped_after = max(log.steps, number), log.passes
-            if holder:
-                holder.steps, holder.stepped_after = number, log.passes
-            self.clock.after_step(holder, number)
+            if handle:
+                handle.steps, handle.stepped_after = number, log.passes
+            self.clock.after_step(handle, number)
         self.loop.step = number + 1
         if self.clock.is_tracing or tracing.is_on:
             self._follow_clock()

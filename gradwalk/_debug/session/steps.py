@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from gradwalk._debug.causes.rules import frozen, unknown
 from gradwalk._debug.causes.verdict import Verdict
-from gradwalk._debug.checks.check import Loop, Step
+from gradwalk._debug.checks.check import Loop, OptimizerStep
 from gradwalk._debug.clock import DEFAULT_STEPS
 from gradwalk._debug.evidence import optimizers
 from gradwalk._debug.evidence.subjects import Subject
 from gradwalk._debug.evidence.trace import Recording, Site
-from gradwalk._debug.log.log import Arrival, Grad, Holding, Outcome
+from gradwalk._debug.log.log import Grad, Holding, Outcome, Received
 from gradwalk._debug.log.weight import Bound, Weight, grad_of
 from gradwalk._debug.report.finding import Rule
 from gradwalk._debug.session.passes import PastPass, grad_state, with_line_of_freezing
@@ -71,7 +71,9 @@ class Misses:
 class StepObserver:
     """Make it before the step. Call `finish` afterwards, once the passes before it are logged."""
 
-    def __init__(self, loop: Loop, step: Step, has_closure: bool, last: PastPass | None) -> None:
+    def __init__(
+        self, loop: Loop, step: OptimizerStep, has_closure: bool, last: PastPass | None
+    ) -> None:
         self._loop, self.step, self.has_closure = loop, step, has_closure
         self._is_read_by_step = optimizers.is_torchs(step.optimizer)
         # A closure fills .grad after this look, and so may another thread's pass.
@@ -105,7 +107,7 @@ class StepObserver:
             verdicts |= {
                 w: v for w, v in misses.passes[-1].judge(emptied, loop).items() if v.is_cut
             }
-        arrivals |= {weight: Arrival(verdict.stripped()) for weight, verdict in verdicts.items()}
+        arrivals |= {weight: Received(verdict.stripped()) for weight, verdict in verdicts.items()}
         has_zero_factor = any(
             self._of_factors.is_nonzero(index) is False and grads.get(weight) is Grad.VALUES
             for index, weight in enumerate(self._factors)

@@ -10,14 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradwalk._debug.causes.verdict import REACHED
-from gradwalk._debug.checks.check import Check, Loop, Pass, Step
+from gradwalk._debug.checks.check import BackwardPass, Check, Loop, OptimizerStep
 from gradwalk._debug.checks.gradient import CutOff, LeftBehind
 from gradwalk._debug.clock import DEFAULT_STEPS, is_milestone
 from gradwalk._debug.evidence import frameworks, optimizers
 from gradwalk._debug.evidence.case import Evidence
 from gradwalk._debug.evidence.trace import Recording
-from gradwalk._debug.log.log import Arrival, Condition, Grad, PassRecord, Spell
-from gradwalk._debug.log.weight import Bound, Holder, Weight
+from gradwalk._debug.log.log import Condition, Grad, PassRecord, Received, Streak
+from gradwalk._debug.log.weight import Bound, OptimizerHandle, Weight
 from gradwalk._debug.session.finders import Discovery, Finder
 from gradwalk._debug.session.passes import PassObserver, PastPass, Probed
 from gradwalk._debug.session.steps import Misses, StepObserver
@@ -57,7 +57,7 @@ class Tracing:
         self._earlier_recorder: C.Recorder | None = None  # before the trace last started again
         self._recorder_of_last_pass: C.Recorder | None = None
         self._passes: dict[Probed, _RunningPass] = {}
-        self._steps: dict[Holder, StepObserver] = {}
+        self._steps: dict[OptimizerHandle, StepObserver] = {}
         self._grad_calls = collections.deque[tuple[PassRecord, PastPass]](maxlen=_MAX_GRAD_CALLS)
         self._round_began = 0  # the pass after which optimizers last stepped
         self._lines: set[int] = set()  # that have run, under any trace
@@ -191,7 +191,7 @@ class Tracing:
         evidence = Evidence(
             outputs, subjects, recorder, probed.is_whole, models, graph=graph, recording=about
         )
-        running = Pass(step, bound, evidence, probed.recording, not probed.call.fills_grad)
+        running = BackwardPass(step, bound, evidence, probed.recording, not probed.call.fills_grad)
         nth = self._log.passes - self._log.stepped_after + 1
         running.is_scanned = nth <= 8 or is_milestone(nth)
         self._judged_passes.append(self._observer.passes())
@@ -203,8 +203,12 @@ class Tracing:
         """Drop what judged passes brought to weights, if a step that was not judged has used it."""
         for weight in bound:
             own = self._log.weights[weight.number]
-            if weight.holder and own.outcomes and own.last_pass <= weight.holder.stepped_after:
-                own.since_step, own.stepped_after = None, weight.holder.stepped_after
+            if (
+                weight.optimizer_handle
+                and own.outcomes
+                and own.last_pass <= weight.optimizer_handle.stepped_after
+            ):
+                own.since_step, own.stepped_after = None, weight.optimizer_handle.stepped_after
 
     def after_pass(self, probed: Probed, error: BaseException | None) -> None:
         (observer, inner_steps), log = self._passes.pop(probed), self._log
@@ -227,17 +231,20 @@ class Tracing:
         self._traced_steps.append(running.step)
         arrivals = observer.finish(self.last_pass if count & (count - 1) else None)
         arrivals |= self._misses_with_no_step(observer.past, running.bound, arrivals)
-        sightings = [each for check in self._checks for each in check.after_pass(running)]
+        entries = [each for check in self._checks for each in check.after_pass(running)]
         self._observer.explain_pass()
         if running.is_tentative:
-            record = PassRecord(running.step, {w.number: a for w, a in arrivals.items()}, sightings)
+            record = PassRecord(running.step, {w.number: a for w, a in arrivals.items()}, entries)
             self._grad_calls.append((record, observer.past))
             self._clock.after_pass()
             return
-        sightings += self._late_cuts(observer.past, arrivals)
+        entries += self._late_cuts(observer.past, arrivals)
         self._grad_calls.clear()
-        self._may_spare, self._has_all_grads = probed.is_calm, C.has_all_grads(probed.graph)
-        record = PassRecord(running.step, {w.number: a for w, a in arrivals.items()}, sightings)
+        self._may_spare, self._has_all_grads = (
+            probed.is_finite_and_moderate,
+            C.has_all_grads(probed.graph),
+        )
+        record = PassRecord(running.step, {w.number: a for w, a in arrivals.items()}, entries)
         self._add_pass(record, observer.past)
         for step in (*inner_steps, *self._steps_not_taken(running.bound, arrivals, inner_steps)):
             self._add_step(step)
@@ -250,12 +257,12 @@ class Tracing:
         past.number, self._loop.last_pass = log.passes, past.recording
         self._misses.passes.append(past)
         self._clock.after_pass()
-        if not log.steps and not self._loop.roster.holders():
+        if not log.steps and not self._loop.roster.optimizers():
             self._start_again_after(_OPS_BETWEEN_PASSES)
 
     def _misses_with_no_step(
-        self, past: PastPass, bound: Bound, reached: dict[Weight, Arrival]
-    ) -> dict[Weight, Arrival]:
+        self, past: PastPass, bound: Bound, reached: dict[Weight, Received]
+    ) -> dict[Weight, Received]:
         """A weight that no step will ask about is diagnosed now, while it still exists."""
         log, new = self._log, self._discovery.take_new_weights()
         count = log.passes + 1 - log.stepped_after
@@ -265,12 +272,12 @@ class Tracing:
             weight: subject
             for weight, subject in asked.items()
             if weight not in reached
-            and not (weight.holder and log.steps and weight not in new)
+            and not (weight.optimizer_handle and log.steps and weight not in new)
             and not log.weights[weight.number].was_reached
         }
-        return {w: Arrival(v.stripped()) for w, v in past.judge(missed, self._loop).items()}
+        return {w: Received(v.stripped()) for w, v in past.judge(missed, self._loop).items()}
 
-    def _late_cuts(self, past: PastPass, reached: dict[Weight, Arrival]) -> list[CutOff]:
+    def _late_cuts(self, past: PastPass, reached: dict[Weight, Received]) -> list[CutOff]:
         """The same for one that earlier passes have reached, and that is now missed for long."""
         idle = {
             weight
@@ -281,25 +288,29 @@ class Tracing:
         return [CutOff(w.number, verdict.stripped()) for w, verdict in verdicts if verdict.is_cut]
 
     def _steps_not_taken(
-        self, bound: Bound, reached: dict[Weight, Arrival], taken: list[StepObserver]
+        self, bound: Bound, reached: dict[Weight, Received], taken: list[StepObserver]
     ) -> list[StepObserver]:
         """An optimizer that steps inside backward does so only where a gradient arrives."""
         if not taken:
             return []
-        stepped, number = {each.step.holder for each in taken}, taken[0].step.number
+        stepped, number = {each.step.optimizer_handle for each in taken}, taken[0].step.number
         missed = (w for w in bound if w not in reached or not reached[w].verdict.is_sound)
-        holders = dict.fromkeys(w.holder for w in missed if w.holder and w.holder not in stepped)
+        handles = dict.fromkeys(
+            w.optimizer_handle
+            for w in missed
+            if w.optimizer_handle and w.optimizer_handle not in stepped
+        )
         observers = []
-        for holder in holders:
-            if (optimizer := holder.get()) and (holder.steps_in_backward or not holder.steps):
-                holder.steps_in_backward = True
-                step = Step(number, holder, optimizer, self._loop.roster)
+        for handle in handles:
+            if (optimizer := handle.get()) and (handle.steps_in_backward or not handle.steps):
+                handle.steps_in_backward = True
+                step = OptimizerStep(number, handle, optimizer, self._loop.roster)
                 observers.append(self._observe_step(step, has_closure=False))
         return observers
 
     # Steps.
 
-    def judge_step(self, step: Step, has_closure: bool) -> None:
+    def judge_step(self, step: OptimizerStep, has_closure: bool) -> None:
         """Call it before the step."""
         if in_backward() and not any(each.observer for each in self._passes.values()):
             return
@@ -308,16 +319,20 @@ class Tracing:
         if not in_backward():
             if self._log.passes and not self.is_on:
                 self.discover()
-            if not step.holder.steps:
-                self._loop.roster.match_masters(step.holder, step.optimizer)
-        self._steps[step.holder] = self._observe_step(step, has_closure)
+            if not step.optimizer_handle.steps:
+                self._loop.roster.match_masters(step.optimizer_handle, step.optimizer)
+        self._steps[step.optimizer_handle] = self._observe_step(step, has_closure)
 
-    def _observe_step(self, step: Step, has_closure: bool) -> StepObserver:
-        for earlier in {w.last_holder for w in step.bound if w.last_holder} - {step.holder}:
+    def _observe_step(self, step: OptimizerStep, has_closure: bool) -> StepObserver:
+        for earlier in {w.last_optimizer_handle for w in step.bound if w.last_optimizer_handle} - {
+            step.optimizer_handle
+        }:
             self._log.see(step.number, LeftBehind(earlier.number))
             self._clock.excuse(earlier)
         self._forget_stepped(step.bound)
-        self._loop.roster.note_masters(step.holder, step.optimizer, step.bound, step.tensors)
+        self._loop.roster.note_masters(
+            step.optimizer_handle, step.optimizer, step.bound, step.tensors
+        )
         self._log.see(step.number, *(s for check in self._checks for s in check.before_step(step)))
         return StepObserver(self._loop, step, has_closure, self.last_pass)
 
@@ -329,49 +344,51 @@ class Tracing:
             if optimizers.is_torchs(optimizer) and not in_backward():
                 self._trace.leave_thread()
 
-    def after_step(self, optimizer: Optimizer, holder: Holder | None, number: int | None) -> bool:
+    def after_step(
+        self, optimizer: Optimizer, handle: OptimizerHandle | None, number: int | None
+    ) -> bool:
         """Return whether this has seen to the log and the clock. `number` is the observer's."""
-        observer, log = holder and self._steps.pop(holder, None), self._log
+        observer, log = handle and self._steps.pop(handle, None), self._log
         if self._trace and self._trace.has_begun:
             self._trace.recorder.set_checking(C.Checking.EVERYTHING)
             self._trace.return_to_thread()
         if not number:
             return True
-        if not (holder and observer):
+        if not (handle and observer):
             self._note_update(optimizer)
             return False
         if observer.has_closure:  # whose passes may have found its weights
             while self._grad_calls:
                 self._add_pass(*self._grad_calls.popleft())
-            observer.step = Step(
-                number, holder, optimizer, self._loop.roster, observer.step.is_skipped
+            observer.step = OptimizerStep(
+                number, handle, optimizer, self._loop.roster, observer.step.is_skipped
             )
-        if self.last_pass or holder.stepped_after == log.passes:
+        if self.last_pass or handle.stepped_after == log.passes:
             self._observer.catch_up(may_read_devices())
             self._observer.explain_step()
         if observer.step.is_skipped:
             return True
         if in_backward() and self._passes:
-            holder.steps_in_backward = True
+            handle.steps_in_backward = True
             next(reversed(self._passes.values())).inner_steps.append(observer)
-        elif holder.stepped_after != log.passes:  # ZeRO steps once for each group
+        elif handle.stepped_after != log.passes:  # ZeRO steps once for each group
             self._add_step(observer)
         return True
 
     def _add_step(self, observer: StepObserver) -> None:
-        step, log, holder = observer.step, self._log, observer.step.holder
+        step, log, handle = observer.step, self._log, observer.step.optimizer_handle
         self._add_unjudged_arrivals(step.bound)
         outcomes = observer.finish(self._misses, self._round_began)
-        holder.steps, holder.stepped_after = step.number, log.passes
-        sightings = [each for check in self._checks for each in check.after_step(step)]
+        handle.steps, handle.stepped_after = step.number, log.passes
+        entries = [each for check in self._checks for each in check.after_step(step)]
         log.add_step(step.number, outcomes)
-        log.see(step.number, *sightings)
+        log.see(step.number, *entries)
         for weight in step.bound:
-            weight.last_holder = holder
+            weight.last_optimizer_handle = handle
         # FSDP1's weights may share one timeline. Only the graph shows if a cut one comes back.
         if any(each.is_shared and each.arrival.verdict.is_cut for each in outcomes.values()):
             self._observer.forget_other_graphs()
-        self._clock.after_step(holder, step.number)
+        self._clock.after_step(handle, step.number)
         self._note_update(step.optimizer)
 
     def _add_unjudged_arrivals(self, bound: Bound) -> None:
@@ -382,22 +399,22 @@ class Tracing:
                 continue
             is_known = own.since_step and own.since_step.verdict.is_sound
             if not is_known and timeline.last_pass not in self._judged_passes:
-                own.since_step = Arrival(REACHED, Grad.UNREAD)
+                own.since_step = Received(REACHED, Grad.UNREAD)
 
     def _note_update(self, optimizer: Optimizer) -> None:
         """Tell the trace, or all that had a gradient would seem to feed the next loss."""
         for recorder in self.recorders()[:1]:
             recorder.note_step([*optimizers.held_by(optimizer)])
-            if (holder := self._loop.roster.holder_of(optimizer)) and holder.copied:
-                recorder.note_step(C.tensors_of(holder.copied))
+            if (handle := self._loop.roster.handle_of(optimizer)) and handle.copied:
+                recorder.note_step(C.tensors_of(handle.copied))
             recorder.set_sparing(self._may_spare and not self._clock.is_judging)
         if self._log.steps > DEFAULT_STEPS:
             self._start_again_after(_OPS_BETWEEN_STEPS)
 
 
 def _is_starving(weight: Weight) -> bool:
-    spells = weight.spells()
-    return any(spells.get(each, Spell()).length for each in (Condition.IDLE, Condition.EMPTY))
+    streaks = weight.streaks()
+    return any(streaks.get(each, Streak()).length for each in (Condition.IDLE, Condition.EMPTY))
 
 
 def _is_succeeded(weight: Weight, reached: Collection[Weight]) -> bool:

@@ -30,7 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if int(pytest.__version__.partition(".")[0]) < 8:
         raise pytest.UsageError(f"--gradwalk needs pytest 8 or later, not {pytest.__version__}.")
-    from gradwalk._hosts.pytest.watching import Summary, Watching
+    from gradwalk._hosts.pytest.watching import Summary, WatchPlugin
 
-    config.pluginmanager.register(Watching(config), "gradwalk-watching")
+    config.pluginmanager.register(WatchPlugin(config), "gradwalk-watching")
     config.pluginmanager.register(Summary(), "gradwalk-summary")

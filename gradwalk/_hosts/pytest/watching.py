@@ -47,7 +47,7 @@ class _Test:
 
     def end(self, error: BaseException | None, *notes: str) -> None:
         """Keeps the report, unless there was no training to report on."""
-        from gradwalk._debug.log.log import Gap
+        from gradwalk._debug.log.log import WatchGap
 
         watch, self.watch = self.watch, None
         if watch is None:
@@ -61,14 +61,14 @@ class _Test:
         if (
             crash
             or watch.has_fault
-            or Gap.CHILD_PROCESS in log.gaps
+            or WatchGap.CHILD_PROCESS in log.gaps
             or is_about_model
             or (error is not None and content.groups)
         ):
             self.contents.append((crash or content).noting(*notes))
 
 
-class Watching:
+class WatchPlugin:
     def __init__(self, config: pytest.Config) -> None:
         self._options = options_of(config.option, "gradwalk_")
         self._test: _Test | None = None

@@ -61,7 +61,9 @@ def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate | None) -
         reported.sort(key=lambda status: (not status.has_died, status.rank))
         crash = next(filter(None, (judgement.of_crash(logs[s.name]) for s in reported)), None)
         # The exit code of pytest says only that some test failed.
-        if fate is Fate.DIED and any(log.Gap.RUNS_TESTS in each.gaps for each in logs.values()):
+        if fate is Fate.DIED and any(
+            log.WatchGap.RUNS_TESTS in each.gaps for each in logs.values()
+        ):
             fate = Fate.DONE
     by_name = {f"process{number}": content for number, content in enumerate(contents, 1)}
     content = grouping.side_by_side(by_name) if contents else Content((), "parameter")

@@ -11,7 +11,7 @@ import uuid
 
 from gradwalk._debug.checks import judgement
 from gradwalk._debug.evidence import files, frameworks
-from gradwalk._debug.log.log import Alarm, Extras, Gap
+from gradwalk._debug.log.log import Extras, UrgentEntry, WatchGap
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.finding import Group
 from gradwalk._debug.session.finders import Everywhere
@@ -121,7 +121,7 @@ class Supervisor(Listener):
     @property
     def has_begun(self) -> bool:
         """Whether the program got as far as an optimizer or a backward pass."""
-        return self._has_begun or bool(self.session.loop.roster.holders())
+        return self._has_begun or bool(self.session.loop.roster.optimizers())
 
     def _may_write_record(self) -> bool:
         """A record is of one job. If the program runs several, that is the first to train."""
@@ -141,7 +141,7 @@ class Supervisor(Listener):
                 with contextlib.suppress(RuntimeError):  # the others then report by themselves
                     self._exchange.listen(world.store)
         if _is_inside_a_test():
-            self._log.gaps[Gap.RUNS_TESTS] = ""
+            self._log.gaps[WatchGap.RUNS_TESTS] = ""
         self._has_begun, self._earliest_report = True, 0.0
         self._all_clear_at = time.monotonic() + _SECONDS_BEFORE_ALL_CLEAR
         self._folder.put_status(status)
@@ -150,7 +150,7 @@ class Supervisor(Listener):
             files.keep_as_it_is(file)
 
     def on_look(self) -> None:
-        self._next_report = 0 if Gap.FAULT in self._log.gaps else self._earliest_report
+        self._next_report = 0 if WatchGap.FAULT in self._log.gaps else self._earliest_report
         self.on_step()
 
     def on_step(self) -> None:
@@ -196,7 +196,7 @@ class Supervisor(Listener):
             self._board.close()
         log, status = self._log, self._status
         status.record_problem = self.session.record_problem if self._has_begun else ""
-        has_alarm = any(issubclass(kind, Alarm) for kind in log.sightings)
+        has_alarm = any(issubclass(kind, UrgentEntry) for kind in log.entries)
         if not (self._has_begun or log.gaps or log.idle_steps or log.crash or has_alarm):
             return
         status.has_died = has_died
@@ -221,7 +221,7 @@ class Supervisor(Listener):
         if self._folder.has_mark(fail_fast.MARK):
             self._must_fail = True
             return
-        statuses, has_fault = self._folder.statuses(), Gap.FAULT in self._log.gaps
+        statuses, has_fault = self._folder.statuses(), WatchGap.FAULT in self._log.gaps
         if any(map(run_report.unheard_ranks, run_report.jobs(statuses))) and not has_fault:
             return
         content = run_report.combined(self._folder, statuses, None)

@@ -29,7 +29,7 @@ class Medium(NamedTuple):
     slots: int = 0  # placeholders in each row of the text
 
 
-class Inputs(NamedTuple):
+class BatchRecipe(NamedTuple):
     media: tuple[Medium, ...]
     plain: bool  # the text has no mask, nor anything else that is optional
     left_out: tuple[str, ...] = ()  # modalities that the model takes
@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
             arguments |= _cross_attention(form, arguments["input_ids"])
         return arguments | form.taken(use_cache=False)
 
-    def corrected(self, form: Form, error: Exception) -> Inputs | None:
+    def corrected(self, form: Form, error: Exception) -> BatchRecipe | None:
         """With as many placeholders as the model's error asks for, if that is what it is about."""
         said = re.search(r"(\w+) features and .*tokens: \d+, features:? +(\d+)", str(error))
         for i, medium in enumerate(self.media):
@@ -54,7 +54,7 @@ class Inputs(NamedTuple):
         return None
 
 
-def candidates(form: Form, plain: bool) -> Iterator[Inputs]:
+def candidates(form: Form, plain: bool) -> Iterator[BatchRecipe]:
     """Those with every modality first, and then those with fewer."""
     text.set_missing_tokens(form)
     options = {kind: found for kind in _MEDIA if (found := _options(form, kind))}
@@ -65,7 +65,7 @@ def candidates(form: Form, plain: bool) -> Iterator[Inputs]:
             left_out = tuple(kind for kind in options if kind not in kinds)
             combinations = list(itertools.product(*(options[kind] for kind in kinds)))
             for style, media in itertools.product(styles, combinations[:_MOST_COMBINATIONS]):
-                yield Inputs(media, style, left_out)
+                yield BatchRecipe(media, style, left_out)
 
 
 def _options(form: Form, kind: str) -> list[Medium]:

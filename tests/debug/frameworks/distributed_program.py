@@ -178,7 +178,7 @@ def exchanged(h):
 
 
 def each_collectives_fix_works():
-    """The call that the fix spells out is evaluated as it stands."""
+    """The call that the fix streaks out is evaluated as it stands."""
     layer, parts = nn.Linear(4, 4), [torch.zeros(2, 4), torch.zeros(2, 4)]
     with gradwalk.trace():
         dist.all_gather(parts, local := layer(X))

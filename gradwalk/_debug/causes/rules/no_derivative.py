@@ -48,7 +48,7 @@ def engine_brought_none(case: Case, cuts: Cuts) -> Verdict | None:
     if observed.ended_at.role == C.FunctionRole.COMPILED:
         return unknown.in_compiled_code()
     if observed.ended_at.role == C.FunctionRole.REENTRANT:  # which hands on what its inside gave
-        lost_inside = unknown.in_compiled_code() if case.gap == C.Gap.COMPILED else None
+        lost_inside = unknown.in_compiled_code() if case.gap == C.TraceGap.COMPILED else None
         return cuts.first(case) or zeros.suspect(case) or lost_inside or unknown.no_cut_seen()
     return _returns_none(observed.ended_at, case.op_of(observed.ended_at))
 

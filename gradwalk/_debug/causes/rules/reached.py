@@ -6,7 +6,7 @@ import dataclasses
 
 from gradwalk._debug.causes.cuts import Cuts
 from gradwalk._debug.causes.verdict import REACHED, Verdict, label, node_label, site_of
-from gradwalk._debug.evidence.case import Arrival, Case
+from gradwalk._debug.evidence.case import Case, Reachability
 from gradwalk._debug.evidence.trace import Op
 from gradwalk._debug.report.finding import Cause
 from gradwalk._walk.load import C
@@ -54,7 +54,7 @@ def with_remarks(case: Case, verdict: Verdict) -> Verdict:
     if case.has_idle_replicas:
         note = "nn.DataParallel fills its .grad with zeros, so the optimizer does not skip it."
         return dataclasses.replace(verdict, status="reachable").noting(note)
-    if verdict.status != "reachable" or case.arrival is Arrival.ZEROS_FOR_NONE:
+    if verdict.status != "reachable" or case.arrival is Reachability.ZEROS_FOR_NONE:
         return verdict
     notes = []
     if facts.stale:
@@ -66,7 +66,7 @@ def with_remarks(case: Case, verdict: Verdict) -> Verdict:
         notes += _crosses(case, facts.opaque)
     if observed and observed.gradient == "zeros" and observed.awaits_factor:
         notes.append(AWAITS_FACTOR)
-    if case.arrival is Arrival.INSIDE_CHECKPOINT:
+    if case.arrival is Reachability.INSIDE_CHECKPOINT:
         notes.append(
             "The gradient arrives through a reentrant checkpoint, so .backward() delivers it and "
             "autograd.grad does not."

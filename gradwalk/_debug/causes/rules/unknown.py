@@ -4,7 +4,7 @@ import dataclasses
 
 from gradwalk._debug.causes.cuts import Cuts
 from gradwalk._debug.causes.verdict import Cut, Verdict, label
-from gradwalk._debug.evidence.case import Arrival, Case
+from gradwalk._debug.evidence.case import Case, Reachability
 from gradwalk._debug.evidence.trace import Op
 from gradwalk._debug.report.finding import Cause
 from gradwalk._walk.compiler import is_compilers_code
@@ -22,7 +22,7 @@ def _undetermined(variant: str, reason: str, fix: str) -> Verdict:
 
 def hidden(case: Case, cuts: Cuts) -> Verdict | None:
     """It cannot even be told whether a gradient arrives."""
-    if case.arrival is Arrival.UNKNOWN:
+    if case.arrival is Reachability.UNKNOWN:
         verdict = _undetermined(
             "checkpoint",
             "The graph holds a reentrant checkpoint, which has no edge to the tensors inside it.",
@@ -46,10 +46,10 @@ def hidden(case: Case, cuts: Cuts) -> Verdict | None:
 
 def _is_behind_unread_region(case: Case) -> bool:
     node = case.facts.opaque
-    may_be = case.arrival is Arrival.INSIDE_CHECKPOINT or (
+    may_be = case.arrival is Reachability.INSIDE_CHECKPOINT or (
         node is not None and (node.role == C.FunctionRole.COMPILED or case.evidence.has_regions)
     )
-    return may_be and case.gap == C.Gap.COMPILED
+    return may_be and case.gap == C.TraceGap.COMPILED
 
 
 def made_by_compiler(cut: Cut) -> Verdict | None:
@@ -68,24 +68,24 @@ def too_little_evidence(case: Case, cuts: Cuts) -> Verdict | None:
             "The graph has no path to it, and a cut leaves no mark there.",
             f"Trace the forward pass:\n{_RERUN}",
         )
-    if gap == C.Gap.COMPILED:
+    if gap == C.TraceGap.COMPILED:
         return in_compiled_code()
     if history.has_uncut_path:
         return no_cut_seen()
-    if gap == C.Gap.TRUNCATED:
+    if gap == C.TraceGap.TRUNCATED:
         return _undetermined(
             "truncated",
             "The trace stopped recording at max_ops, before it had the answer.",
             "Raise max_ops, or trace a shorter run.",
         )
-    if gap == C.Gap.TRANSFORM:
+    if gap == C.TraceGap.TRANSFORM:
         return _undetermined(
             "transform",
             "Part of the forward pass ran inside a torch.func transform, where no trace can "
             "follow values.",
             "Trace the function once on its own, outside vmap or grad.",
         )
-    if gap == C.Gap.KERNEL:
+    if gap == C.TraceGap.KERNEL:
         return _undetermined(
             "kernel",
             "The output reads memory that no op wrote, so some kernel ran outside torch, and may "

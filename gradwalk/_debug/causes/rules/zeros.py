@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gradwalk._debug.causes.cuts import Cuts
 from gradwalk._debug.causes.verdict import Verdict, label, node_label, site_of
-from gradwalk._debug.evidence.case import Arrival, Case
+from gradwalk._debug.evidence.case import Case, Reachability
 from gradwalk._debug.evidence.trace import Op
 from gradwalk._debug.report.finding import Cause, Rule
 from gradwalk._debug.report.names import ranges
@@ -29,7 +29,7 @@ def zero_gradient(case: Case, cuts: Cuts) -> Verdict | None:
     # Behind a norm over one element, the engine may give rounding noise for zeros.
     if observed and not (is_zero and facts.zeroer and "Norm" in facts.zeroer.name):
         is_zero = observed.gradient == "zeros" and not observed.awaits_factor
-    if not is_zero and case.arrival is not Arrival.ZEROS_FOR_NONE:
+    if not is_zero and case.arrival is not Reachability.ZEROS_FOR_NONE:
         return None
     if (facts.opaque or not is_zero) and (cut := cuts.first(case)):
         return dataclasses.replace(cut, cause=Cause.ZERO_GRADIENT, status="reachable").noting(
