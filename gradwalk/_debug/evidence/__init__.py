@@ -1,1 +1,1 @@
-"""What the graph, the trace, the source and the engine say. Nothing here judges it."""
+"""Collect what the graph, the trace, the source and the engine show, without judging it."""

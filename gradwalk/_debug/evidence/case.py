@@ -1,4 +1,7 @@
-"""All the evidence on one question, and on each of its inputs."""
+"""Gather the evidence on why some outputs do or do not send gradients to some inputs.
+
+`Evidence` covers the whole question, and a `Case` narrows it to one input.
+"""
 
 from __future__ import annotations
 
@@ -23,31 +26,40 @@ from gradwalk._walk.load import C
 
 
 class Home(NamedTuple):
-    name: str  # the parameter's, from the outermost module's class on
+    """The module that owns a parameter, and whether that module ran under the trace."""
+
+    name: str  # the parameter's dotted name, starting with the outermost module's class
     module: nn.Module
     lineage: tuple[nn.Module, ...]  # from the outermost module to this one
     ran: bool
 
 
 class Homes:
-    """For each parameter in or under a given model, or a module that ran."""
+    """Finds the Home of each parameter in or under the given models, or the modules that ran."""
 
     def __init__(self, models: Sequence[nn.Module], ran: Iterable[weakref.ref[nn.Module]]) -> None:
-        self._ran = {id(module): module for ref in ran if (module := ref()) is not None}
+        self._ran: dict[int, nn.Module] = {}
+        for reference in ran:
+            module = reference()
+            if module is not None:
+                self._ran[id(module)] = module
         self._by_id: dict[int, Home] = {}
         self._seen: set[int] = set()
         inner = {id(member) for module in self._ran.values() for _, member in registered(module)}
-        # Outermost modules first, since theirs are the names that the user knows.
+        # Add the outermost modules first, since they give the names that the user knows.
         for root in (*models, *sorted(self._ran.values(), key=lambda m: id(m) in inner)):
             self._add(root)
 
     def of(self, parameter: object) -> Home | None:
+        """Return the parameter's Home, or None if no known module owns it."""
         return self._by_id.get(id(parameter))
 
     def ran(self, module: nn.Module) -> bool:
+        """Return whether the module was called under the trace."""
         return id(module) in self._ran
 
     def _add(self, root: nn.Module) -> None:
+        """Record a Home for each parameter under `root` that has none yet, breadth first."""
         queue: list[tuple[str, tuple[nn.Module, ...]]] = [(type(root).__name__, (root,))]
         for path, lineage in queue:
             module = lineage[-1]
@@ -56,7 +68,8 @@ class Homes:
             self._seen.add(id(module))
             # A list of parameters is never called, so the module around it stands for it.
             is_list = isinstance(module, nn.ParameterList | nn.ParameterDict)
-            ran = self.ran(lineage[-2:][0] if is_list else module)
+            has_parent = len(lineage) > 1
+            ran = self.ran(lineage[-2] if is_list and has_parent else module)
             for name, member in registered(module):
                 if isinstance(member, nn.Module):
                     queue.append((f"{path}.{name}", (*lineage, member)))
@@ -65,21 +78,27 @@ class Homes:
 
 
 class Cache(NamedTuple):
+    """A tensor that a module computed with grad mode off, kept, and then used with it on."""
+
     name: str
     made: Op
     use: Op
 
 
 def _shapes(module: nn.Module) -> list[object]:
-    return [(name, is_lazy(each) or each.shape) for name, each in module.named_parameters()]
+    """Return the name and shape of each parameter. A lazy one has True in place of a shape."""
+    return [
+        (name, True if is_lazy(parameter) else parameter.shape)
+        for name, parameter in module.named_parameters()
+    ]
 
 
 class Evidence:
-    """What is known of some outputs and subjects.
+    """What the graph, the trace and the engine show about some outputs and subjects.
 
-    `whole` promises that the trace holds the entire forward pass, and `checked_values` that it has
-    looked for NaN and Inf in it. A `recording` of these subjects stands in for the trace as it is
-    now, and for outputs that are gone.
+    `whole` promises that the trace holds the entire forward pass, and `checked_values` that the
+    trace has checked that pass for NaN and Inf. If a `recording` of these subjects is given, it
+    stands in for the current state of the trace, and for outputs that no longer exist.
     """
 
     def __init__(
@@ -96,11 +115,11 @@ class Evidence:
         self._recording = recording
         self.outputs, self.subjects, self.recorder = outputs, subjects, recorder
         self.whole, self.models, self.checked_values = whole, models, checked_values
-        #: Of NaN and Inf, once the engine has been asked.
+        #: Where NaN and Inf came from. It is None until the engine has been asked.
         self.origins: list[Origin] | None = None
-        self.verified: set[int] = set()  # the inputs that it was asked about
-        self.engine_error = ""  # if it was asked, and raised
-        self._twins: dict[int, bool] = {}  # by a module's id
+        self.verified: set[int] = set()  # the inputs that the engine was asked about
+        self.engine_error = ""  # the error, if the engine was asked and raised
+        self._twins: dict[int, bool] = {}  # the answers of has_trained_twin, by a module's id
         self.inputs = [subject.value for subject in subjects]
         self.graph = graph or C.GraphQuery(outputs)
         names = [s.name for s in subjects] if all(s.is_named for s in subjects) else None
@@ -108,7 +127,10 @@ class Evidence:
 
     @functools.cached_property
     def trace(self) -> TraceEvidence | None:
-        """Read on first need, which a healthy eager model never has."""
+        """Return what the trace shows about the inputs, or None if there is no trace.
+
+        The trace is searched on first use, which never comes for a healthy eager model.
+        """
         if self.recorder is None:
             return None
         trace = TraceEvidence(
@@ -124,29 +146,36 @@ class Evidence:
 
     @functools.cached_property
     def homes(self) -> Homes:
+        """Return the index of the modules that own the parameters. It is empty with no trace."""
         return Homes(self.models, self.trace.modules) if self.trace else Homes((), ())
 
     @functools.cached_property
     def caches(self) -> list[Cache]:
-        """The tensors that modules have computed with grad mode off, kept, and used with it on."""
+        """Return the tensors that modules made with grad mode off, kept, and used with it on."""
         trace = self.trace
         if trace is None:
             return []
         modules = filter(is_module, (reference() for reference in trace.modules))
-        kept = [(module, *pair) for module in modules for pair in unregistered(module)]
-        kept = [each for each in kept if not each[2].requires_grad]
+        kept = [
+            (module, name, tensor)
+            for module in modules
+            for name, tensor in unregistered(module)
+            if not tensor.requires_grad
+        ]
         histories = trace.query.about([tensor for *_, tensor in kept]).histories()
         found = []
         for (module, name, _), history in zip(kept, histories, strict=True):
             made, use = trace.op_or_none(history.made), trace.op_or_none(history.first_use)
-            if not (made and use and made.grad_off and made.site.module) or use.grad_off:
+            if made is None or use is None:
+                continue
+            if not made.grad_off or not made.site.module or use.grad_off:
                 continue
             if trace.module_of(use) is module:
                 found.append(Cache(f"{type(module).__name__}.{name}", made, use))
         return found
 
     def has_trained_twin(self, home: Home) -> bool:
-        """Return whether a network around `home` is shaped as another, which gets gradients."""
+        """Return whether a network around `home` has the shapes of another that gets gradients."""
         for parent, module in zip((None, *home.lineage), home.lineage, strict=False):
             is_layer = isinstance(parent, nn.ModuleList | nn.Sequential) or not module._modules
             if id(module) not in self._twins:
@@ -156,12 +185,14 @@ class Evidence:
         return False
 
     def _has_trained_twin(self, module: nn.Module) -> bool:
+        """Return whether `module` gets no gradient, while one of its type and shapes does."""
         fed = {id(each) for each, facts in zip(self.inputs, self.facts, strict=True) if facts.fed}
 
         def is_trained(network: nn.Module) -> bool:
             return any(id(each) in fed or each.grad is not None for each in network.parameters())
 
-        ran = (reference() for reference in (self.trace.modules if self.trace else ()))
+        references = self.trace.modules if self.trace else []
+        ran = (reference() for reference in references)
         candidates = (*ran, *(each for model in self.models for each in model.modules()))
         alike = (each for each in candidates if each is not None and type(each) is type(module))
         return not is_trained(module) and any(
@@ -170,15 +201,19 @@ class Evidence:
 
     @functools.cached_property
     def names(self) -> dict[int, str]:
+        """Return the name of each subject, by the id of what stands for it in the graph."""
         return {id(subject.value): subject.name for subject in self.subjects}
 
     @property
     def has_regions(self) -> bool:
-        """Whether compiled regions ran under the trace."""
+        """Return whether compiled regions ran under the trace."""
         return self.recorder is not None and self.recorder.has_regions()
 
     def ask_engine(self) -> dict[int, Observed]:
-        """What a backward pass brings, by index. Raises EngineUnavailable if none can be run."""
+        """Run a backward pass, and return what it delivers to each input, by the input's index.
+
+        This also sets `origins` and `verified`. Raise EngineUnavailable if no pass can be run.
+        """
         asked = [
             index
             for index, facts in enumerate(self.facts)
@@ -214,8 +249,8 @@ class Reachability(enum.Enum):
 class Case:
     """The evidence on one input.
 
-    `facts` are the graph's, `history` is the trace's, and `observed` is what a backward pass
-    brought. The last two may be missing. _C.pyi says what the fields of the first two mean.
+    `facts` come from the graph, `history` comes from the trace, and `observed` is what a backward
+    pass delivered. The last two may be missing. _C.pyi explains the fields of the first two.
     """
 
     def __init__(
@@ -230,29 +265,41 @@ class Case:
 
     @property
     def history(self) -> C.InputHistory | None:
+        """Return what the trace shows about the input, or None if there is no trace."""
         trace = self.evidence.trace
         return trace.histories[self._index] if trace else None
 
     @property
     def home(self) -> Home | None:
+        """Return the input's Home, if it is a parameter of a known module."""
         value = self.subject.value
         return self.evidence.homes.of(value) if isinstance(value, nn.Parameter) else None
 
     @property
     def is_own(self) -> bool:
-        """False under FSDP, where another tensor stands for it in the graph."""
+        """Return whether the tensor that an optimizer would hold is itself in the graph.
+
+        That is false under FSDP, where another tensor stands for it.
+        """
         return self.subject.value is self.subject.held
 
     def op(self, number: int | None) -> Op | None:
-        trace = None if number is None else self.evidence.trace
-        return trace.op(number) if trace and number is not None else None
+        """Return the op with this number, or None if there is no number or no trace."""
+        if number is None:
+            return None
+        trace = self.evidence.trace
+        return trace.op(number) if trace else None
 
     def op_of(self, node: C.NodeInfo | None) -> Op | None:
+        """Return the op that made a node of the graph, if the trace has it."""
         return self.evidence.trace.op_of(node) if node and self.evidence.trace else None
 
     @functools.cached_property
     def hidden_functions(self) -> list[Op]:
-        """The custom Functions on its path for which the graph has no node, only a checkpoint's."""
+        """Return the custom Functions on the input's path that a reentrant checkpoint hides.
+
+        The graph has no node for them, only one for the checkpoint.
+        """
         if not self.evidence.graph.has_checkpoint():
             return []
         trace, history = self.evidence.trace, self.history
@@ -262,7 +309,10 @@ class Case:
 
     @property
     def gap(self) -> C.TraceGap | None:
-        """Why its history cannot prove that something did not happen, if it has one and cannot."""
+        """Return why the input's history cannot prove that something did not happen.
+
+        Return None if it can, or if there is no history.
+        """
         trace, history = self.evidence.trace, self.history
         if trace is None or history is None:
             return None
@@ -275,13 +325,16 @@ class Case:
 
     @property
     def has_idle_replicas(self) -> bool:
-        """Whether nn.DataParallel copied it, and no gradient reaches any of the copies."""
+        """Return whether nn.DataParallel copied the input, and no gradient reaches any copy."""
         zeroer = self.facts.zeroer
         return zeroer is not None and zeroer.role == C.FunctionRole.REPLICATE
 
     @property
     def is_cut_in_region(self) -> bool:
-        """A compiled region has an edge to every input. The trace shows which of them it cuts."""
+        """Return whether a compiled region cuts the input off from the outputs.
+
+        A region has an edge to every input, so only the trace shows which of them it cuts.
+        """
         if not self.facts.opaque or not self.evidence.has_regions:
             return False
         if self.observed and self.observed.gradient == "values":
@@ -293,6 +346,7 @@ class Case:
 
     @functools.cached_property
     def arrival(self) -> Reachability:
+        """Return whether and how a gradient reaches the input."""
         facts = self.facts
         if self.has_idle_replicas or self.is_cut_in_region:
             return Reachability.NO
@@ -315,4 +369,5 @@ class Case:
 
     @property
     def arrives(self) -> bool:
+        """Return whether the input is known to get a gradient, even one that is all zeros."""
         return self.arrival not in (Reachability.NO, Reachability.UNKNOWN)

@@ -1,4 +1,4 @@
-"""What would make a backward pass raise, with the ops and names behind it."""
+"""Find what would make a backward pass raise, with the ops and the names of tensors behind it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from gradwalk._walk.load import C
 
 @dataclasses.dataclass(frozen=True)
 class Reuse:
-    """How a pass comes to a part of the graph that an earlier pass has run."""
+    """How a backward pass reaches a part of the graph that an earlier pass has already run."""
 
     facts: C.Reuse
     made: Op | None
@@ -31,7 +31,7 @@ class Reuse:
 
 @dataclasses.dataclass
 class Fault:
-    """C.Fault, with its ops looked up. _C.pyi says what each field means."""
+    """A C.Fault whose op numbers have been looked up. _C.pyi says what each field means."""
 
     obstacle: C.Obstacle
     inputs: list[int]
@@ -47,28 +47,39 @@ class Fault:
 
 
 class TensorNames:
-    """Names for saved tensors, by the version counter that views share with their base."""
+    """Finds the program's names for saved tensors.
+
+    Tensors are matched by their version counter, which views share with their base.
+    """
 
     def __init__(self, subjects: Sequence[Subject], models: Sequence[nn.Module]) -> None:
         self._subjects, self._models = subjects, models
 
     def get(self, obstacle: C.Obstacle) -> str | None:
+        """Return the name of the saved tensor at an obstacle, if the program has one for it."""
         return self._by_counter.get(obstacle.counter) if obstacle.counter else None
 
     def keeping(self, made: Op | None, recording: Recording) -> list[str]:
-        """Or a later result of the same call, which has taken its place."""
+        """Return up to three variables that hold a result of the op `made`.
+
+        A later result of the same call counts too, since it has taken the first one's place.
+        """
         makers = ((path, recording.maker_of(tensor)) for path, tensor in self._with_graphs)
-        wanted = made and made.site.instruction
-        own = (path for path, op in makers if op and made and op.site.instruction == wanted)
-        return list(itertools.islice(own, 3)) if wanted is not None else []
+        if made is None or made.site.instruction is None:
+            return []
+        wanted = made.site.instruction
+        matching = (path for path, op in makers if op and op.site.instruction == wanted)
+        return list(itertools.islice(matching, 3))
 
     @functools.cached_property
     def _with_graphs(self) -> list[tuple[str, Tensor]]:
+        """Return the path and the last tensor of each variable on the stack that keeps a graph."""
         found = variables.in_frames(frames.stack()).values()
         return [(keeper.paths[-1], keeper.tensors[-1]) for keeper in found]
 
     @functools.cached_property
     def _by_counter(self) -> dict[int, str]:
+        """Map version counters to names. Subjects win over modules' members, then variables."""
         variables = Variables(frames.stack())
         named: list[tuple[str, object]] = [(s.name, s.value) for s in self._subjects if s.is_named]
         prefixes = {id(model): "" for model in self._models}
@@ -93,6 +104,10 @@ def find(
     names: TensorNames,
     spares_own_pass: bool = False,
 ) -> list[Fault]:
+    """Return the faults behind the obstacles, with their ops if there is a trace.
+
+    See csrc/query/fault_search.h for `spares_own_pass`.
+    """
     if not obstacles:
         return []
     recording = Recording(recorder) if recorder else None
@@ -101,6 +116,7 @@ def find(
 
 
 def _looked_up(fault: C.Fault, recording: Recording | None, names: TensorNames) -> Fault:
+    """Turn a C.Fault into a Fault. With no recording, only the tensor's name is added."""
     name = names.get(fault.obstacle)
     if recording is None:
         return Fault(fault.obstacle, fault.inputs, tensor_name=name)

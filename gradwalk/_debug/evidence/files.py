@@ -1,10 +1,10 @@
-"""The text of source files. It imports no torch, so that it can run before the program."""
+"""Read the text of source files. This imports no torch, so that it can run before the program."""
 
 import contextlib
 import linecache
 import tokenize
 
-#: The files of a program that runs for long, as they were when it began.
+#: The lines of a long-running program's files, as they were when it began.
 _kept: dict[str, list[str]] = {}
 
 
@@ -16,8 +16,9 @@ def keep_as_it_is(file: str) -> None:
 
 
 def lines_of(file: str) -> list[str]:
+    """Return a file's lines as `keep_as_it_is` saved them, or else as they are now."""
     if file in _kept:
         return _kept[file]
     linecache.checkcache(file)
-    # Every exec() goes by this name, and Python 3.13 keeps the text of `python -c` under it.
+    # All exec() code has this file name, and Python 3.13 keeps the text of `python -c` under it.
     return [] if file == "<string>" else linecache.getlines(file)

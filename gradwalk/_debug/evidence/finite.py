@@ -1,4 +1,4 @@
-"""Whether a pass has NaN or Inf in its outputs or its gradients, and where they came from."""
+"""Find out whether a pass has NaN or Inf in its outputs or gradients, and where they came from."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gradwalk._walk.load import C
 
 
 class Holds(enum.IntFlag):
-    """As NonFinite in csrc/values/value_checks.h."""
+    """The kinds of non-finite value in a tensor. See NonFinite in csrc/values/value_checks.h."""
 
     MINUS_INF = 1
     PLUS_INF = 2
@@ -31,28 +31,32 @@ class Origin:
     made: Holds
     op: Op | None = None
     is_in_loss: bool = False
-    inputs: Sequence[int] = ()  # those whose gradient it reaches
-    # If it was made in the forward pass; see ValueOrigin in _C.pyi.
+    inputs: Sequence[int] = ()  # the inputs whose gradient it reaches
+    # These fields apply if it was made in the forward pass; see ValueOrigin in _C.pyi.
     is_exact: bool = True
     is_ambiguous: bool = False
     use: Op | None = None
     nan_maker: Op | None = None
     nan_maker_got: Holds = Holds(0)  # noqa: RUF009
-    # If a gradient was seen to turn non-finite.
+    # This is set if a gradient was seen to turn non-finite.
     gradient: C.GradientOrigin | None = None
-    #: All that the op read and made was finite. `use` may then be an op of a custom backward.
+    #: Whether all that the op read and made was finite. `use` may then be in a custom backward.
     is_in_derivative: bool = False
 
 
 def non_finite(tensors: Sequence[object]) -> dict[int, Holds]:
-    """By position, what each holds that is not finite. It waits for the device, if it may."""
+    """Return the kinds of non-finite value that the tensors hold, by their positions.
+
+    This waits for the device, if reading from it is allowed.
+    """
     return {index: Holds(holds) for index, holds in checked(tensors).non_finite().items()}
 
 
 class FiniteCheck:
-    """Make it after the pass, and read the batch before `origins`.
+    """Checks one pass for NaN and Inf.
 
-    `checked_values` says that the recorder has checked the values of the forward pass.
+    Create it after the pass, and read the batch before calling `origins`. `checked_values` says
+    that the recorder has checked the values of the forward pass.
     """
 
     def __init__(
@@ -65,13 +69,14 @@ class FiniteCheck:
     ) -> None:
         self._graph, self._outputs, self._recorder = graph, outputs, recorder
         self._checked_values = checked_values and recorder is not None
-        # What has no graph beside a loss that has one is only a metric.
+        # If some output has a graph, those without one are only metrics, and are not checked.
         losses = [each if requires_grad(each) else None for each in outputs]
         self._of_outputs = batch.check(losses if any(map(requires_grad, outputs)) else outputs)
         if recorder and checked_values:
             batch.add(recorder.checks())
 
     def origins(self, probe: C.EdgeProbe | None, inputs: list[Endpoint]) -> list[Origin]:
+        """Return the origin of a non-finite output or, if none is, of each non-finite gradient."""
         gradients = probe.origins(self._graph, inputs) if probe else []
         for index, holds in self._of_outputs.non_finite().items():
             # An output that is no loss may hold a mask's infinities.
@@ -87,13 +92,16 @@ class FiniteCheck:
 
     @property
     def is_finite(self) -> bool:
-        """Apart from -Inf in the forward pass, which masks hold on purpose."""
+        """Return whether the outputs and the checked values of the forward pass are all finite.
+
+        A -Inf inside the forward pass does not count, since masks hold it on purpose.
+        """
         in_values = self._recorder.checks().found() if self._recorder else 0
         return not (self._of_outputs.found() or in_values & (Holds.NAN | Holds.PLUS_INF))
 
     @property
     def is_scaled(self) -> bool:
-        """Whether torch's GradScaler made an output."""
+        """Return whether torch's GradScaler made an output."""
         makers = (facts.maker for facts in self._graph.facts(self._outputs, None))
         ops = (self._recording.op_of(node) for node in makers if node and self._recording)
         return any(op and op.site.called("scale", "grad_scaler") for op in ops)
@@ -103,11 +111,15 @@ class FiniteCheck:
         return Recording(self._recorder, self._outputs) if self._recorder else None
 
     def _of_output(self, index: int, holds: Holds) -> Origin:
+        """Return the origin of the NaN or Inf in an output. It has no op if that is unknown."""
         recording = self._recording if self._checked_values else None
-        found = recording.query.origin_of_output(index, holds) if recording else None
-        return _in_values(recording, found) if recording and found else Origin(holds)
+        if recording is None:
+            return Origin(holds)
+        found = recording.query.origin_of_output(index, holds)
+        return _in_values(recording, found) if found else Origin(holds)
 
     def _of_gradient(self, gradient: C.GradientOrigin) -> Origin:
+        """Trace a non-finite gradient to a value of the forward pass, or else to a derivative."""
         recording, made = self._recording, Holds(gradient.made)
         if gradient.suspects is not None:
             return self._among(gradient.suspects, made)
@@ -123,20 +135,27 @@ class FiniteCheck:
         return Origin(made, op, is_in_derivative=not gradient.saved_non_finite, is_exact=False)
 
     def _among(self, suspects: list[C.NodeInfo], made: Holds) -> Origin:
-        """A tame node's backward makes NaN only of what it has saved, unless it overflows."""
+        """Return the origin of a non-finite gradient that one of some unchecked nodes made.
+
+        Such nodes keep finite values finite. Unless its backward overflows, one makes a NaN only
+        from a non-finite tensor that it has saved.
+        """
         recording = self._recording
         assert recording is not None
         ops = list(filter(None, map(recording.op_of, suspects)))
         for op in ops:
             if found := recording.query.origin_at_op(op.number):
                 return _in_values(recording, found)
-        # With several ranks, .grad may also hold what another has made.
+        # With several ranks, .grad may also hold what another rank has made.
         is_own = ops and not frameworks.world()
         return Origin(made, ops[0] if is_own else None, is_in_derivative=True, is_ambiguous=True)
 
 
 def dropped_loss(recorder: C.Recorder, has_died: bool) -> Origin | None:
-    """For a loss that was not finite, and so had no backward pass. Read the checks first."""
+    """Return the origin of a loss that was not finite, and so got no backward pass.
+
+    Return None if there was no such loss. Read the recorder's checks first.
+    """
     if not recorder.checks().found() & (Holds.NAN | Holds.PLUS_INF):
         return None
     recording = Recording(recorder)
@@ -145,6 +164,7 @@ def dropped_loss(recorder: C.Recorder, has_died: bool) -> Origin | None:
 
 
 def _in_values(recording: Recording, found: C.ValueOrigin) -> Origin:
+    """Turn a C.ValueOrigin into an Origin, by looking up its ops."""
     op = recording.op(found.op)
     if op.call is not None and op.context == C.Context.FUNCTION and op.kind == C.OpKind.BLANK:
         op = recording.op(op.call)  # a kernel of the Function's has filled that memory
@@ -162,6 +182,8 @@ def _in_values(recording: Recording, found: C.ValueOrigin) -> Origin:
 
 
 def _with_callers(recording: Recording, op: Op | None) -> Op | None:
+    """Return the op, adding the callers of its line if it was the first to read a NaN."""
     site = recording.site(recording.recorder.site_of_first_nan())
-    is_same = op and op.site.instruction == site.instruction
-    return dataclasses.replace(op, site=site) if op and is_same else op
+    if op is not None and op.site.instruction == site.instruction:
+        return dataclasses.replace(op, site=site)
+    return op

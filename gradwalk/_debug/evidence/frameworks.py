@@ -1,4 +1,4 @@
-"""Process groups, and what DDP, FSDP and pipelines are doing. See also placement.py."""
+"""Ask what process groups, DDP, FSDP and pipelines are doing. See also placement.py."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradwalk._debug.torch_ import frames
 from gradwalk._walk.load import C
 
-#: In bytes. torch's TCP store drops the connection at a value of 8 MiB.
+#: The most bytes to store under one key. torch's TCP store drops the connection at 8 MiB.
 LARGEST_VALUE = 1 << 20
 
 
@@ -28,6 +28,7 @@ class World(NamedTuple):
 
 
 def world() -> World | None:
+    """Return this process's place in the default process group, or None with no real group."""
     distributed = torch.distributed
     if not distributed.is_available() or not distributed.is_initialized():
         return None
@@ -38,6 +39,7 @@ def world() -> World | None:
 
 
 def check_group(group: object) -> None:
+    """Raise TypeError unless `group` is a process group or None."""
     distributed = torch.distributed
     if group is not None and not (
         distributed.is_available() and isinstance(group, distributed.ProcessGroup)
@@ -49,8 +51,12 @@ def check_group(group: object) -> None:
 
 
 def from_all_ranks(on_this_rank: Callable[[], str], group: Any) -> dict[int, str]:
-    """A rank that fails still takes part, so that the others raise and do not hang."""
-    distributed, failure, sent = torch.distributed, None, ""
+    """Call `on_this_rank` on every rank of the group, and return the texts by rank.
+
+    A rank that fails still takes part in the gather, so that the others raise and do not hang.
+    """
+    distributed = torch.distributed
+    failure, sent = None, ""
     try:
         sent = on_this_rank()
     except Exception as error:
@@ -66,41 +72,52 @@ def from_all_ranks(on_this_rank: Callable[[], str], group: Any) -> dict[int, str
 
 
 def wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    """Return the DDP wrappers in the model, including the model itself if it is one."""
     return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
 
 
 def averaged_by(ddp: DistributedDataParallel) -> set[int]:
-    """Return the ids of its trainable parameters, whose gradients it should average."""
+    """Return the ids of the trainable parameters whose gradients this DDP should average."""
     named = ddp.module.named_parameters()
     return {id(p) for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore}
 
 
 def raised_by_ddp(frame: FrameType) -> bool:
-    """For the innermost frame of a traceback. Libraries reword DDP's error, but do not move it."""
+    """Return whether the innermost frame of a traceback is in DDP's own module.
+
+    Libraries reword DDP's error, but do not change where it is raised.
+    """
     return frame.f_globals.get("__name__") == DistributedDataParallel.__module__
 
 
 def is_from_collective(error: BaseException) -> bool:
+    """Return whether the error was raised in one of torch.distributed's collective calls."""
     stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     home = stack[-1].f_globals.get("__name__") if stack else ""
     return home in ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
 
 
 def averages_too_few(ddp: DistributedDataParallel) -> bool:
-    """Return whether some of its parameters have become trainable since it was built."""
+    """Return whether some parameters have become trainable since this DDP was built."""
     settings = ddp._get_ddp_logging_data() if ddp.logger is not None else {}
     return len(averaged_by(ddp)) > int(settings.get("num_parameter_tensors", sys.maxsize))
 
 
 def is_fsdp1_wrapper(module: nn.Module) -> bool:
+    """Return whether the module is a FullyShardedDataParallel, without importing FSDP."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
 
 
 def reshard(model: nn.Module) -> None:
-    """FSDP keeps the root's parameters whole until a backward pass, which an audit never runs."""
+    """Make FSDP shard the model's parameters again after a forward pass.
+
+    FSDP keeps the root's parameters whole until a backward pass, which an audit never runs.
+    """
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")
-    for module in model.modules() if fsdp else ():
+    if not fsdp:
+        return
+    for module in model.modules():
         handle = vars(module).get("_handle")
         if isinstance(module, fsdp.FSDPModule):
             module.reshard()
@@ -113,28 +130,41 @@ _STAGE = "torch.distributed.pipelining.stage"
 
 
 def stage_classes() -> tuple[type, ...]:
+    """Return the base class of pipeline stages, or () if pipelining has not been imported."""
     module = sys.modules.get(_STAGE)
     return (module._PipelineStageBase,) if module else ()
 
 
 def inputs_of_stage() -> list[Tensor]:
-    """In a stage's backward pass, the leaves that stand for the last stage's outputs."""
+    """Return the leaves that stand for the previous stage's outputs, during a backward pass."""
     own = (f for f in frames.stack() if f.f_globals.get("__name__") == _STAGE)
     given = (each for frame in own for each in frames.variables(frame).get("input_values", ()))
     return [each for each in given if isinstance(each, Tensor)]
 
 
 def is_running_backward() -> bool:
-    """A zero-bubble schedule asks autograd.grad first about a stage's inputs alone."""
-    names = (frame.f_globals.get("__name__") for frame in frames.stack()) if stage_classes() else ()
+    """Return whether the caller is inside the backward pass of a pipeline stage.
+
+    That may not look like training: a zero-bubble schedule first asks autograd.grad about the
+    stage's inputs alone.
+    """
+    if not stage_classes():
+        return False
+    names = (frame.f_globals.get("__name__") for frame in frames.stack())
     return "torch.distributed.pipelining._backward" in names
 
 
 def is_inferring_shapes() -> bool:
-    """Before its first step, a stage runs on memory that nothing has written."""
-    codes = (frame.f_code for frame in frames.stack()) if stage_classes() else ()
+    """Return whether a pipeline stage is running only to learn the shapes of its tensors.
+
+    It does so before its first step, on memory that nothing has written.
+    """
+    if not stage_classes():
+        return False
+    codes = (frame.f_code for frame in frames.stack())
     return any("inference" in code.co_name and "pipelining" in code.co_filename for code in codes)
 
 
 def passes_tensors(recorder: C.Recorder) -> bool:
+    """Return whether the trace has seen a tensor sent to another rank, or received from one."""
     return recorder.has_run("send") or recorder.has_run("recv_")

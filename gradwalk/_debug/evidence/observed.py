@@ -1,4 +1,4 @@
-"""Ask the real engine what edges cannot tell."""
+"""Run real backward passes to learn what the edges of the graph cannot tell."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ from gradwalk._walk.load import C
 
 
 class Observed(NamedTuple):
+    """What a backward pass delivered to one input and, if that was None or zeros, why."""
+
     gradient: Literal["none", "zeros", "values"]
     ended_at: C.NodeInfo | None = None
     awaits_factor: bool = False  # zeros only until a zero factor has taken its first step
     is_finite: bool = True
-    cancelled_at: C.NodeInfo | None = None  # all that arrives is the rounding noise from there
-    has_zero_factor: bool = False  # `ended_at` is a product, and has saved one that is all zeros
+    cancelled_at: C.NodeInfo | None = None  # all that arrives is this node's rounding noise
+    has_zero_factor: bool = False  # `ended_at` is a product that saved an all-zero factor
     underflows: bool = False  # in float16; values arrive if the loss is scaled up
 
 
-#: As a GradScaler might. The larger ones overflow where the smaller ones are enough.
+#: Scales that a GradScaler might use. The larger ones overflow where the smaller are enough.
 _LOSS_SCALES = (2.0**10, 2.0**16, 2.0**24)
 
 
@@ -33,7 +35,11 @@ def observe(
     inputs: list[Endpoint],
     expected: Sequence[bool],
 ) -> tuple[list[Observed], C.EdgeProbe]:
-    """What arrives at each input, and on the way. Raises EngineUnavailable if no pass can run."""
+    """Return what arrives at each input, and the probe that saw what each edge carried.
+
+    `expected` says which inputs the graph promises a gradient. If one of those gets no values, more
+    passes are run to learn why. Raise EngineUnavailable if no pass can run.
+    """
     engine = Engine(outputs)
     observed, probe = _run_pass(engine, graph, inputs)
     if suspects := probe.cancelled():
@@ -53,15 +59,18 @@ def _run_pass(
     suspects: Sequence[int] = (),
     scale: float = 1,
 ) -> tuple[list[Observed], C.EdgeProbe]:
-    """A leaf's gradient is let go as soon as it has been looked at."""
+    """Run one backward pass with the outputs scaled by `scale`, and return what it delivered.
+
+    A leaf's gradient is released as soon as it has been classified.
+    """
     seen: dict[int, Observed] = {}
     distinct = list({id(each): each for each in inputs}.values())
     probe = C.EdgeProbe.for_own_pass(graph, [*suspects])
-    sink = C.GradientSink(distinct, lambda index, grad: seen.update({index: _looked_at(grad)}))
+    sink = C.GradientSink(distinct, lambda index, grad: seen.update({index: _classify(grad)}))
 
     def by_id() -> dict[int, Observed]:
         gradients = enumerate(engine.grad(distinct, scale))
-        return {id(distinct[i]): seen.get(i) or _looked_at(grad) for i, grad in gradients}
+        return {id(distinct[i]): seen.get(i) or _classify(grad) for i, grad in gradients}
 
     try:
         observed = engine.run(by_id, is_alone=not C.is_another_pass_running())
@@ -74,7 +83,8 @@ def _run_pass(
 def _with_endings(
     engine: Engine, graph: C.GraphQuery, inputs: list[Endpoint], observed: list[Observed]
 ) -> list[Observed]:
-    # All leaves are asked for, to see whether a zero factor gets a gradient itself.
+    """Return `observed` with the node at which each gradient ended, from one more pass."""
+    # Ask for every leaf, to see whether a factor that is zero gets a gradient itself.
     _, probe = _run_pass(engine, graph, [*inputs, *graph.leaves()])
     batch = Batch()
     batch.add(probe.checks())
@@ -83,7 +93,8 @@ def _with_endings(
 
     def has_zero_factor(node: C.NodeInfo | None) -> bool:
         factors = C.saved_factors(graph, node) if node else []
-        return False in map(checked(factors).is_nonzero, range(len(factors)))
+        checks = checked(factors)
+        return any(checks.is_nonzero(index) is False for index in range(len(factors)))
 
     return [
         seen._replace(
@@ -98,12 +109,17 @@ def _with_endings(
 def _with_underflows(
     engine: Engine, graph: C.GraphQuery, inputs: list[Endpoint], observed: list[Observed]
 ) -> list[Observed]:
-    def is_open(seen: Observed) -> bool:
+    """In a graph with float16, mark the zero gradients that get values if the loss is scaled."""
+
+    def is_unexplained(seen: Observed) -> bool:
         is_explained = seen.awaits_factor or seen.has_zero_factor or seen.cancelled_at
         return seen.gradient == "zeros" and not (is_explained or seen.underflows)
 
-    for scale in _LOSS_SCALES if "Half" in graph.dtypes() else ():
-        if asked := [index for index, seen in enumerate(observed) if is_open(seen)]:
+    if "Half" not in graph.dtypes():
+        return observed
+    for scale in _LOSS_SCALES:
+        asked = [index for index, seen in enumerate(observed) if is_unexplained(seen)]
+        if asked:
             scaled, _ = _run_pass(engine, graph, [inputs[index] for index in asked], scale=scale)
             for index, seen in zip(asked, scaled, strict=True):
                 arrives = seen.gradient == "values" and seen.is_finite
@@ -112,13 +128,14 @@ def _with_underflows(
 
 
 def delivered(facts: C.GraphFacts) -> Observed:
-    """What arrived, by facts that a probe has corrected."""
+    """Return what arrived at an input, according to graph facts that a probe has corrected."""
     if not facts.fed:
         return Observed("none", facts.dropper)
     return Observed("values") if facts.live else Observed("zeros", facts.zeroer)
 
 
-def _looked_at(gradient: Tensor | None) -> Observed:
+def _classify(gradient: Tensor | None) -> Observed:
+    """Return whether a gradient is None, zeros or values, and whether it is finite."""
     if gradient is None:
         return Observed("none")
     checks = checked([gradient])

@@ -1,4 +1,4 @@
-"""What optimizers hold, beside what a model has."""
+"""Read what optimizers hold, and find the tensors that a model keeps without registering them."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -15,10 +15,16 @@ from gradwalk._walk.load import C
 
 
 def listed(optimizer: object) -> list[Optimizer] | None:
+    """Turn the user's `optimizer` argument into a list of unwrapped optimizers, or None.
+
+    Raise TypeError if it is not an optimizer, a non-empty iterable of them, or None.
+    """
     if optimizer is None:
         return None
     given: list[Any] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
-    for each in given or [optimizer]:
+    # If the iterable is empty, check the object itself, so that an empty list is refused.
+    to_check = given or [optimizer]
+    for each in to_check:
         if not hasattr(each, "param_groups"):
             raise TypeError(
                 f"optimizer is or holds a {type(each).__name__}. "
@@ -28,19 +34,19 @@ def listed(optimizer: object) -> list[Optimizer] | None:
 
 
 def _innermost(optimizer: Any) -> Any:
-    """Accelerate, Lightning and DeepSpeed put a wrapper around the one that steps."""
+    """Return the optimizer that really steps. Accelerate, Lightning and DeepSpeed wrap it."""
     inner = C.attributes_of(optimizer).get("optimizer")
     return _innermost(inner) if objects.is_a(inner, Optimizer) else optimizer
 
 
 def is_built(optimizer: Optimizer) -> bool:
-    """False for a wrapper, and for one whose __init__ has not run."""
+    """Return whether the optimizer's __init__ has run, and it is not a wrapper of another."""
     groups = C.attributes_of(optimizer).get("param_groups")
     return objects.is_a(groups, list) and _innermost(optimizer) is optimizer
 
 
 def is_torchs(optimizer: Optimizer) -> bool:
-    """Whether its step is one of torch's, which applies .grad and does nothing else."""
+    """Return whether its step is one of torch's, which applies .grad and does nothing else."""
     return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim")
 
 
@@ -54,8 +60,9 @@ def number_in(rate: object) -> float:
     if isinstance(rate, float | int):
         return rate
     values = local_values(rate)
-    is_readable = values is not None and values.numel() == 1 and C.may_run_ops()
-    if values is not None and is_readable and (values.is_cpu or may_read_devices()):
+    if values is None or values.numel() != 1 or not C.may_run_ops():
+        return 1.0
+    if values.is_cpu or may_read_devices():
         return float(values)
     return 1.0
 
@@ -67,15 +74,18 @@ def other_numbers(optimizer: Optimizer) -> list[float]:
 
 
 def group_numbers(optimizer: Optimizer) -> dict[int, int]:
+    """Return the index of each parameter's group, by the parameter's id."""
     groups = enumerate(optimizer.param_groups)
     return {id(tensor): number for number, group in groups for tensor in group["params"]}
 
 
 def held_by(optimizer: Optimizer) -> Iterator[Tensor]:
+    """Iterate over the tensors in all of the optimizer's groups."""
     return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
 
 
 def held_ids(*optimizers: Optimizer) -> set[int]:
+    """Return the ids of the tensors that any of the optimizers holds."""
     return {id(tensor) for optimizer in optimizers for tensor in held_by(optimizer)}
 
 
@@ -85,11 +95,12 @@ def holds_all_of(outer: Optimizer, inner: Optimizer) -> bool:
 
 
 def count_frozen(optimizer: Optimizer) -> int:
+    """Return how many of the optimizer's tensors do not require grad."""
     return sum(not tensor.requires_grad for tensor in held_by(optimizer))
 
 
 def attribute_names(model: nn.Module) -> dict[int, str]:
-    """By id, the tensors that the model keeps without having registered them."""
+    """Return the names of the tensors that the model keeps without registering them, by id."""
     names = {}
     for path, module in model.named_modules():
         buffers = {id(each) for each in module._buffers.values()}

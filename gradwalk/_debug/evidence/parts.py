@@ -1,4 +1,4 @@
-"""Where in a whole tensor the values lie that this rank holds. See also placement.py."""
+"""Work out where this rank's values lie within a whole sharded tensor. See also placement.py."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Block(NamedTuple):
     """Values that span some positions of each dimension, as a DTensor's or a plain tensor's do."""
 
     values: Tensor
-    shape: tuple[int, ...]  # of the whole
+    shape: tuple[int, ...]  # of the whole tensor
     indices: tuple[Indices, ...]
     #: For a partial sum, which of the addends this is, and how many there are.
     addend: tuple[int, int] = 0, 1
@@ -33,7 +33,7 @@ class Stretch(NamedTuple):
     """Consecutive elements of the flattened tensor, as FSDP1 and ZeRO hold them."""
 
     values: Tensor
-    shape: tuple[int, ...]  # of the whole
+    shape: tuple[int, ...]  # of the whole tensor
     start: int
 
 
@@ -41,14 +41,18 @@ Part: TypeAlias = Block | Stretch
 
 
 def block_of(tensor: Any) -> Block | None:
-    """Return None if the values cannot be read harmlessly, or if their places are unknown."""
+    """Return this rank's values of a tensor, with their positions in the whole.
+
+    Return None if the values cannot be read harmlessly, or if their positions are unknown.
+    """
     values = _readable(tensor)
     if values is None:
         return None
     if not placement.is_dtensor(tensor):
         return Block(values, tuple(values.shape), tuple(map(range, values.shape)))
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
-    if (coordinate := mesh.get_coordinate()) is None:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
         return None
     layout = _layout(shape, tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate))
     if layout is None or tuple(map(len, layout[0])) != values.shape:
@@ -57,6 +61,7 @@ def block_of(tensor: Any) -> Block | None:
 
 
 def _readable(tensor: Tensor) -> Tensor | None:
+    """Return this rank's values as a plain dense tensor, or None if reading is not harmless."""
     is_plain = not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
     if tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return None
@@ -65,7 +70,7 @@ def _readable(tensor: Tensor) -> Tensor | None:
     if is_plain and not (tensor.is_floating_point() or tensor.is_complex()):
         return tensor.detach()
     local: Any = getattr(tensor, "_local_tensor", tensor)
-    if type(local).__name__ == "AsyncCollectiveTensor":  # which may not have been written yet
+    if type(local).__name__ == "AsyncCollectiveTensor":  # it may not have been written yet
         return _readable(local.elem) if local.completed else None
     values = C.local_values(tensor)
     return None if values is None else values.detach()
@@ -78,7 +83,7 @@ def _layout(
     mesh: Sequence[int],
     coordinate: Sequence[int],
 ) -> tuple[tuple[Indices, ...], tuple[int, int], bool] | None:
-    """Return the last three fields of a DTensor's Block."""
+    """Return the last three fields of a DTensor's Block, or None for unknown placements."""
     positions = [torch.arange(size, device="cpu") for size in shape]
     addend, addends, reductions = 0, 1, set()
     for each, ranks, rank in zip(placements, mesh, coordinate, strict=True):
@@ -99,6 +104,7 @@ def _layout(
 
 
 def _as_indices(positions: list[int]) -> Indices:
+    """Return the positions as a range if they are consecutive, or else as a tuple."""
     consecutive = range(positions[0], positions[-1] + 1) if positions else range(0)
     return consecutive if list(consecutive) == positions else tuple(positions)
 
@@ -141,6 +147,7 @@ def slots_in(model: nn.Module, subjects: Sequence[Subject]) -> list[Slot]:
 
 
 def _in_fsdp1(held: Tensor, flat: Any, index: int) -> Slot:
+    """Return the slot of the parameter at `index` in an FSDP1 flat parameter."""
     shape, shard = tuple(flat._shapes[index]), flat._shard_param_infos[index]
     if not shard.in_shard:
         return Slot(held, shape, (0, 0, 0))
@@ -148,21 +155,26 @@ def _in_fsdp1(held: Tensor, flat: Any, index: int) -> Slot:
     return Slot(held, shape, (offset, shard.intra_param_start_idx, shard.numel_in_shard))
 
 
-def _in_zero3(parameter: Any, keeper: Tensor, offset: int) -> Slot:
-    """Each rank has an equal share of the parameter, which is padded at its end."""
+def _in_zero3(parameter: Any, storage: Tensor, offset: int) -> Slot:
+    """Return the slot of a ZeRO-3 parameter whose share begins at `offset` in `storage`.
+
+    Each rank has an equal share of the parameter, which is padded at its end.
+    """
     shape, size = tuple(parameter.ds_shape), parameter.ds_tensor.ds_numel
     start = size * torch.distributed.get_rank(parameter.ds_process_group)
-    return Slot(keeper, shape, (offset, start, max(0, min(size, math.prod(shape) - start))))
+    return Slot(storage, shape, (offset, start, max(0, min(size, math.prod(shape) - start))))
 
 
 def slot_of_zero_master(parameter: Any, stepped: Sequence[Tensor]) -> Slot | None:
     """Return where ZeRO keeps a parameter's master, if that is in one of the tensors `stepped`."""
     attributes = C.attributes_of(parameter)
-    if (wrapper := attributes.get("_z3_optimizer")) is not None:
+    wrapper = attributes.get("_z3_optimizer")
+    if wrapper is not None:
         group, offset, _ = wrapper.grad_position[wrapper.get_param_id(parameter)]
         flat = wrapper.fp32_partitioned_groups_flat[group]
         return _in_zero3(parameter, flat, offset) if any(flat is t for t in stepped) else None
-    if (fragment := attributes.get("_hp_mapping")) is None:
+    fragment = attributes.get("_hp_mapping")
+    if fragment is None:
         return None
     inside, whole = fragment.hp_fragment_address, fragment.lp_fragment_address
     memory = fragment.hp_fragment.untyped_storage()
@@ -173,5 +185,5 @@ def slot_of_zero_master(parameter: Any, stepped: Sequence[Tensor]) -> Slot | Non
 
 
 def has_zero_master(parameter: object) -> bool:
-    """Return whether ZeRO says where its master lies, be that on other ranks alone."""
+    """Return whether ZeRO says where a parameter's master lies, even if only on other ranks."""
     return not {"_z3_optimizer", "_hp_mapping"}.isdisjoint(C.attributes_of(parameter))

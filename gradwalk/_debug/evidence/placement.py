@@ -1,4 +1,4 @@
-"""Where a weight lies: whether this rank holds all of it, a shard or a replica, and how to read it.
+"""Tell whether this rank holds all of a weight, a shard or a replica, and read it safely.
 
 An op on a DTensor or another subclass may start a collective, and one rank alone must never do
 that. So gradwalk computes only on what `local_values` gives.
@@ -27,7 +27,7 @@ def local_values(tensor: object) -> Tensor | None:
 
 
 def accumulated_gradient(tensor: object) -> Tensor | None:
-    """Return its .grad or, if it has one as under Megatron, its `main_grad`."""
+    """Return a leaf's .grad, or its `main_grad` if it has one, as it does under Megatron."""
     if not (isinstance(tensor, Tensor) and tensor.is_leaf):
         return None
     main_grad = C.attributes_of(tensor).get("main_grad")
@@ -35,6 +35,7 @@ def accumulated_gradient(tensor: object) -> Tensor | None:
 
 
 def is_dtensor(tensor: object) -> bool:
+    """Return whether this is a DTensor, without importing torch.distributed.tensor."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -42,7 +43,8 @@ def is_dtensor(tensor: object) -> bool:
 def replicas_of(dtensor: Any) -> tuple[int, ...]:
     """Return the ranks that should hold the same values of a DTensor as this one does."""
     mesh = dtensor.device_mesh
-    if (coordinate := mesh.get_coordinate()) is None:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
         return ()
     pairs = zip(dtensor.placements, coordinate, strict=True)
     index = tuple(slice(None) if placement.is_replicate() else at for placement, at in pairs)
@@ -70,7 +72,7 @@ def is_plain_shard(tensor: Tensor, model: nn.Module) -> bool:
 
 
 class Sharded(NamedTuple):
-    """A parameter under FSDP."""
+    """A parameter under FSDP, where the graph and the optimizer use different tensors."""
 
     names: list[str]
     in_graph: Tensor  # what the forward pass computes with
@@ -80,22 +82,26 @@ class Sharded(NamedTuple):
 
 
 def fsdp2_parameters() -> dict[int, Sharded]:
-    """By the id of each form: a module holds one or another, depending on the moment."""
+    """Return every FSDP2 parameter, under the id of each form that it takes.
+
+    A module holds the sharded or the whole form, depending on the moment.
+    """
     found = {}
     for parameter in fsdp2_states():
         sharded = parameter.sharded_param
-        whole = (
-            getattr(parameter, "_unsharded_param", sharded) if sharded.requires_grad else sharded
-        )
+        whole = sharded
+        if sharded.requires_grad:
+            whole = getattr(parameter, "_unsharded_param", sharded)
         found[id(sharded)] = found[id(whole)] = Sharded([], whole, sharded, sharded.numel())
         # Between the passes, reshard_after_forward=N gives the module a third form.
-        if (between := getattr(parameter, "_sharded_post_forward_param", None)) is not None:
+        between = getattr(parameter, "_sharded_post_forward_param", None)
+        if between is not None:
             found[id(between)] = found[id(sharded)]
     return found
 
 
 def fsdp1_parameters(model: nn.Module) -> dict[int, list[Sharded]]:
-    """For the id of each flat parameter, the parameters that were flattened into it."""
+    """Return the parameters that FSDP1 flattened into each flat parameter, by that one's id."""
     if "torch.distributed.fsdp" not in sys.modules:
         return {}
     prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
@@ -113,7 +119,7 @@ def fsdp1_parameters(model: nn.Module) -> dict[int, list[Sharded]]:
             else:
                 held, view = flat._params[index], flat._tensors[index]
             if not held.requires_grad or not _has_history(view):
-                view = held  # frozen, or its forward never ran
+                view = held  # it is frozen, or its forward never ran
             ties = [s for *first, s in shared if first == [info.module, info.param_name]]
             names = [prefixes[i.module] + i.param_name for i in (info, *ties)]
             members.append(Sharded(names, view, held, flat._numels[index], (flat, index)))
@@ -121,28 +127,34 @@ def fsdp1_parameters(model: nn.Module) -> dict[int, list[Sharded]]:
 
 
 def _has_history(view: Any) -> bool:
+    """Return whether a view of a flat parameter exists and still has a valid grad_fn."""
     try:
         return view is not None and view.grad_fn is not None
     except RuntimeError:  # the flat parameter has changed since
         return False
 
 
-#: Each of its wrappers of an optimizer lists the model's own parameters under one of these.
+#: Each of DeepSpeed's optimizer wrappers lists the model's parameters under one of these names.
 _GROUPS = ("bit16_groups", "fp16_groups", "bf16_groups")
 
 
 def size_of(tensor: Tensor) -> int:
+    """Return the number of elements, counting the whole parameter if ZeRO-3 has split it."""
     size: int = vars(tensor).get("ds_numel") or tensor.numel()
     return size
 
 
 def share_of(tensor: Tensor) -> Tensor | None:
-    """This rank's part of a parameter under ZeRO-3."""
+    """Return this rank's part of a parameter under ZeRO-3, or None for any other tensor."""
     return vars(tensor).get("ds_tensor")
 
 
 def trained_by(module: nn.Module) -> tuple[Optimizer, list[Tensor]] | None:
-    """For an engine that keeps masters: the optimizer that steps, and what those stand for."""
+    """Return a DeepSpeed engine's inner optimizer, and the parameters that it trains.
+
+    That optimizer steps master copies of those parameters. Return None if the module is not an
+    engine that keeps masters.
+    """
     engines = sys.modules.get("deepspeed.runtime.engine")
     if engines is None or not isinstance(module, engines.DeepSpeedEngine):
         return None

@@ -1,4 +1,4 @@
-"""What the program's source says at a place. A file is parsed once for each change to it."""
+"""Read what the program's source says at a place. A file is parsed once for each change to it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Source(executing.Source):
 
     @classmethod
     def for_filename(cls, filename: Any, *_: Any, **__: Any) -> _Source:
-        """Unlike the base class, this takes constant time for a file that has not changed."""
+        """Return the parsed file. Unlike the base class, take constant time if it is unchanged."""
         lines = lines_of(filename)
         if filename not in cls._parsed or cls._parsed[filename][0] is not lines:
             cls._parsed[filename] = lines, cls(filename, lines)
@@ -50,7 +50,7 @@ def _nodes_on(place: Place) -> list[ast.AST]:
 
 
 def _expressions_of(statement: ast.AST) -> list[ast.expr]:
-    """Leave out those of the statements inside it."""
+    """Return a statement's expressions, leaving out those of the statements inside it."""
     nodes = [statement]
     for node in nodes:
         nodes += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt))
@@ -58,12 +58,15 @@ def _expressions_of(statement: ast.AST) -> list[ast.expr]:
 
 
 def statement_at(place: Place) -> ast.AST | None:
-    """The innermost that covers the line, however many lines it has."""
+    """Return the innermost statement that covers the line, however many lines it has."""
     return next((node for node in reversed(_nodes_on(place)) if isinstance(node, ast.stmt)), None)
 
 
 def streaks(place: Place, word: str) -> bool:
-    """Whether the statement names an attribute or a function with this word in it, or may."""
+    """Return whether the statement names an attribute or method that contains `word`.
+
+    Return True if the source cannot be read, since it then may.
+    """
     statement = statement_at(place)
     if statement is None:
         return True
@@ -72,7 +75,7 @@ def streaks(place: Place, word: str) -> bool:
 
 
 def nodes_at(frame: C.Frame) -> list[ast.AST]:
-    """The operation that the frame was in or, where Python cannot tell, all that it may be."""
+    """Return the operation that the frame was in or, if Python cannot tell, all on its line."""
     as_frame: Any = types.SimpleNamespace(
         f_code=frame.code, f_lasti=frame.offset, f_lineno=frame.line, f_globals={}
     )
@@ -83,18 +86,22 @@ def nodes_at(frame: C.Frame) -> list[ast.AST]:
 
 
 def ancestors(node: ast.AST, up_to: ast.AST | None = None) -> Iterator[ast.AST]:
-    """For a node that `nodes_at` has led to."""
+    """Yield the nodes around `node`, innermost first, stopping after `up_to`.
+
+    The node must come from this module, as through `nodes_at`, so that it knows its parent.
+    """
     while "parent" in vars(node) and node is not up_to:
-        yield (node := vars(node)["parent"])
+        node = vars(node)["parent"]
+        yield node
 
 
 def function_around(node: ast.AST) -> ast.AST:
-    """Or else the module."""
+    """Return the innermost function around a node, or else the module."""
     return next(each for each in ancestors(node) if isinstance(each, (*_FUNCTIONS, ast.Module)))
 
 
 def nodes_in(function: ast.AST) -> list[ast.AST]:
-    """Without its inner functions."""
+    """Return all the nodes of a function, leaving out its inner functions."""
     nodes = [function]
     for each in nodes:
         nodes += (n for n in ast.iter_child_nodes(each) if not isinstance(n, _FUNCTIONS))
@@ -102,34 +109,41 @@ def nodes_in(function: ast.AST) -> list[ast.AST]:
 
 
 def _text(file: str, line: int) -> str:
+    """Return the text of a line, or an empty string if it cannot be read."""
     return "".join(lines_of(file)[line - 1 : line])
 
 
 def place_at(file: str, line: int, function: str = "") -> Place:
+    """Return the Place of a line, with its text and a short name for its function."""
     function = function.rpartition("<locals>.")[2]
     source = _text(file, line).strip()[:200]
     return Place(file, line, "" if function.startswith("<") else function, source)
 
 
 def is_marked_as_meant(place: Place | None) -> bool:
+    """Return whether the line has a comment that tells gradwalk to ignore it."""
     return place is not None and bool(_MARK.search(_text(place.file, place.line)))
 
 
 def condition_at(place: Place) -> str | None:
-    """The innermost `if` around a line that tests an argument or an attribute, as it must hold."""
+    """Return the condition that must hold for a line to run, as text.
 
-    def holds(nodes: list[ast.stmt]) -> bool:
+    It comes from the innermost `if` around the line that tests an argument of the function, or an
+    attribute of one, and calls nothing. It is negated for a line under `else`.
+    """
+
+    def covers_line(nodes: list[ast.stmt]) -> bool:
         return any(node.lineno <= place.line <= (node.end_lineno or 0) for node in nodes)
 
-    found, settings = None, set[str]()
+    found, arguments = None, set[str]()
     for node in _nodes_on(place):
-        if isinstance(node, ast.FunctionDef) and holds(node.body):
-            settings = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
-        elif isinstance(node, ast.If) and holds(node.body + node.orelse):
+        if isinstance(node, ast.FunctionDef) and covers_line(node.body):
+            arguments = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+        elif isinstance(node, ast.If) and covers_line(node.body + node.orelse):
             parts = list(ast.walk(node.test))
             is_plain = not any(isinstance(part, ast.Call) for part in parts)
-            if is_plain and any(getattr(part, "id", None) in settings for part in parts):
-                test = node.test if holds(node.body) else ast.UnaryOp(ast.Not(), node.test)
+            if is_plain and any(getattr(part, "id", None) in arguments for part in parts):
+                test = node.test if covers_line(node.body) else ast.UnaryOp(ast.Not(), node.test)
                 found = ast.unparse(test)
     return found
 
@@ -143,14 +157,14 @@ def block_around(place: Place, word: str) -> Place | None:
 
 
 class Writing(NamedTuple):
-    """How a line streaks a write in place."""
+    """How a line of source expresses an in-place write."""
 
     target: str
     out_of_place: str | None = None  # the same statement, making a new tensor
 
 
 def writing_at(place: Place, op: str) -> Writing | None:
-    """None unless exactly one thing on the line can be a write by this op."""
+    """Return how a line writes in place, or None unless exactly one write can be by this op."""
     found = []
     for node in _nodes_on(place):
         match node:
@@ -168,8 +182,12 @@ def writing_at(place: Place, op: str) -> Writing | None:
 
 
 def stores_its_argument(place: Place) -> bool:
-    """Return whether a line only copies an argument of its function into a place that one names."""
-    match statement := statement_at(place):
+    """Return whether a line only copies one of its function's arguments into a target.
+
+    The target must mention an argument other than `self`, and the function must not be `forward`.
+    """
+    statement = statement_at(place)
+    match statement:
         case ast.Expr(ast.Call(ast.Attribute(target, "copy_"), [ast.Name(value), *_])):
             pass
         case ast.Assign([ast.Subscript() as target], ast.Name(value)):
@@ -185,7 +203,7 @@ def stores_its_argument(place: Place) -> bool:
 
 
 def other_registration(place: Place) -> Place | None:
-    """For a line that assigns to an attribute, return another that makes that one a Parameter."""
+    """Return another line that registers as a Parameter the attribute which this line assigns."""
     statement, tree = statement_at(place), _Source.for_filename(place.file).tree
     if not (tree and isinstance(statement, ast.Assign)):
         return None
@@ -204,14 +222,16 @@ def other_registration(place: Place) -> Place | None:
 
 
 def places_that_add_to(name: str, files: Iterable[str]) -> list[Place]:
-    """The statements that put something with a graph into a container of this name."""
+    """Return the statements that may put a tensor with a graph into a container of this name."""
     trees = {file: _Source.for_filename(file).tree for file in files}
-    return [
-        place_at(file, node.lineno, _scope_of(node))
-        for file, tree in trees.items()
-        for node in (ast.walk(tree) if tree else ())
-        if isinstance(node, ast.stmt | ast.expr) and _adds_to(node, name)
-    ]
+    places = []
+    for file, tree in trees.items():
+        if not tree:
+            continue
+        for node in ast.walk(tree):
+            if isinstance(node, ast.stmt | ast.expr) and _adds_to(node, name):
+                places.append(place_at(file, node.lineno, _scope_of(node)))
+    return places
 
 
 def _scope_of(node: ast.AST) -> str:
@@ -221,6 +241,7 @@ def _scope_of(node: ast.AST) -> str:
 
 
 def _adds_to(node: ast.AST, name: str) -> bool:
+    """Return whether the node adds a value to `name` without first dropping its graph."""
     match node:
         case ast.Call(ast.Attribute(container, method), [*_, value]) if method in _COLLECTS:
             pass
@@ -235,11 +256,14 @@ def _adds_to(node: ast.AST, name: str) -> bool:
 
 
 def _name(node: ast.AST, of_container: bool = True) -> str:
-    """`self.history["loss"]` is "history", and so is `self.history.setdefault("loss", [])`."""
+    """Return the last identifier of a name or an attribute, or else an empty string.
+
+    With `of_container`, subscripts and method calls are stripped first: both `self.history["loss"]`
+    and `self.history.setdefault("loss", [])` give "history".
+    """
     while of_container and isinstance(node, ast.Subscript | ast.Call):
-        node = (
-            node.value
-            if isinstance(node, ast.Subscript)
-            else getattr(node.func, "value", node.func)
-        )
+        if isinstance(node, ast.Subscript):
+            node = node.value
+        else:
+            node = getattr(node.func, "value", node.func)
     return node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")

@@ -18,7 +18,10 @@ from gradwalk._walk.engine import lacks_values, random_state_kept
 
 @contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Run the model, and leave no sign of it."""
+    """Let the block run the model without leaving a sign of it.
+
+    The random state and the buffers are restored, DDP is bypassed, and FSDP shards again.
+    """
     devices = {parameter.device for parameter in model.parameters()}
     if torch.cuda.is_initialized():
         devices.add(torch.device("cuda", torch.cuda.current_device()))
@@ -39,22 +42,24 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 def buffers_kept(model: nn.Module) -> Iterator[None]:
     """Undo what the block does to buffers, and to the attributes that go with them.
 
-    A cache is a buffer with its length beside it, and one must not go back without the other. So
-    the names of all modules are bound as before or, if the model has set itself up, of none.
+    A cache is a buffer with its length in another attribute, and one must not be restored without
+    the other. So the attributes of all modules are restored or, if the model has changed its own
+    structure, those of none.
     """
     modules = [module for module in model.modules() if not is_fsdp1_wrapper(module)]
-    bindings, set_up = list(map(_Bindings, modules)), list(map(_set_up, modules))
+    attributes = list(map(_AttributeSnapshot, modules))
+    structure = list(map(_structure_of, modules))
     lazy = [module for module in modules if any(map(is_lazy, module._buffers.values()))]
     contents = [
-        _Content(buffer)
+        _BufferSnapshot(buffer)
         for buffer in model.buffers()
         if not is_lazy(buffer) and not lacks_values(buffer)
     ]
     try:
         yield
     finally:
-        if set_up == list(map(_set_up, modules)):
-            for each in bindings:
+        if structure == list(map(_structure_of, modules)):
+            for each in attributes:
                 each.restore()
         for content in contents:
             content.restore()
@@ -63,8 +68,11 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
                 getattr(module, "reset_running_stats", lambda: None)()
 
 
-def _set_up(module: nn.Module) -> object:
-    """What a forward pass changes only for good, as when it builds a layer or puts in a hook."""
+def _structure_of(module: nn.Module) -> object:
+    """Return a summary of the module's parameters, children, hooks and class.
+
+    A forward pass changes these only for good, as when it builds a layer or adds a hook.
+    """
     parameters = {
         name: (is_lazy(parameter), parameter.dtype, parameter.device)
         for name, parameter in module._parameters.items()
@@ -74,8 +82,8 @@ def _set_up(module: nn.Module) -> object:
     return parameters, list(module._modules.keys()), hooks, type(module)
 
 
-class _Bindings:
-    """What a module's names stand for."""
+class _AttributeSnapshot:
+    """Remembers which objects a module's attributes and buffers refer to."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._attributes = module, dict(vars(module))
@@ -88,6 +96,7 @@ class _Bindings:
         ]
 
     def restore(self) -> None:
+        """Make the module's attributes and buffers refer to the same objects as before."""
         module = self._module
         _refill(vars(module), self._attributes)
         _refill(module._buffers, self._buffers)
@@ -103,6 +112,7 @@ class _Bindings:
 
 
 def _refill(table: Any, before: dict[Any, Any]) -> None:
+    """Give a mapping its earlier contents, in place."""
     for name in set(table.keys()) - before.keys():
         del table[name]
     for name, value in before.items():
@@ -110,22 +120,25 @@ def _refill(table: Any, before: dict[Any, Any]) -> None:
 
 
 def _with_grad(container: list[Any] | dict[Any, Any]) -> set[int]:
+    """Return the ids of the container's tensors that require grad."""
     members = container.values() if isinstance(container, dict) else container
     return {id(member) for member in members if isinstance(member, Tensor) and member.requires_grad}
 
 
-class _Content:
-    """What a buffer holds."""
+class _BufferSnapshot:
+    """Remembers the values in a buffer."""
 
     def __init__(self, buffer: Tensor) -> None:
         self._buffer, self._copy = buffer, buffer.detach().clone()
         self._had_grad = buffer.requires_grad
 
     def restore(self) -> None:
+        """Put the values back, and take the buffer out of any graph that it has joined since."""
         buffer = self._buffer
         if buffer.requires_grad and not self._had_grad:  # an in-place op has put it in the graph
-            (buffer if buffer._base is None else buffer._base).detach_()
-        # Through .data, which leaves the version alone: an earlier graph may have saved it.
+            base = buffer if buffer._base is None else buffer._base
+            base.detach_()
+        # Writing to .data leaves the version alone. An earlier graph may have saved the buffer.
         with torch.inference_mode(buffer.is_inference()):
             if buffer.is_nested:
                 buffer.data.copy_(self._copy)

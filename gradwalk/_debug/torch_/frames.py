@@ -1,4 +1,4 @@
-"""Which frames of a stack are the user's, a library's, torch's or gradwalk's."""
+"""Tell which frames of a stack are the user's, a library's, torch's or gradwalk's."""
 
 from __future__ import annotations
 
@@ -38,15 +38,15 @@ FRAMEWORKS = (
     "/megatron/core/optimizer/",
 )
 
-# Each is on one line, so that all of it moves to another.
+# The templates for `frame_at`. Each is one line, so that all of it can be moved to another.
 _CALL = (lambda call: call()).__code__
 _DECORATOR = (lambda _decorated: _decorated()).__code__
 
 
 def owners(boundary: CodeType) -> Mapping[CodeType | str, C.Owner]:
-    """Whose code is whose, by code object or by the start of its file's name; first match wins.
+    """Return who owns which code, by code object or by the start of a file's name.
 
-    A trace looks no further up a stack than a frame of `boundary`.
+    The first match wins. A trace searches no further up a stack than a frame of `boundary`.
     """
     generated = (
         os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_"
@@ -66,12 +66,13 @@ def owners(boundary: CodeType) -> Mapping[CodeType | str, C.Owner]:
 
 
 def _library_folders() -> tuple[str, ...]:
+    """Return the folders of installed packages, each with a trailing separator."""
     folders = [*site.getsitepackages(), *(p for p in sys.path if str(p).endswith("-packages"))]
     return tuple(os.path.join(folder, "") for folder in folders)
 
 
 def package_of(file: str) -> str:
-    """The name of the installed package that a library's file is part of."""
+    """Return the name of the installed package that a library's file is part of."""
     folder = max((each for each in _library_folders() if file.startswith(each)), default="")
     return file.removeprefix(folder).partition(os.sep)[0].removesuffix(".py")
 
@@ -80,7 +81,7 @@ def package_of(file: str) -> str:
 def frame_at(
     file: str, line: int, name: str, template: CodeType = _CALL
 ) -> Callable[[Callable[[], Any]], Any]:
-    """A function that makes a call, and whose frame seems to be at this place."""
+    """Return a function that calls its argument, from a frame that seems to be at this place."""
     code = template.replace(co_filename=file, co_firstlineno=line, co_name=name.split(".")[-1])
     if sys.version_info >= (3, 11):
         # The columns are the template's and would mislead. 0xE8 says: same line, no columns.
@@ -90,14 +91,17 @@ def frame_at(
 
 
 def is_torchs_decorator(code: CodeType) -> bool:
-    """The wrapper that `@torch.no_grad()` and its like make. Its name depends on the release."""
+    """Return whether this is the wrapper that `@torch.no_grad()` and its like make.
+
+    The wrapper's name depends on the release of torch, so it is not used.
+    """
     return code.co_filename == _DECORATORS and "func" in code.co_freevars
 
 
 def call_from_decorator(frame: FrameType, call: Callable[[], None]) -> None:
-    """If `frame` is one of torch's decorators, the call seems to come from the line that has it.
+    """Run `call`. If `frame` is one of torch's decorators, make it seem to run on the `@` line.
 
-    The function itself has not begun at that time, so no real frame tells which it is.
+    The decorated function has not begun at that time, so no real frame tells which it is.
     """
     function = variables(frame).get("func") if is_torchs_decorator(frame.f_code) else None
     code = getattr(function and inspect.unwrap(function), "__code__", None)
@@ -108,29 +112,33 @@ def call_from_decorator(frame: FrameType, call: Callable[[], None]) -> None:
 
 
 def is_at_decorator(code: CodeType) -> bool:
+    """Return whether this is the code of a frame that `call_from_decorator` made up."""
     return code.co_varnames == _DECORATOR.co_varnames
 
 
 def stack() -> list[FrameType]:
-    """The frames above the caller's, innermost first.
+    """Return the frames above the caller's, innermost first.
 
-    Its own is left out: in one of its variables, that would be a cycle that keeps them all alive.
+    The caller's own frame is left out. If the caller kept the list in a variable, that would make a
+    reference cycle, which would keep all the frames alive.
     """
     return [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
 
 
 def users_first(frames: Iterable[FrameType]) -> tuple[list[FrameType], list[FrameType]]:
-    """The user's frames, and those of libraries other than torch."""
-    libraries, found = _library_folders(), (list[FrameType](), list[FrameType]())
+    """Return two lists: the user's frames, and those of libraries other than torch."""
+    library_folders = _library_folders()
+    users: list[FrameType] = []
+    libraries: list[FrameType] = []
     for frame in frames:
         file = frame.f_code.co_filename
         if file.startswith((_TORCH, _GRADWALK, "<frozen")):
             continue
-        if file.startswith(libraries):
-            found[1].append(frame)
+        if file.startswith(library_folders):
+            libraries.append(frame)
         elif not file.startswith(_STANDARD_LIBRARY):
-            found[0].append(frame)
-    return found
+            users.append(frame)
+    return users, libraries
 
 
 def files_of_program() -> list[str]:
@@ -142,12 +150,12 @@ def files_of_program() -> list[str]:
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
-    """A function's own variables, read without leaving a copy of them in its frame."""
+    """Return a function's own variables, without leaving a copy of them in its frame."""
     return C.frame_variables(frame)
 
 
 def calling_line() -> tuple[str, int]:
-    """The innermost file and line outside torch and gradwalk."""
+    """Return the innermost file and line outside torch and gradwalk."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _GRADWALK)):
         frame = frame.f_back
@@ -155,7 +163,7 @@ def calling_line() -> tuple[str, int]:
 
 
 def is_called_by_user(through: tuple[str, ...]) -> bool:
-    """Whether nothing but gradwalk and these modules lie between this call and the user's code."""
+    """Return whether only gradwalk and the modules `through` lie between here and user code."""
     for frame in stack():
         name = frame.f_globals.get("__name__")
         if not (frame.f_code.co_filename.startswith(_GRADWALK) or str(name).startswith(through)):
@@ -164,12 +172,15 @@ def is_called_by_user(through: tuple[str, ...]) -> bool:
 
 
 def is_called_by_gradwalk() -> bool:
-    """For a hook: whether it was gradwalk that called torch, as `verify=True` does."""
+    """Return whether the running hook fired because gradwalk itself called torch.
+
+    That happens with `verify=True`, for example.
+    """
     files = (frame.f_code.co_filename for frame in stack())
     above_hook = itertools.dropwhile(lambda file: file.startswith(_GRADWALK), files)
     return next((f for f in above_hook if not f.startswith(_TORCH)), "").startswith(_GRADWALK)
 
 
 def is_called_by_scaler() -> bool:
-    """For a hook of a step: whether a GradScaler has called the optimizer."""
+    """Return whether a GradScaler called the optimizer whose step hook is running."""
     return any(frame.f_globals.get("__name__") == "torch.amp.grad_scaler" for frame in stack())

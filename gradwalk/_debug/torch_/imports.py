@@ -8,16 +8,21 @@ from typing import Any
 
 
 def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
-    """Call `action` as soon as the module has run: now, if it has. Returns a way to cancel that."""
+    """Call `action` as soon as the module has been imported, or now if it already has.
+
+    Return a function that cancels the wait.
+    """
     if name in sys.modules:
         action()
         return lambda: None
-    finder = _Finder(name, action)
+    finder = _ImportWatcher(name, action)
     sys.meta_path.insert(0, finder)
     return finder.cancel
 
 
-class _Finder:
+class _ImportWatcher:
+    """An entry of sys.meta_path that calls an action once, after one module has been executed."""
+
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action
 
@@ -26,6 +31,7 @@ class _Finder:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        """Get the module's spec from the later finders, and make its loader call the action."""
         if name != self._name or self not in sys.meta_path:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]

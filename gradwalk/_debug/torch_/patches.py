@@ -1,6 +1,7 @@
 """Every patch of torch's Python side. Each is undone when its block ends.
 
-docs/limits.md lists them, together with those of csrc/record/tensor_hooks.cpp.
+docs/limits.md lists them, together with those of csrc/record/tensor_hooks.cpp. A function whose
+first argument is `original` is installed with `wrapped`, and is handed what it replaces.
 """
 
 import contextlib
@@ -29,14 +30,16 @@ from gradwalk._walk.compiler import never_compile, uncompiled
 from gradwalk._walk.load import C
 from gradwalk._walk.parameters import named_parameters
 
-# While a trace is open.
+# The patches that are in place while a trace is open.
 
 
 def _turns_grad_off(block: Any) -> bool:
+    """Return whether this is a no_grad, set_grad_enabled(False) or inference_mode block."""
     return not getattr(block, "mode", False) or isinstance(block, torch.inference_mode)
 
 
 def _enter_block(original: Any, block: Any) -> Any:
+    """Enter a grad-mode block, and tell the traces if it turns grad mode off."""
     was_on = block.prev if isinstance(block, torch.set_grad_enabled) else torch.is_grad_enabled()
     result = original(block)
     if _turns_grad_off(block):
@@ -48,18 +51,21 @@ def _enter_block(original: Any, block: Any) -> Any:
 
 
 def _exit_block(original: Any, block: Any, *exception: object) -> Any:
+    """Leave a grad-mode block, and tell the traces if it was one that turns grad mode off."""
     if _turns_grad_off(block):
         C.note_no_grad_block(-1)
     return original(block, *exception)
 
 
 def _set_grad_enabled(original: Any, setter: Any, mode: bool) -> None:
+    """Tell the traces when set_grad_enabled(False) turns grad mode off, even with no `with`."""
     original(setter, mode)
     if setter.prev and not mode:
         C.note_grad_mode_off(True)
 
 
 def _note_swap(module: nn.Module, old: object, new: object) -> None:
+    """Tell the traces that the tensor `new` has replaced `old` among a module's parameters."""
     if torch.compiler.is_dynamo_compiling():  # a call into the extension would break the graph
         return
     if isinstance(old, Tensor) and isinstance(new, Tensor) and old is not new:
@@ -69,6 +75,7 @@ def _note_swap(module: nn.Module, old: object, new: object) -> None:
 def _swap_member(
     original: Any, module: nn.Module, name: str, new: Tensor, *rest: Any, **more: Any
 ) -> Any:
+    """Note the parameters that torch swaps into a module, as functional_call does."""
     old = original(module, name, new, *rest, **more)
     if torch.compiler.is_dynamo_compiling():
         _keep_noting_swaps()
@@ -81,20 +88,27 @@ _swaps_noted = Shared(lambda: wrapped(_named_member_accessor, "swap_tensor", _sw
 
 
 def _keep_noting_swaps() -> bool:
-    """Code that was compiled through this patch is guarded on it, and would be compiled again."""
+    """Leave the patch of `swap_tensor` in place for good.
+
+    Code that was compiled through the patch is guarded on it, and would otherwise be compiled
+    again.
+    """
     _swaps_noted.__enter__()
     return True
 
 
-# As torch.compiler.assume_constant_result does, without importing Dynamo: it is run, not compiled.
+# Make Dynamo run this function and not compile it. torch.compiler.assume_constant_result does
+# the same, but would import Dynamo.
 vars(_keep_noting_swaps)["_dynamo_marked_constant"] = True
 
 
 def _register_parameter(module: nn.Module, name: str, new: Tensor | None) -> None:
+    """Note a swap when a parameter is registered under a name that already has one."""
     _note_swap(module, module._parameters.get(name), new)
 
 
 def _register_module(module: nn.Module, name: str, new: nn.Module | None) -> None:
+    """Note a swap for each parameter that is lost when a child module is replaced."""
     old = child(module, name)
     if old is None or new is None or old is new:
         return
@@ -106,6 +120,7 @@ def _register_module(module: nn.Module, name: str, new: nn.Module | None) -> Non
 
 
 def _replicate(original: Any, module: nn.Module) -> Any:
+    """Tell the traces which module a replica made by nn.DataParallel stands for."""
     replica = original(module)
     C.note_replica(replica, module)
     return replica
@@ -113,8 +128,10 @@ def _replicate(original: Any, module: nn.Module) -> Any:
 
 @contextlib.contextmanager
 def _replicas_noted() -> Iterator[None]:
-    """nn.Module is patched only once `replicate` runs: changing that class makes Python forget
-    where the attributes of every module are, which slows the next forward pass.
+    """Tell the traces of the replicas that nn.DataParallel makes during the block.
+
+    nn.Module is patched only once `replicate` runs. Changing that class makes Python forget where
+    the attributes of every module are, which slows the next forward pass.
     """
     home = sys.modules["torch.nn.parallel.replicate"]
     with contextlib.ExitStack() as stack:
@@ -135,17 +152,21 @@ def _replicas_noted() -> Iterator[None]:
         yield
 
 
-_capturing: set[int] = set()  # the ids of CUDA graphs
+_capturing: set[int] = set()  # the ids of the CUDA graphs that are being captured
 
 
 def _begin_capture(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> None:
-    """No kernel of gradwalk's may become part of the graph, which would run it at every replay."""
+    """Begin the capture of a CUDA graph, and ban gradwalk's kernels during it.
+
+    Such a kernel would become part of the graph, which would run it at every replay.
+    """
     original(graph, *args, **kwargs)
     _capturing.add(id(graph))
     C.ban_kernels(True)
 
 
 def _end_capture(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> None:
+    """End the capture of a CUDA graph, and lift the ban if no other is being captured."""
     _capturing.discard(id(graph))
     C.ban_kernels(bool(_capturing))
     original(graph, *args, **kwargs)
@@ -153,6 +174,7 @@ def _end_capture(original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Non
 
 @contextlib.contextmanager
 def _captures_noted() -> Iterator[None]:
+    """Keep gradwalk's kernels out of the CUDA graphs that are captured during the block."""
     graphs = torch.cuda.CUDAGraph
     with (
         wrapped(graphs, "capture_begin", _begin_capture),
@@ -189,7 +211,11 @@ def tracing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _regions_intercepted() -> Iterator[None]:
-    """Dynamo's code calls each region through a global variable, on which nothing is guarded."""
+    """Intercept the calls of compiled regions, whether compiled before or during the block.
+
+    Dynamo's code calls each region through a global variable. Nothing is guarded on that variable,
+    so it can be replaced.
+    """
     dynamo: Any = sys.modules["torch._dynamo"]
     replaced: list[tuple[dict[str, Any], str]] = []
 
@@ -224,28 +250,32 @@ def _regions_intercepted() -> Iterator[None]:
                     scope[name] = regions.intercepted(scope[name])
 
 
-# While a trace exists, open or closed, and while a loop is watched.
+# The patch that is in place while a trace exists, open or closed, and while a loop is watched.
 
 
 def _swap_tensors(original: Any, first: Tensor, second: Tensor) -> None:
+    """Swap two tensors, with gradwalk's own references to them out of the way."""
     C.swap_unobserved(first, second, lambda: C.swap_unpinned(first, second, original))
 
 
 swaps_allowed = Shared(lambda: wrapped(torch._C, "_swap_tensor_impl", _swap_tensors))
 
 
-# While a loop is watched.
+# The patches that are in place while a loop is watched.
 
 
 class BackwardCall(NamedTuple):
+    """The arguments of one call of the autograd engine."""
+
     outputs: tuple[Any, ...]
     inputs: tuple[Any, ...]
     fills_grad: bool  # it is backward(), and not autograd.grad()
 
 
+#: A function to call after a backward pass, with its error or None.
 Ending: TypeAlias = Callable[[BaseException | None], None]
 
-#: Each of the patches at the end of this section. Call it with a listener, for a `with` block.
+#: The type of the events at the end of this section. Use one as `with event(listener):`.
 Patch: TypeAlias = Listeners
 
 _ENGINE_ARGUMENTS = (
@@ -260,16 +290,18 @@ _ENGINE_ARGUMENTS = (
 
 
 def in_backward() -> bool:
+    """Return whether this thread is running part of a backward pass."""
     return torch._C._current_graph_task_id() != -1
 
 
 @uncompiled
 def _before_engine(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Ending:
+    """Tell the listeners of a call of the engine, and return the function to call after it."""
     given = dict(zip(_ENGINE_ARGUMENTS, args, strict=False)) | (kwargs or {})
     call = BackwardCall(
         given.get("tensors", ()), given.get("inputs", ()), bool(given.get("accumulate_grad"))
     )
-    # Not over a copy: a listener may add another, which should hear of this very pass.
+    # Do not copy the list: a listener may add another, which should hear of this very pass.
     endings = [ending for listener in around_backward.listeners if (ending := listener(call))]
 
     def after_engine(error: BaseException | None) -> None:
@@ -280,12 +312,14 @@ def _before_engine(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Endi
 
 
 def _hook_engine() -> contextlib.AbstractContextManager[None]:
+    """Return the patch behind `around_backward`."""
     never_compile(*(c for c in _before_engine.__wrapped__.__code__.co_consts if inspect.iscode(c)))  # type: ignore[attr-defined]
     return _listening(C.listen_to_engine, _before_engine)
 
 
 @contextlib.contextmanager
 def _listening(listen: Callable[[Any], None], listener: object) -> Iterator[None]:
+    """Register a listener with the extension during the block."""
     listen(listener)
     try:
         yield
@@ -294,11 +328,13 @@ def _listening(listen: Callable[[Any], None], listener: object) -> Iterator[None
 
 
 def _hook_grads() -> contextlib.AbstractContextManager[None]:
+    """Return the patch behind `after_empty_grad`."""
     return _listening(C.listen_to_empty_grads, after_empty_grad.tell)
 
 
 @contextlib.contextmanager
 def _hook_functions() -> Iterator[None]:
+    """Patch autograd.Function.apply to fire `before_functions`."""
     function = torch.autograd.Function
     original = inspect.getattr_static(function, "apply")
 
@@ -318,6 +354,7 @@ _inside_train = threading.local()
 
 
 def _train(original: Any, self: nn.Module, mode: bool = True) -> Any:
+    """Call nn.Module.train, and fire `after_eval` if the module leaves training mode."""
     # train() calls itself for each child, and only the outermost call is of interest.
     if mode or torch.compiler.is_dynamo_compiling() or hasattr(_inside_train, "call"):
         return original(self, mode)
@@ -333,7 +370,10 @@ def _train(original: Any, self: nn.Module, mode: bool = True) -> Any:
 
 @contextlib.contextmanager
 def _hook_clipping() -> Iterator[None]:
-    """clip_grad_norm_ may have been imported by name, so the patch is on a helper that it calls."""
+    """Patch gradient clipping to fire `before_clipping`.
+
+    clip_grad_norm_ may have been imported by name, so the patch is on a helper that it calls.
+    """
 
     def clip(is_by_norm: bool) -> Callable[..., Any]:
         def around(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -353,6 +393,8 @@ def _hook_clipping() -> Iterator[None]:
 
 
 def _hook_registration() -> contextlib.AbstractContextManager[object]:
+    """Return the patch behind `before_registration`."""
+
     def tell(module: nn.Module, name: str, parameter: Tensor) -> None:
         if not torch.compiler.is_dynamo_compiling():
             before_registration.tell(module, name, parameter)
@@ -361,31 +403,32 @@ def _hook_registration() -> contextlib.AbstractContextManager[object]:
     return nn.modules.module.register_module_parameter_registration_hook(tell)
 
 
-#: With the parameters, the limit, and whether that is on their norm and not on each value.
+#: Fires before gradients are clipped, with the parameters, the limit, and whether the limit is
+#: on their norm and not on each value.
 before_clipping = Listeners(_hook_clipping)
-#: With a module, a name, and the Parameter that it is about to be given under that.
+#: Fires before a Parameter is registered, with the module, the name and the Parameter.
 before_registration = Listeners(_hook_registration)
-#: When a module has been cast, moved or given new memory.
+#: Fires when a module has been cast, moved or given new memory.
 after_conversion = AfterCalls(nn.Module, "_apply")
-#: When a GradScaler has scaled a loss.
+#: Fires when a GradScaler has scaled a loss.
 after_scaling = AfterCalls(torch.amp.GradScaler, "scale")
-#: For each backward pass that is not part of another, on any thread, with a BackwardCall. If
-#: the listener returns an Ending, that is called after the pass, with the error if there is one.
+#: Fires with a BackwardCall before each backward pass that is not part of another, on any thread.
+#: If the listener returns an Ending, that is called after the pass, with the error if there is one.
 around_backward = Listeners(_hook_engine)
-#: With the tensor; see csrc/record/tensor_hooks.h.
+#: Fires with a tensor whose .grad was read and found to be None; see csrc/record/tensor_hooks.h.
 after_empty_grad = Listeners(_hook_grads)
-#: With the class of an autograd.Function, and the arguments and keywords of its `apply`.
+#: Fires before an autograd.Function's `apply`, with the class, the arguments and the keywords.
 before_functions = Listeners(_hook_functions)
-#: When an optimizer is given parameters: as it is made, or later.
+#: Fires when an optimizer is given parameters: as it is made, or later.
 after_new_group = AfterCalls(Optimizer, "add_param_group")
-#: When a module is put into eval mode, other than by its parent.
+#: Fires when a module is put into eval mode, other than by its parent.
 after_eval = Listeners(lambda: wrapped(nn.Module, "train", _train))
-#: When DDP is asked for a block in which it averages no gradients.
+#: Fires when DDP is asked for a block in which it averages no gradients.
 after_no_sync = AfterCalls(DistributedDataParallel, "no_sync")
 
 
 def before_group_ends(notify: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """While the default process group's store is still there."""
+    """Call `notify` just before the default process group ends, while its store still exists."""
 
     def update(original: Any, group: object) -> None:
         if group is None:
@@ -399,20 +442,25 @@ def before_group_ends(notify: Callable[[], None]) -> contextlib.AbstractContextM
 
 @contextlib.contextmanager
 def around_steps(before: Callable[..., Any] | None, after: Callable[..., None]) -> Iterator[None]:
-    """Do not leave this block from inside a step: torch is then iterating over the hooks."""
+    """Call `before` and `after` around each step of any optimizer during the block.
+
+    Do not leave the block from inside a step: torch is then iterating over the hooks.
+    """
     first = register_optimizer_step_pre_hook(before) if before else contextlib.nullcontext()
     with first, register_optimizer_step_post_hook(after):
         yield
 
 
-# While a run is recorded.
+# The patches that are in place while a run is recorded.
 
-#: When a GradScaler has ended a step, be that taken or skipped.
+#: Fires when a GradScaler has ended a step, whether it was taken or skipped.
 after_scaler_update = AfterCalls(torch.amp.GradScaler, "update")
 
 
 @contextlib.contextmanager
 def _hook_total_norm() -> Iterator[None]:
+    """Patch clipping by norm to fire `with_total_norm`."""
+
     def clip(
         original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -427,13 +475,16 @@ def _hook_total_norm() -> Iterator[None]:
         yield
 
 
-#: Before gradients are clipped, with the limit and their norm.
+#: Fires before gradients are clipped, with the limit and their norm.
 with_total_norm = Listeners(_hook_total_norm)
 
 
 @contextlib.contextmanager
 def around_modules(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
-    """Tell of each call of a module outside compiled code, even of one that raises."""
+    """Call `before` and `after` around each module call outside compiled code.
+
+    `after` is called even if the module raises.
+    """
     registry = nn.modules.module
 
     def before_call(module: nn.Module, args: Any) -> None:
@@ -445,7 +496,10 @@ def around_modules(before: Callable[..., None], after: Callable[..., None]) -> I
             after(module, args, *(rest if len(rest) == 2 else ({}, None)))
 
     def has_other_hooks(original: Any) -> bool:
-        """torch.compile warns of global hooks, which the program knows nothing about."""
+        """Return whether there are global module hooks other than gradwalk's.
+
+        torch.compile warns of global hooks, and the program knows nothing about gradwalk's.
+        """
         kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
         hooks = (hook for kind in kinds for hook in getattr(registry, f"_global_{kind}").values())
         return any(getattr(hook, "__module__", "") != __name__ for hook in hooks)
@@ -463,20 +517,24 @@ def around_modules(before: Callable[..., None], after: Callable[..., None]) -> I
         yield
 
 
-# While an audit runs the model.
+# The patches that are in place while an audit runs the model.
 
 
 def _autocast_init(original: Any, block: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-    """Libraries write `torch.autocast(x.device.type)`, which torch refuses for the meta device."""
+    """Treat autocast for the meta device as autocast for the CPU.
+
+    Libraries write `torch.autocast(x.device.type)`, which torch refuses for the meta device.
+    """
     original(block, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
 
 
 autocast_on_meta = Shared(lambda: wrapped(torch.autocast, "__init__", _autocast_init))
 
-_bypassing: list[int] = []  # threads
+_bypassing: list[int] = []  # the ids of the threads that are inside `ddp_bypassed`
 
 
 def _ddp_forward(original: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run DDP's forward or, on a thread that bypasses DDP, only the wrapped module."""
     if threading.get_ident() not in _bypassing:
         return original(ddp, *args, **kwargs)
     if ddp.device_ids:
@@ -492,7 +550,10 @@ _ddp = Shared(lambda: wrapped(DistributedDataParallel, "forward", _ddp_forward))
 
 @contextlib.contextmanager
 def ddp_bypassed() -> Iterator[None]:
-    """On this thread, DDP only calls its module: it neither talks nor waits for a backward pass."""
+    """Make DDP only call its module on this thread, during the block.
+
+    It then neither talks to other ranks nor waits for a backward pass.
+    """
     with _ddp:
         _bypassing.append(threading.get_ident())
         try:

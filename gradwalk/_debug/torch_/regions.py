@@ -29,17 +29,19 @@ from gradwalk._walk.load import C
 
 @dataclasses.dataclass
 class _Region:
+    """One graph that torch.compile made, with its ops once they have been recorded."""
+
     graph: object  # Dynamo's FX graph, if it was seen being compiled
     ops: C.CompiledRegion | None = None
     was_read: bool = False
 
 
-#: By compiled function, so that later traces need not read a region again.
+#: The region of each compiled function, kept so that later traces need not read it again.
 _regions = weakref.WeakKeyDictionary[Callable[..., Any], _Region]()
 
 
 def intercepting(compiled: Callable[..., Any], graph: object) -> Callable[..., Any]:
-    """A function to call in the place of a region's."""
+    """Return a function to call in place of a region's, which reports each call to the traces."""
     if not isinstance(compiled, types.FunctionType):
         return compiled
     region = _regions.setdefault(compiled, _Region(graph))
@@ -57,7 +59,7 @@ def intercepting(compiled: Callable[..., Any], graph: object) -> Callable[..., A
 
 
 def intercepted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The inverse of `intercepting`."""
+    """Return the original function behind one that `intercepting` made."""
     return getattr(function, "intercepts", function)
 
 
@@ -65,6 +67,10 @@ def intercepted(function: Callable[..., Any]) -> Callable[..., Any]:
 def _call_traced(
     compiled: Callable[..., Any], region: _Region, traces: list[C.Recorder], args: tuple[Any, ...]
 ) -> Any:
+    """Call a compiled region with tracing paused, and add its recorded ops to each trace.
+
+    The ops are recorded at the first traced call.
+    """
     inputs = tensors_in(args)
     calls = [C.RegionCall(trace, inputs) for trace in traces]
     C.pause(+1)
@@ -84,7 +90,10 @@ def _call_traced(
 
 
 def _find_graph(compiled: object) -> fx.GraphModule | None:
-    """For a region that was compiled before any trace opened. torch's backends keep its graph."""
+    """Find Dynamo's graph of a region that was compiled before any trace opened.
+
+    torch's backends keep that graph somewhere inside the compiled function.
+    """
     queue, seen = [compiled], set()
     for item in queue:
         if isinstance(item, fx.GraphModule):
@@ -98,6 +107,7 @@ def _find_graph(compiled: object) -> fx.GraphModule | None:
 
 
 def _held_by(item: object) -> Iterator[object]:
+    """Yield a method's object, or the callables in a callable's attributes and closure."""
     if isinstance(item, types.MethodType):
         yield item.__self__
     elif callable(item) and not isinstance(item, type):
@@ -112,14 +122,15 @@ _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 
 
 def tensors_in(values: object) -> list[Tensor]:
+    """Return the tensors among the leaves of a pytree."""
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def record(graph: fx.GraphModule, args: Sequence[Any]) -> C.CompiledRegion | None:
-    """The graph's ops, as they would run on `args` now; None if it cannot be run.
+    """Record the graph's ops as they would run on `args` now. Return None if it cannot be run.
 
-    It runs on a thread of its own. Modes, saved-tensor hooks and whatever the graph switches on or
-    off all belong to a thread, so neither run can disturb the other.
+    The graph runs on a thread of its own. Modes, saved-tensor hooks and whatever the graph switches
+    on or off all belong to a thread, so this run and the real one cannot disturb each other.
     """
     modes: list[Callable[[], contextlib.AbstractContextManager[Any]]] = [
         functools.partial(torch.inference_mode, torch.is_inference_mode_enabled()),
@@ -144,6 +155,7 @@ def record(graph: fx.GraphModule, args: Sequence[Any]) -> C.CompiledRegion | Non
 
 
 def _record(graph: fx.GraphModule, args: Sequence[Any]) -> C.CompiledRegion:
+    """Run the graph on fake copies of `args`, under a recorder of its own."""
     shapes = sys.modules["torch.fx.experimental.symbolic_shapes"].ShapeEnv()
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True)
     fakes = tree_map_only(Tensor, mode.from_tensor, list(args))
@@ -159,7 +171,10 @@ def _record(graph: fx.GraphModule, args: Sequence[Any]) -> C.CompiledRegion:
 
 
 def _run(graph: fx.GraphModule, args: Sequence[Any]) -> Any:
-    """fx.Interpreter would put frames of torch's between the line and its op."""
+    """Interpret an FX graph, making each op seem to run on the line that it came from.
+
+    fx.Interpreter would put frames of torch's between the line and its op.
+    """
     arguments, values = iter(args), dict[fx.Node, Any]()
     for node in graph.graph.nodes:
         if node.op == "placeholder":
@@ -198,6 +213,7 @@ def _run(graph: fx.GraphModule, args: Sequence[Any]) -> Any:
 
 
 def _member(graph: fx.GraphModule, path: str) -> Any:
+    """Return the graph's attribute at a dotted path. Raise if it is a trainable tensor."""
     member: Any = functools.reduce(getattr, path.split("."), graph)
     if isinstance(member, Tensor) and member.requires_grad:
         raise NotImplementedError("a weight that is no input of the graph could not be matched")
@@ -205,15 +221,17 @@ def _member(graph: fx.GraphModule, path: str) -> Any:
 
 
 def _run_body(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    """Stand in for a higher-order op that only runs its body, ignoring its options."""
     return _run(body, args)
 
 
 def _run_named_body(body: fx.GraphModule, name: str, *args: Any) -> Any:
+    """Stand in for invoke_subgraph, whose second argument names the body."""
     return _run(body, args)
 
 
 def _run_both(test: object, one: fx.GraphModule, other: fx.GraphModule, args: Sequence[Any]) -> Any:
-    """Either branch of torch.cond may be taken, so the result depends on both."""
+    """Stand in for torch.cond. Either branch may be taken, so the result depends on both."""
     return tree_map(
         lambda a, b: a + b if isinstance(a, Tensor) else a, _run(one, args), _run(other, args)
     )

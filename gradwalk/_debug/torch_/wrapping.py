@@ -13,11 +13,15 @@ from typing import Any
 from gradwalk._walk.compiler import never_compile, uncompiled
 from gradwalk._walk.load import C
 
+#: The wrappers whose blocks have ended but which may still be in place, by their functions.
 _retired: dict[object, _Wrapper] = {}
 
 
 class _Wrapper:
-    """Calls `around` while there is one. It is kept, to make the next trace quicker to open."""
+    """A replacement for a function, which calls `around` if that is set, or else the original.
+
+    It is kept after use, to make the next trace quicker to open.
+    """
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -32,7 +36,7 @@ class _Wrapper:
         self.function = functools.update_wrapper(wrapper, original)
 
 
-#: By owner and name, a wrapper that is in place nowhere and can serve again.
+#: The wrappers that have been taken off and can be used again, by owner and attribute name.
 _spare: dict[tuple[object, str], _Wrapper] = {}
 
 
@@ -63,7 +67,10 @@ class wrapped:
 
 
 class Shared:
-    """A patch that several users need at once. It is in place from the first until the last."""
+    """A patch that several users need at once.
+
+    It is applied when the first one enters, and undone when the last one exits.
+    """
 
     def __init__(self, patch: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         self._patch, self._users = patch, 0
@@ -72,6 +79,7 @@ class Shared:
         os.register_at_fork(after_in_child=self._renew_lock)
 
     def _renew_lock(self) -> None:
+        """Make a new lock. After a fork, a thread that no longer exists may hold the old one."""
         self._lock = threading.RLock()
 
     def __enter__(self) -> None:
@@ -88,7 +96,10 @@ class Shared:
 
 
 class Listeners:
-    """Call it with a listener, for a `with` block. The patch is in place while there is one."""
+    """An event that a patch announces. The patch is in place while there is a listener.
+
+    To listen during a block, write `with event(listener):`.
+    """
 
     def __init__(self, patch: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         self.listeners: list[Callable[..., Any]] = []
@@ -104,15 +115,17 @@ class Listeners:
                 self.listeners.remove(listener)
 
     @uncompiled
-    def tell(self, *news: object) -> None:
+    def tell(self, *arguments: object) -> None:
+        """Call every listener with these arguments."""
         for listener in list(self.listeners):
-            listener(*news)
+            listener(*arguments)
 
 
 class AfterCalls(Listeners):
-    """Tells of each call of a method, and gives its `self`.
+    """An event that fires after each call of a method, with the method's `self`.
 
-    Unlike `wrapped`, it puts no frame under the method, which would move the line of a warning.
+    Unlike `wrapped`, it puts no Python frame between the caller and the method. Such a frame would
+    change the line that a warning points to.
     """
 
     def __init__(self, owner: type, name: str) -> None:
@@ -120,9 +133,10 @@ class AfterCalls(Listeners):
 
     @contextlib.contextmanager
     def _patched(self, owner: type, name: str) -> Iterator[None]:
+        """Replace the method during the block with one that tells the listeners after each call."""
         original = getattr(owner, name)
         ours = functools.partial(C.call_then, original, self.tell)
         setattr(owner, name, C.as_method(functools.update_wrapper(ours, original)))
         yield
-        if getattr(owner, name) is ours:  # else it stays inside another's patch
+        if getattr(owner, name) is ours:  # otherwise it stays inside someone else's patch
             setattr(owner, name, original)
