@@ -1,4 +1,4 @@
-/// The ops that need no check for NaN or Inf as they run.
+/// Classifies the ops that need no check for NaN or Inf as they run.
 #pragma once
 
 #include "core/rearranging.h"
@@ -6,18 +6,21 @@
 namespace gradwalk {
 
 /// Note [Sparing a device]
-/// A check costs a device one kernel, as much as the op itself. But NaN and Inf travel on, and a
-/// *tame* op makes none out of moderate values. So once a loop is steady, only what the other ops
-/// read and make is checked as they run, and all that is in float16, whose range is moderate. The
-/// rest is *spared*. Of that, one kernel checks what the graph has saved, and another the leaves'
-/// gradients. If one of those is not finite, its origin is worked out from the checks around it.
+/// On a device, checking a tensor costs one kernel, which is as much as the op itself. But NaN and
+/// Inf propagate, and many ops *keep values finite*: they make no NaN or Inf out of moderate
+/// values. So once a loop is steady, only two things are checked as the ops run: what the remaining
+/// ops read and make, and everything in float16, whose range ends at moderate values.
+///
+/// The other values are *spared*, which means that their check is put off. Of those, one kernel
+/// checks what the graph has saved, and another checks the leaves' gradients. If one of them is not
+/// finite, its origin is worked out from the checks around it.
 enum class Arithmetic : uint8_t {
-  Other,
-  Sum,      ///< tame, and its result is never much larger than its arguments
-  Product,  ///< tame, but large values overflow in it
+  Other,    ///< may make NaN or Inf out of moderate values
+  Sum,      ///< keeps values finite, and its result is never much larger than its arguments
+  Product,  ///< keeps moderate values finite, but large values overflow in it
 };
 
-/// Takes an op's name or that of its node, as `rearrangement_of` does.
+/// Classifies an op by its name or by the name of its node, as `rearrangement_of` does.
 inline Arithmetic arithmetic_of(std::string_view name) {
   const std::string op = squeezed(name);
   const auto has = [&](const char* part) { return op.find(part) != op.npos; };

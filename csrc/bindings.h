@@ -1,3 +1,4 @@
+/// Declares the functions that each add one part of gradwalk._C to the Python module.
 #pragma once
 
 #include <pybind11/pybind11.h>

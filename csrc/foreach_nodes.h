@@ -1,4 +1,5 @@
-/// The generated nodes that save tensors and have no Python type to ask where.
+/// Lists torch's generated foreach nodes that save tensors. They have no Python type that could
+/// tell where they keep those tensors.
 #pragma once
 
 // Each name follows "Foreach". A test compares the list with torch's header.

@@ -10,13 +10,14 @@
 
 namespace gradwalk {
 
+/// Replaces a PyMethodDef or PyGetSetDef with an editable copy, and remembers the original.
 template <class Definition>
 struct Hook {
   Definition** slot = nullptr;
   Definition* original = nullptr;
   Definition ours{};
 
-  /// Returns the copy of the definition that now stands in its place, to be edited.
+  /// Puts a copy of the definition at `where` in its place, and returns the copy for editing.
   Definition& install(Definition** where) {
     if (*where != &ours) {
       original = *(slot = where);
@@ -25,18 +26,21 @@ struct Hook {
     }
     return ours;
   }
+  /// Puts the original back, unless someone else has replaced the copy in the meantime.
   void remove() {
     if (slot && *slot == &ours) *slot = original;
   }
 };
 
+/// Calls the original of a hooked method that takes positional and keyword arguments.
 inline PyObject* call_with_keywords(const Hook<PyMethodDef>& hook, PyObject* self, PyObject* args,
                                     PyObject* kwargs) {
   const auto method = reinterpret_cast<void (*)()>(hook.original->ml_meth);
   return reinterpret_cast<PyCFunctionWithKeywords>(method)(self, args, kwargs);
 }
 
-/// Where a method or function that is written in C keeps its definition; else null.
+/// Returns where a method or function written in C keeps its definition. Returns null for any other
+/// callable.
 inline PyMethodDef** definition_of(PyObject* callable) {
   if (Py_IS_TYPE(callable, &PyMethodDescr_Type))
     return &reinterpret_cast<PyMethodDescrObject*>(callable)->d_method;
@@ -44,6 +48,8 @@ inline PyMethodDef** definition_of(PyObject* callable) {
                                      : nullptr;
 }
 
+/// Makes `callable` run `function`. Does nothing unless `callable` is written in C and has the
+/// calling `convention` that `function` expects.
 template <class Function>
 void hook_call(Hook<PyMethodDef>& hook, PyObject* callable, int convention, Function function) {
   PyMethodDef** slot = definition_of(callable);

@@ -1,3 +1,4 @@
+/// Defines gradwalk._C, the tracer's binary. gradwalk/_C.pyi documents it.
 #include "bindings.h"
 
 PYBIND11_MODULE(_C, module) {

@@ -63,6 +63,7 @@ GRADWALK_PRIVATE_OBJECT(unpack_hook_);
 }  // namespace python_hooks
 #undef GRADWALK_PRIVATE
 
+/// Describes a tensor that a pack hook has replaced. Only Python hooks reveal what they packed.
 SavedState packed_by(const torch::autograd::SavedVariableHooks& hooks) {
   SavedState state{SavedState::Packed};
   if (std::strstr(typeid(hooks).name(), "20PySavedVariableHooks")) {
@@ -73,6 +74,7 @@ SavedState packed_by(const torch::autograd::SavedVariableHooks& hooks) {
   return state;
 }
 
+/// Passes the state of one SavedVariable to `visit`, unless it stands for None.
 void report(const SavedVariable& saved, SavedVisitor visit) {
   if (saved.*was_default_constructed_of()) return;
   if (saved.has_hooks()) return visit(packed_by(*(saved.*hooks_of())));
@@ -82,30 +84,33 @@ void report(const SavedVariable& saved, SavedVisitor visit) {
          saved.*is_output_of()});
 }
 
+/// Passes each member of a list to `visit`. A freed list is reported once, as a whole.
 void report(const SavedList& list, bool is_freed, SavedVisitor visit) {
   if (is_freed) return visit({SavedState::Freed});
   for (const SavedVariable& saved : list) report(saved, visit);
 }
 
-/// How torch's code generator lays out a list.
+/// Mirrors the way in which torch's code generator lays out a list of saved tensors.
 struct GeneratedList {
   SavedList list;
   bool is_freed;
 };
 
-/// Every CppNode<T> begins like this. Never instantiated.
+/// Mirrors the fields with which every CppNode<T> begins. It is never instantiated.
 struct AnyCppNode : Node {
   AutogradContext context;
 };
 
-/// By the layout and not by a cast, since torch may have been built with another pybind11.
+/// Returns the address of the SavedVariable behind a Python SavedTensor. It relies on the layout
+/// and not on a cast, since torch may have been built with another pybind11.
 const char* address_behind(py::handle saved_tensor) {
   const auto* instance = reinterpret_cast<py::detail::instance*>(saved_tensor.ptr());
   return static_cast<const char*>(instance->simple_value_holder[0]);
 }
 
-/// Calls the field's getter. A list shows where it is only while it holds something.
-void learn(Node& node, SavedField& field, SavedVisitor visit) {
+/// Finds the field's offset in the node by calling its Python getter. A list reveals its offset
+/// only while it holds something, so the offset may stay unknown.
+void learn_offset(Node& node, SavedField& field, SavedVisitor visit) {
   // Not a real object: see Note [No Python objects for nodes]. The getters read only `cdata`.
   torch::autograd::THPCppFunction stand_in{};
   stand_in.cdata = node.getptr();
@@ -152,6 +157,7 @@ void learn(Node& node, SavedField& field, SavedVisitor visit) {
 GRADWALK_FIELDS(GRADWALK_FIELD)
 #pragma GCC diagnostic pop
 
+/// Returns the fields of T that hold saved tensors, by trying each name in GRADWALK_FIELDS.
 template <class T>
 std::vector<SavedField> fields_by_name() {
   std::vector<SavedField> fields;
@@ -160,6 +166,7 @@ std::vector<SavedField> fields_by_name() {
   return fields;
 }
 
+/// Returns the fields of the foreach node of this name, or none if foreach_nodes.h lacks it.
 std::vector<SavedField> fields_of_foreach_node(std::string_view type) {
 #define GRADWALK_TRY(name) \
   if (type == "Foreach" #name) return fields_by_name<torch::autograd::generated::Foreach##name>();
@@ -185,7 +192,7 @@ std::vector<SavedField> saved_fields(const std::type_info& type) {
 }
 
 void saved_in_field(Node& node, SavedField& field, SavedVisitor visit) {
-  if (!field.offset) learn(node, field, visit);
+  if (!field.offset) learn_offset(node, field, visit);
   if (!field.offset) return;
   const char* member = reinterpret_cast<const char*>(&node) + field.offset;
   if (!field.is_list) return report(*reinterpret_cast<const SavedVariable*>(member), visit);

@@ -151,13 +151,13 @@ bool backward_keeps_graph() {
 
 bool backward_only_returns_gradients() {
   const auto* plans = autograd::get_current_graph_task_exec_info();
-  const auto plan =
-      plans ? plans->find(autograd::get_current_node().get()) : decltype(plans->end()){};
-  return plans && plan != plans->end() && plan->second.captures_;
+  if (!plans) return false;
+  const auto plan = plans->find(autograd::get_current_node().get());
+  return plan != plans->end() && plan->second.captures_;
 }
 
 bool is_collective_worker() {
-  // Before 2.11 they have no name, and only their stack tells.
+  // Before torch 2.11 these threads have no name, and only their stack identifies them.
   thread_local const bool is_worker =
       TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 11
           ? c10::get_backtrace(0, 256).find("ProcessGroupGloo::runLoop") != std::string::npos
@@ -177,8 +177,8 @@ const Node* announced_node(const at::RecordFunction& record) {
 
 namespace {
 
-/// How a thread's LocalCallbackManager begins, which torch declares in no header. The list that the
-/// dispatcher consults is that of the first scope.
+/// Mirrors the first fields of a thread's LocalCallbackManager, which torch declares in no header.
+/// The dispatcher consults the list of the first scope.
 struct CallbackManagerFields {
   struct Sampled {
     at::RecordFunctionCallback callback;
@@ -196,8 +196,8 @@ static_assert(static_cast<int>(at::RecordScope::FUNCTION) == 0);
 /// Only where the layout is known is it safe even to read what lies behind `registered`.
 constexpr bool kKnowsCallbackManager = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR <= 16;
 
-/// The calling thread's list. Null unless what lies there is such a list, and the one that torch
-/// answers from.
+/// Returns the calling thread's list of callbacks for operators. Returns null unless the memory at
+/// the expected place looks like such a list, and torch really answers from it.
 at::StepCallbacks* operator_callbacks() {
   if (!kKnowsCallbackManager) return nullptr;
   const auto consulted = [] { return at::getStepCallbacks(at::RecordScope::FUNCTION).thread_id_; };

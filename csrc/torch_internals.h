@@ -1,5 +1,5 @@
-/// With saved_variables.h, what the rest needs past torch's documented interface, beyond
-/// core/torch_nodes.h. A new release that breaks the build should break it in one of the three.
+/// Wraps the undocumented parts of torch that the tracer needs beyond core/torch_nodes.h and
+/// saved_variables.h. A torch release that breaks the build should break it in one of these three.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -17,12 +17,13 @@ namespace gradwalk {
 
 namespace internals {
 
-/// The engine holds it while it runs the node, and while it frees the node's saved tensors.
+/// Returns the mutex that the engine holds while it runs the node or frees its saved tensors.
 inline std::mutex& mutex_of(Node& node) {
   return node.*NodeFields::mutex;
 }
 
-/// What a tensor shares with its views and detached aliases, and with no other; or 0.
+/// Returns the address of the tensor's version counter, or 0 if it has none. A tensor shares the
+/// counter with its views and detached aliases, and with no other tensor.
 inline uintptr_t version_counter_of(const c10::TensorImpl* tensor) {
   static_assert(sizeof(c10::VariableVersion) == sizeof(uintptr_t), "it is one pointer");
   uintptr_t counter;
@@ -30,39 +31,47 @@ inline uintptr_t version_counter_of(const c10::TensorImpl* tensor) {
   return counter;
 }
 
-/// How often it has been written in place. An inference tensor keeps no count.
+/// Returns how often the tensor has been written in place. An inference tensor always gives 0.
 inline uint32_t version_of(const c10::TensorImpl* tensor) {
   return version_counter_of(tensor) ? tensor->version_counter().current_version() : 0;
 }
 
+/// Starts loading the tensor's pointer to its version counter. The tensor may be null.
 inline void prefetch_counter_field(const c10::TensorImpl* tensor) {
   if (tensor) prefetch_line(&tensor->version_counter());
 }
 
+/// Starts loading the version counter itself. The tensor may be null.
 inline void prefetch_version(const c10::TensorImpl* tensor) {
   if (tensor) prefetch_line(reinterpret_cast<const void*>(version_counter_of(tensor)));
 }
 
 // Python objects. These need the GIL.
 
-/// What stands for an attribute in the C base class of Tensor, which holds it for good.
+/// Returns the descriptor of an attribute of Tensor's C base class, which keeps it alive for good.
 PyObject* tensor_descriptor(const char* name);
-/// The functions that hand a tensor to DLPack, plain and versioned; None for one that is missing.
+/// Returns the plain and the versioned function that hand a tensor to DLPack. One that this torch
+/// lacks is None.
 std::array<PyObject*, 2> dlpack_exporters();
+
 // Tensors.
 
+/// Returns which output of its grad_fn the tensor is, or 0 if it has no autograd metadata.
 uint32_t output_nr(const c10::TensorImpl* tensor);
-/// The tensor whose history a view shares, or the tensor itself.
+/// Returns the base whose history a view shares, or the tensor itself if it is not such a view.
 const c10::TensorImpl* view_root(const c10::TensorImpl* tensor);
-/// Whether it belongs to any torch.func transform.
+/// Returns whether the tensor belongs to any torch.func transform.
 bool is_transform_wrapper(const c10::TensorImpl* tensor);
-/// The plain tensor that holds the values of a sparse, nested or wrapping one; a complex one
-/// itself; else undefined. Runs no op and none of the program's code, but may take the GIL.
+/// Returns the inner tensor that holds the values of a sparse or nested tensor, or of a subclass
+/// that wraps one. A complex tensor is returned as it is, and anything else gives an undefined
+/// tensor. This runs no op and none of the program's code, but it may take the GIL.
 at::Tensor stored_values(const at::Tensor& tensor);
 
-/// Whether it holds real floats in strided memory, and an op on it would run no code but a kernel.
+/// Returns whether the tensor holds real floats in strided memory, and an op on it would run no
+/// code other than a kernel.
 bool has_plain_floats(const at::Tensor& tensor);
-/// Whether an op would be traced or transformed, as by torch.func, torch.jit.trace or export.
+/// Returns whether an op would now be traced or transformed, as by torch.func, torch.jit.trace or
+/// export.
 bool is_under_transform();
 
 // Storages.
@@ -70,27 +79,31 @@ bool is_under_transform();
 /// Before 2.10, a weak reference to a storage keeps its Python object after it has died. Reviving
 /// that object through a weakref.ref would crash the process.
 constexpr bool kStoragesCanBePinned = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 10;
-/// A number that no other storage has had, or 0 for one whose data torch has taken away.
+/// Returns a number that no other storage has had, or 0 if torch has taken the storage's data away.
 uint64_t serial_number(const c10::StorageImpl* storage);
 
-/// The newest torch.autograd.Function of this name, or null. Needs the GIL.
+/// Returns the newest torch.autograd.Function of this name, or null. Needs the GIL.
 PyTypeObject* function_named(const char* name);
 
 // The engine.
 
-/// The method through which Python starts every pass. Its class holds it for good. Needs the GIL.
+/// Returns the engine's method through which Python starts every backward pass. Its class keeps it
+/// alive for good. Needs the GIL.
 PyObject* engine_method();
-/// The id of the backward pass that this thread is working on, or -1.
+/// Returns the id of the backward pass that this thread is working on, or -1.
 int running_backward();
-/// The node that it is running, or null.
+/// Returns the node that this thread is running, or null.
 const Node* running_node();
+/// Returns whether the running pass has retain_graph=True.
 bool backward_keeps_graph();
-/// Whether that pass is one of autograd.grad.
+/// Returns whether the running pass captures the current node's gradient, as autograd.grad does.
 bool backward_only_returns_gradients();
-/// Whether this is one of gloo's threads, which inherit the callbacks of a collective's caller.
+/// Returns whether this is one of gloo's threads, which inherit the callbacks of the thread that
+/// called a collective.
 bool is_collective_worker();
 
-/// If the record announces that the engine is about to run a node, that node; else null.
+/// Returns the node that the engine is about to run, if that is what the record announces. Returns
+/// null otherwise.
 const Node* announced_node(const at::RecordFunction& record);
 
 // RecordFunction.
@@ -106,7 +119,7 @@ class CallbackMute {
  public:
   /// Mutes the calling thread's callback for operators, if it has no other than this one.
   void begin(at::RecordFunctionCallback::StartCallback start);
-  /// Call on the same thread.
+  /// Undoes `begin`. Call it on the same thread.
   void end();
 
  private:
@@ -116,14 +129,15 @@ class CallbackMute {
   uint64_t thread_ = 0;  // 0 unless muted
 };
 
-/// Whether torch would announce an operator that the calling thread ran now, to any callback.
+/// Returns whether any callback would hear of an operator that the calling thread ran now.
 bool announces_operators();
-/// That of the calling thread's callback which begins with `start`, or the invalid one, which is 0.
+/// Returns the handle of the calling thread's callback whose start function is `start`. Returns the
+/// invalid handle, which is 0, if there is none.
 at::CallbackHandle handle_of_callback(at::RecordFunctionCallback::StartCallback start);
 
 // The compiler.
 
-/// Whether the record announces code that Inductor generated.
+/// Returns whether the record announces code that Inductor generated.
 bool is_compiled_kernel_call(const at::RecordFunction& record);
 
 }  // namespace internals

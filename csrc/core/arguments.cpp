@@ -5,7 +5,7 @@
 namespace gradwalk {
 namespace {
 
-/// Names an argument, but only once there is an error to put the name in.
+/// Names an argument in an error message. The text is built only once there is an error.
 struct Label {
   const char* argument;
   py::handle names;
@@ -23,6 +23,7 @@ struct Label {
   }
 };
 
+/// Converts a Python GradientEdge, and raises if its node or its output_nr is not valid.
 Edge edge_of_gradient_edge(py::handle object, const Label& label) {
   const std::string remedy = ". Make it with torch.autograd.graph.get_gradient_edge(tensor).";
   const py::object node = object.attr("node"), output_nr = object.attr("output_nr");
@@ -46,6 +47,8 @@ Edge edge_of_gradient_edge(py::handle object, const Label& label) {
   return edge;
 }
 
+/// Returns the edge at which the tensor's gradient arrives, or an invalid edge if there is none.
+/// Raises if autograd's graph cannot show the tensor.
 Edge edge_of_tensor(const at::Tensor& tensor, bool is_output, const Label& label) {
   if (internals::is_opaque_wrapper(tensor)) {
     throw py::value_error(label +
@@ -77,6 +80,7 @@ Target target_of(py::handle input, const Label& label) {
   return target;
 }
 
+/// Returns the level of the torch.func.grad that owns the object's graph, or 0.
 int64_t level_of(py::handle object) {
   return internals::is_tensor(object) ? internals::grad_transform_level(internals::unpack(object))
                                       : 0;

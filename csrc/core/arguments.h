@@ -1,4 +1,4 @@
-/// Python's tensors and GradientEdges as edges. The Python layer has already flattened them.
+/// Converts the tensors and GradientEdges that Python has already flattened to edges.
 #pragma once
 
 #include <vector>
@@ -7,16 +7,19 @@
 
 namespace gradwalk {
 
-/// Quicker than a loop in Python, which would wait for each object in turn to load.
+/// Returns whether every object is a tensor. This is quicker than a loop in Python, which would
+/// wait for each object in turn to load from memory.
 bool are_tensors(const py::list& objects);
 
-/// One edge for each output; an invalid one where it does not require grad.
+/// Returns one edge for each output. The edge is invalid if the output does not require grad.
 edge_list roots_of(const py::list& outputs);
 
-/// `names` is a list of the inputs' names, or None; it only serves error messages.
+/// Returns one Target for each input. `names` lists the inputs' names, or is None. It is used only
+/// in error messages.
 std::vector<Target> targets_of(const py::list& inputs, py::handle names);
 
-/// Raises unless the inputs' graphs are those that the outputs are part of.
+/// Raises ValueError if the outputs belong to a running torch.func transform, and an input that
+/// requires grad comes from outside it.
 void check_same_transform(const py::list& outputs, const py::list& inputs, py::handle names);
 
 }  // namespace gradwalk

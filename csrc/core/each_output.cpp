@@ -11,7 +11,7 @@ constexpr size_t kFewWords = 2, kMostWords = 8;
 /// A graph with more ports than this gets the few words, whatever the number of outputs.
 constexpr size_t kMostPortsForMostWords = 1 << 20;
 
-/// The outputs that have come to a port.
+/// The outputs that reach a port, with one bit for each.
 template <size_t kWords>
 struct OutputBits {
   using Words = std::array<uint64_t, kWords>;
@@ -26,7 +26,8 @@ struct OutputBits {
   }
 };
 
-/// What leaves node `v` by an edge, given `all` that has come to that node.
+/// Returns the outputs whose gradient leaves node `v` by `edge`. `all` holds the outputs that reach
+/// any input of that node.
 template <class Bits>
 Bits bits_along(const Graph& graph, const std::vector<Bits>& by_port, uint32_t v,
                 const Graph::EdgeEntry& edge, const Bits& all, Zeros zeros) {
@@ -39,6 +40,7 @@ Bits bits_along(const Graph& graph, const std::vector<Bits>& by_port, uint32_t v
   return out;
 }
 
+/// Sets `answers[output][input]`, going over the graph once for every 64 * kWords outputs.
 template <size_t kWords>
 void fill_answers(const Graph& graph, const std::vector<Seed>& seeds,
                   const std::vector<uint32_t>& ports, Zeros zeros,

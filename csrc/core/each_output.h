@@ -1,4 +1,4 @@
-/// Which of many outputs reach which inputs, worked out with a bit for each output.
+/// Works out which of many outputs reach which inputs, with one bit for each output.
 #pragma once
 
 #include <vector>
@@ -16,11 +16,11 @@ struct Seed {
 /// Whether a gradient of zeros counts as reaching an input.
 enum class Zeros : bool { Count, DoNotCount };
 
-/// The seeds of a graph's own roots, where root i belongs to `output_of_root[i]`.
+/// Returns a seed for each of the graph's roots. Root i belongs to the output `output_of_root[i]`.
 std::vector<Seed> seeds_of_roots(const Graph& graph, const std::vector<size_t>& output_of_root);
 
-/// For each output, whether its gradient arrives at each of `ports`, which may hold kNone.
-/// `deliveries` is as for `route_gradients`. It needs no GIL.
+/// Returns, for each output, whether its gradient arrives at each of `ports`, which may include
+/// kNone. `deliveries` means the same as in `route_gradients`. Needs no GIL.
 std::vector<std::vector<bool>> reach_of_each(const Graph& graph, const std::vector<Seed>& seeds,
                                              size_t outputs, const std::vector<uint32_t>& ports,
                                              Zeros zeros,

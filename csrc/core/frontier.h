@@ -1,4 +1,4 @@
-/// The nodes that a walk has still to read.
+/// Holds the nodes that a walk has still to read.
 #pragma once
 
 #include <array>
@@ -16,12 +16,13 @@ namespace gradwalk {
 /// The misses then overlap, as long as the loops are short and their branches easy to predict.
 ///
 /// Where the graph is wider than a batch, the walk stays on the paths that it is on, whose pages it
-/// has just used. After each stint it turns to those that have waited longest, so that a target
-/// near the roots is still found early.
+/// has just used. Every kStint batches it turns to the paths that have waited longest, so that a
+/// target near the roots is still found early.
 class Frontier {
  public:
   using Batch = c10::ArrayRef<const Node*>;
 
+  /// Starts with the nodes that the roots lead to.
   explicit Frontier(const edge_list& roots) { newest_[newest_size_++] = span_of(roots); }
 
   /// Queues the edges of those nodes of the last batch for which `follows(node)` holds.
@@ -29,7 +30,7 @@ class Frontier {
   C10_ALWAYS_INLINE void push(Batch batch, Follows follows) {
     size_t size = 0;
     for (const Node* node : batch) {
-      const Span span = newest_[size] = span_of(node->next_edges());
+      const EdgeRange span = newest_[size] = span_of(node->next_edges());
       const bool is_wanted = (span.begin != span.end) & follows(*node);
       internals::prefetch_line(is_wanted ? static_cast<const void*>(span.begin) : this);
       size += is_wanted;
@@ -37,13 +38,14 @@ class Frontier {
     newest_size_ = size;
   }
 
-  /// The next nodes, or none at the end. They are valid until the next call. `is_first(edge)` is
-  /// called once for each valid edge, and tells whether it is the first to arrive at its node.
+  /// Returns the next nodes, or none at the end of the walk. They are valid until the next call.
+  /// `is_first(edge)` is called once for each valid edge, and must return whether that edge is the
+  /// first to arrive at its node.
   template <class IsFirst>
   C10_ALWAYS_INLINE Batch pop(IsFirst is_first) {
     size_t size = 0;
     if (backlog_ && ++pops_ % kStint == 0) size = take_backlog(size, is_first);
-    Span *span = newest_.data(), *const end = span + std::exchange(newest_size_, 0);
+    EdgeRange *span = newest_.data(), *const end = span + std::exchange(newest_size_, 0);
     while (span != end && take(*span, size, is_first)) ++span;
     if (span != end) postpone(span, end);
     if (backlog_) size = take_backlog(size, is_first);
@@ -54,18 +56,18 @@ class Frontier {
   static constexpr size_t kBatch = 96;
   static constexpr size_t kStint = 32;  ///< in batches
 
-  struct Span {
+  struct EdgeRange {
     const Edge* begin;
     const Edge* end;
   };
 
-  static Span span_of(const edge_list& edges) {
+  static EdgeRange span_of(const edge_list& edges) {
     return {edges.data(), edges.data() + edges.size()};
   }
 
   /// Moves nodes from the span into the batch, until that is full. Returns whether all fitted.
   template <class IsFirst>
-  C10_ALWAYS_INLINE bool take(Span& span, size_t& size, IsFirst is_first) {
+  C10_ALWAYS_INLINE bool take(EdgeRange& span, size_t& size, IsFirst is_first) {
     for (const Edge *edge = span.begin, *end = span.end; edge != end; ++edge) {
       if (size == kBatch) {
         span.begin = edge;
@@ -78,22 +80,24 @@ class Frontier {
     return true;
   }
 
+  /// Fills the batch from the edges that have waited longest, and returns its new size.
   template <class IsFirst>
   C10_NOINLINE size_t take_backlog(size_t size, IsFirst is_first) {
     while (!backlog_->empty() && take(backlog_->front(), size, is_first)) backlog_->pop_front();
     return size;
   }
 
-  C10_NOINLINE void postpone(const Span* begin, const Span* end) {
+  /// Puts edges that did not fit into the batch at the end of the backlog.
+  C10_NOINLINE void postpone(const EdgeRange* begin, const EdgeRange* end) {
     if (!backlog_) backlog_.emplace();
     backlog_->insert(backlog_->end(), begin, end);
   }
 
   std::array<const Node*, kBatch> nodes_;
   /// The edges of the last batch. In most models they fit into the next, and need no queue.
-  std::array<Span, kBatch> newest_;
+  std::array<EdgeRange, kBatch> newest_;
   size_t newest_size_ = 0;
-  std::optional<std::deque<Span, PageAllocator<Span>>> backlog_;
+  std::optional<std::deque<EdgeRange, PageAllocator<EdgeRange>>> backlog_;
   size_t pops_ = 0;
 };
 

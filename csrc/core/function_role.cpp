@@ -12,11 +12,13 @@ py::object attribute(py::handle object, py::handle name) {
   return py::getattr(object, name, py::none());
 }
 
+/// Returns the Function's class, given either that class or the class of its node.
 py::object function_of(PyTypeObject* type) {
   const py::handle given(reinterpret_cast<PyObject*>(type));
   return py::getattr(given, "_forward_cls", given);
 }
 
+/// Calls the function named `question` in gradwalk._walk.functions on a Function's class.
 py::object ask(const char* question, const py::object& function) {
   return py::module_::import("gradwalk._walk.functions").attr(question)(function);
 }

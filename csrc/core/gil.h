@@ -1,4 +1,4 @@
-/// Taking the GIL and letting it go, safely for a thread that outlives the interpreter.
+/// Takes and releases the GIL in a way that is safe for a thread that outlives the interpreter.
 #pragma once
 
 #include <Python.h>
@@ -19,6 +19,7 @@ auto take_gil(Take take) noexcept {
   }
 }
 
+/// Holds the GIL for as long as this object lives.
 class WithGil {
  public:
   WithGil() : before_(take_gil(PyGILState_Ensure)) {}
@@ -30,6 +31,7 @@ class WithGil {
   PyGILState_STATE before_;
 };
 
+/// Releases the GIL for as long as this object lives.
 class WithoutGil {
  public:
   WithoutGil() : thread_(PyEval_SaveThread()) {}

@@ -18,7 +18,9 @@ Graph::Graph(edge_list roots) : roots_(std::move(roots)) {
     }
   }
   for (PyTypeObject* function : functions) {
-    has_checkpoint_ |= (roles_[function] = role_of(function)) == FunctionRole::Reentrant;
+    const FunctionRole function_role = role_of(function);
+    roles_[function] = function_role;
+    has_checkpoint_ |= function_role == FunctionRole::Reentrant;
   }
 }
 
@@ -104,11 +106,11 @@ std::map<std::string, size_t> Graph::count_ops() const {
 }
 
 std::vector<Graph::PathStep> Graph::path_to(uint32_t port, bool routed) const {
-  struct Visit {
+  struct QueuedEdge {
     const EdgeEntry* edge;
     uint32_t from;
   };
-  std::vector<Visit> queue;
+  std::vector<QueuedEdge> queue;
   std::vector<bool> seen(ports()), expanded(size());
   const auto enqueue = [&](const EdgeEntry& edge, uint32_t from) {
     if (!seen[edge.port]) queue.push_back({&edge, from});

@@ -1,4 +1,4 @@
-/// The edges for which torch's derivatives.yaml says `not_implemented`.
+/// Lists the edges for which torch's derivatives.yaml says `not_implemented`.
 #pragma once
 
 #include <torch/version.h>
@@ -10,14 +10,15 @@ namespace gradwalk {
 
 constexpr uint32_t kEveryEdge = UINT32_MAX;
 
-/// For the name of a node's type, a bit for each such edge. A test compares this with the file.
+/// Returns a bit for each edge of the named node type whose derivative is not implemented. A test
+/// compares the table with derivatives.yaml.
 inline uint32_t edges_without_formula(std::string_view node) {
-  struct Entry {
+  struct MissingFormula {
     std::string_view node;
     uint32_t edges;
     int implemented_in = 1000;  ///< a minor version of torch 2
   };
-  static constexpr Entry kEntries[] = {
+  static constexpr MissingFormula kEntries[] = {
       {"AcoshBackward1", kEveryEdge},
       {"AsinhBackward1", kEveryEdge},
       {"AtanhBackward1", kEveryEdge},
@@ -48,7 +49,7 @@ inline uint32_t edges_without_formula(std::string_view node) {
       {"UniqueDimConsecutiveBackward0", kEveryEdge},
       {"UpsampleInterArea2DBackward0", kEveryEdge},
   };
-  for (const Entry& entry : kEntries) {
+  for (const MissingFormula& entry : kEntries) {
     if (entry.node == node &&
         1000 * (TORCH_VERSION_MAJOR - 2) + TORCH_VERSION_MINOR < entry.implemented_in)
       return entry.edges;

@@ -1,4 +1,4 @@
-/// The binary behind the queries. gradwalk/_walk/_walker.pyi documents it.
+/// Defines the walker's binary, which answers the queries. gradwalk/_walk/_walker.pyi documents it.
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 
@@ -10,12 +10,14 @@
 namespace gradwalk {
 namespace {
 
-/// Why `.backward()` may deliver to an input that the graph does not reach.
+/// Returns why `.backward()` may deliver to an input that the graph does not reach, or "".
 const char* reason_for_hiding(bool has_checkpoint, bool has_stale_accumulator) {
   if (has_checkpoint) return "checkpoint";
   return has_stale_accumulator ? "stale accumulator" : "";
 }
 
+/// Returns whether each input gets a gradient. The second item is None, unless an input that
+/// requires grad was missed: it is then the `reason_for_hiding`.
 py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle names) {
   check_same_transform(outputs, inputs, names);
   const edge_list roots = roots_of(outputs);
@@ -44,8 +46,9 @@ py::tuple reach(const py::list& outputs, const py::list& inputs, py::handle name
   return py::make_tuple(answers, reason_for_hiding(checkpoint, result.stale_accumulator));
 }
 
-/// Neighbouring outputs mostly reach the same inputs, so each answer is given as the inputs for
-/// which it differs from the one before. Python can then copy that one, and mend it.
+/// Answers `reach` for each output separately. Neighbouring outputs mostly reach the same inputs,
+/// so each answer lists only the inputs for which it differs from the one before. Python can then
+/// copy the previous answer and patch it.
 py::tuple reach_each(const py::list& roots, const std::vector<size_t>& output_of_root,
                      size_t outputs, const py::list& inputs, py::handle names) {
   check_same_transform(roots, inputs, names);
@@ -85,6 +88,7 @@ py::dict ops_of(const RoutedGraph& query) {
   return counts;
 }
 
+/// Returns the `ctx` of each Python Function in the graph that has this role.
 py::list contexts_of(const RoutedGraph& query, FunctionRole role) {
   py::list contexts;
   for (uint32_t v = 0; v < query.graph->size(); ++v) {
@@ -94,6 +98,7 @@ py::list contexts_of(const RoutedGraph& query, FunctionRole role) {
   return contexts;
 }
 
+/// Returns the path to the one input in the list, as (node name, input_nr) pairs.
 py::list path_to(const RoutedGraph& query, const py::list& input) {
   py::list steps;
   for (const auto& step : query.path(input))
@@ -101,13 +106,15 @@ py::list path_to(const RoutedGraph& query, const py::list& input) {
   return steps;
 }
 
+/// Returns zeros that are shaped like the gradient of the one output in the list.
 py::object zeros_for(const py::list& output) {
   const Edge edge = roots_of(output).at(0);
   if (!edge.is_valid()) throw py::value_error("this output does not require grad");
   return internals::wrap(edge.function->input_metadata(edge.input_nr).zeros_like());
 }
 
-/// While `run` runs, a backward pass leaves the gradients of retain_grad() as they are.
+/// Calls `run` with the graph's retain_grad() hooks taken off, so that a backward pass leaves the
+/// retained gradients as they are.
 py::object sparing_retained(const RoutedGraph& query, const py::function& run) {
   using Hooks = std::decay_t<decltype(std::declval<Node>().retains_grad_hooks())>;
   std::vector<std::pair<Node*, Hooks>> muted;

@@ -23,23 +23,23 @@ class ModuleTree {
     }
   }
 
-  /// Leaves the tree without its parameters.
+  /// Returns the lists that `parameters_of` describes, and moves the parameters out of the tree.
   py::tuple take_parameters() {
-    struct Level {
+    struct PendingChildren {
       Range children;
       size_t prefix_size;
     };
     py::list names(parameters_.size()), values(parameters_.size());
     size_t filled = 0;
     std::string path;
-    std::vector<Level> stack{{{0, 1}, 0}};
+    std::vector<PendingChildren> stack{{{0, 1}, 0}};
     while (!stack.empty()) {
-      Level& level = stack.back();
+      PendingChildren& level = stack.back();
       if (level.children.begin == level.children.end) {
         stack.pop_back();
         continue;
       }
-      const Module& module = modules_[level.children.begin++];
+      const ModuleEntry& module = modules_[level.children.begin++];
       path.resize(level.prefix_size);
       if (module.member.name) append_name(path, module.member.name) += '.';
       const size_t prefix_size = path.size();
@@ -58,15 +58,18 @@ class ModuleTree {
   }
 
  private:
-  /// A whole level of most trees. With more, the first would leave the cache before they are used.
+  /// The number of modules that are read together, which covers a whole level of most trees. With
+  /// more, the first ones would leave the cache before they are used.
   static constexpr size_t kBatch = 1024;
   static constexpr uint32_t kNoParent = UINT32_MAX;
   static constexpr const char* kAnyCharacter = "surrogatepass";
 
-  struct Member {
+  /// A parameter or a submodule, with its name in the module that owns it.
+  struct NamedObject {
     py::object name;
     py::object value;
   };
+  /// Consecutive indices into `parameters_` or `modules_`.
   struct Range {
     uint32_t begin = 0;
     uint32_t end = 0;
@@ -76,18 +79,20 @@ class ModuleTree {
       end = next + 1;
     }
   };
-  struct Entry {
+  /// An item borrowed from one of the tables that `read_tables` was given.
+  struct TableItem {
     PyObject* name;
     PyObject* value;
     uint32_t table;
   };
-  struct Module {
-    Member member;
+  struct ModuleEntry {
+    NamedObject member;
     uint32_t parent;
     Range parameters = {};
     Range children = {};
   };
 
+  /// Reads the parameters and the children of `size` modules, beginning with number `first`.
   void read_batch(size_t first, size_t size) {
     const auto module = [&](size_t i) { return modules_[first + i].member.value.ptr(); };
     std::vector<py::object> attributes(size);
@@ -118,8 +123,8 @@ class ModuleTree {
     if (known_classes_.insert(type).second) classes_.append(reinterpret_cast<PyObject*>(type));
   }
 
-  /// `tables` has two plain dicts for each module, as `keys_` names them. This runs no Python, so
-  /// the entries that it borrows stay valid.
+  /// Appends the tables' items to `parameters_` and `modules_`. `tables` has two plain dicts for
+  /// each module, in the order of `keys_`. This runs no Python, so the borrowed items stay valid.
   void read_tables(uint32_t first, c10::ArrayRef<py::object> tables) {
     entries_.clear();
     for (uint32_t i = 0; i < tables.size(); i += 2) {
@@ -132,11 +137,11 @@ class ModuleTree {
         }
       }
     }
-    for (const Entry& entry : entries_) prefetch_object(entry.value);
+    for (const TableItem& entry : entries_) prefetch_object(entry.value);
     for (const auto& [name, value, table] : entries_) {
       const uint32_t owner = first + table / 2;
-      Member member{py::reinterpret_borrow<py::object>(name),
-                    py::reinterpret_borrow<py::object>(value)};
+      NamedObject member{py::reinterpret_borrow<py::object>(name),
+                         py::reinterpret_borrow<py::object>(value)};
       if (table % 2 == 0) {
         modules_[owner].parameters.add(parameters_.size());
         parameters_.push_back(std::move(member));
@@ -147,8 +152,9 @@ class ModuleTree {
     }
   }
 
+  /// Returns whether the module is one of its own ancestors.
   bool is_inside_itself(uint32_t number) const {
-    const Module& module = modules_[number];
+    const ModuleEntry& module = modules_[number];
     for (uint32_t at = module.parent; at != kNoParent; at = modules_[at].parent) {
       if (modules_[at].member.value.is(module.member.value)) return true;
     }
@@ -161,7 +167,8 @@ class ModuleTree {
     internals::prefetch_line(reinterpret_cast<const char*>(object) - 3 * sizeof(void*));
   }
 
-  /// Only a hint: it reads nothing that Python's headers do not declare.
+  /// Starts loading a dict's items. This is only a hint, and reads nothing that Python's headers do
+  /// not declare.
   static void prefetch_entries(py::handle table) {
     if (PyDict_GET_SIZE(table.ptr()) == 0) return;
     const auto* dict = reinterpret_cast<const PyDictObject*>(table.ptr());
@@ -172,6 +179,7 @@ class ModuleTree {
     if (PyDict_GET_SIZE(table.ptr()) > 2) internals::prefetch_line(entries + 128);
   }
 
+  /// Appends a name to `path` as UTF-8, and returns `path`.
   static std::string& append_name(std::string& path, py::handle name) {
     PyObject* text = name.ptr();
     if (PyUnicode_CheckExact(text) && PyUnicode_IS_COMPACT_ASCII(text))
@@ -181,7 +189,7 @@ class ModuleTree {
     return path += std::string(utf8);
   }
 
-  /// A dict finds an interned key by its address, without comparing the text.
+  /// Returns an interned string, which a dict finds by its address without comparing the text.
   static py::str interned(const char* text) {
     PyObject* key = PyUnicode_InternFromString(text);
     if (!key) throw py::error_already_set();
@@ -191,9 +199,9 @@ class ModuleTree {
   const std::array<py::str, 2> keys_{interned("_parameters"), interned("_modules")};
   ska::flat_hash_set<PyTypeObject*> known_classes_;
   py::list classes_;
-  std::vector<Entry> entries_;
-  std::vector<Module> modules_;
-  std::vector<Member> parameters_;
+  std::vector<TableItem> entries_;
+  std::vector<ModuleEntry> modules_;
+  std::vector<NamedObject> parameters_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-/// Matching the names of operators and nodes.
+/// Helpers for matching the names of operators and nodes.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,8 @@ inline bool starts_with(std::string_view text, std::string_view prefix) {
   return text.substr(0, prefix.size()) == prefix;
 }
 
-/// "MulBackward0" is "Mul": the overloads of an op mostly behave alike.
+/// Returns a node's name without its suffix, such as "Mul" for "MulBackward0". The overloads of an
+/// op mostly behave alike.
 inline std::string_view op_of(std::string_view node_name) {
   return node_name.substr(0, node_name.rfind("Backward"));
 }

@@ -9,6 +9,7 @@
 namespace gradwalk {
 namespace {
 
+/// Returns the kind of a node type, given its C++ name without the namespace.
 Kind kind_of(std::string_view name) {
   const auto op = op_of(name);
   if (name == "AccumulateGrad") return Kind::Accumulator;
@@ -43,6 +44,7 @@ Kind kind_of(std::string_view name) {
   return Kind::Plain;
 }
 
+/// Returns a bit for each of the op's edges that leads to a factor of a product.
 uint8_t factors_of(std::string_view op) {
   if (one_of(op, {"Addmm", "Addmv", "Addbmm", "Baddbmm", "Addcmul", "Addr"})) return 0b110;
   const bool product =

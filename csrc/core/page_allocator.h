@@ -1,3 +1,4 @@
+/// An allocator for the walk's tables.
 #pragma once
 
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-/// The ops that only rearrange values: slices, views, casts, copies and joins.
+/// Recognises the ops that only rearrange values: slices, views, casts, copies and joins.
 #pragma once
 
 #include <cctype>
@@ -16,8 +16,8 @@ enum class Rearrangement : uint8_t {
   Whole,  ///< keeps the elements, in another shape, order or type
 };
 
-/// An op's name ("index_select"), or that of its node without the suffix ("IndexSelect"), in the
-/// form that the two share.
+/// Returns the name in lower case and without underscores. An op's name ("index_select") then
+/// equals that of its node without the suffix ("IndexSelect").
 inline std::string squeezed(std::string_view name) {
   std::string op;
   for (const unsigned char letter : name) {
@@ -26,6 +26,7 @@ inline std::string squeezed(std::string_view name) {
   return op;
 }
 
+/// Returns how an op rearranges values, given its name or its node's name without the suffix.
 inline Rearrangement rearrangement_of(std::string_view name) {
   const std::string op = squeezed(name);
   if (one_of(op, {"chunk", "gather", "index", "indexselect", "maskedselect", "narrow", "select",
@@ -44,12 +45,13 @@ inline Rearrangement rearrangement_of(std::string_view name) {
   return keeps_all ? Rearrangement::Whole : Rearrangement::None;
 }
 
-/// The rearrangements that change values: a narrower type may overflow.
+/// Returns whether the op is a cast. Unlike other rearrangements, a cast can change values, since a
+/// narrower type may overflow.
 inline bool is_cast(std::string_view op) {
   return one_of(op, {"to", "_to_copy", "type_as"});
 }
 
-/// Ops that copy some rows out of a tensor or into it, and leave the rest unread.
+/// Returns whether the op copies some rows out of a tensor or into it, and leaves the rest unread.
 inline bool moves_by_index(std::string_view op) {
   return one_of(op, {"embedding", "index_put_", "_index_put_impl_", "index_copy_", "scatter_"});
 }

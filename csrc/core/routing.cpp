@@ -15,7 +15,7 @@ void apply(Delivery delivery, uint32_t v, Arrival& out) {
   }
 }
 
-/// What leaves node `v` by the edge `slot`, given all that arrived at it.
+/// Returns what leaves node `v` by its edge `slot`. `all` is what arrived at any of its inputs.
 Arrival pass_on(const Graph& graph, const std::vector<Arrival>& arrivals, uint32_t v,
                 const Arrival& all, uint32_t slot) {
   const Graph::NodeEntry& entry = graph[v];

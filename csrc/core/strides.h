@@ -1,3 +1,4 @@
+/// Prefetches nodes whose addresses can be guessed.
 #pragma once
 
 #include <array>
@@ -7,10 +8,12 @@
 
 namespace gradwalk {
 
-/// A narrow graph has few loads to overlap. But a loop made it, so nodes of one type tend to recur
-/// at even distances in memory. Where they do, this asks for the node that is some turns ahead.
+/// Speeds up the walk over a narrow graph, which has few loads to overlap. A loop made such a
+/// graph, so nodes of one type tend to recur at even distances in memory. Where they do, this class
+/// prefetches the node that is some iterations ahead.
 class Strides {
  public:
+  /// Records the node's address, and prefetches ahead if the distance is the same as last time.
   void guess_ahead(const Node& node, const NodeType& type) {
     Track& track = tracks_[(reinterpret_cast<uintptr_t>(&type) * 0x9E3779B97F4A7C15ull) >> 57];
     const auto here = reinterpret_cast<uintptr_t>(&node);
@@ -23,9 +26,11 @@ class Strides {
   }
 
  private:
-  /// A whole number of turns if a type occurs 1, 2, 3, 4, 6 or 12 times in each.
+  /// The distance is measured over this many nodes of a type. That is a whole number of iterations
+  /// if the type occurs 1, 2, 3, 4, 6 or 12 times in each.
   static constexpr size_t kLookBack = 12;
 
+  /// The last addresses of one type of node, as a ring, and the last distance that was measured.
   struct Track {
     uintptr_t leap;
     size_t next;

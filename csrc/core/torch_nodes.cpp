@@ -44,6 +44,7 @@ THPFunction* context(const Node& node) {
   return reinterpret_cast<THPFunction*>(context_of(static_cast<const autograd::PyNode&>(node), 0));
 }
 
+/// Gives access to a protected field of TensorImpl. It is never instantiated.
 struct TensorFields : c10::TensorImpl {
   static constexpr auto keys = &TensorFields::key_set_;
 };
@@ -115,8 +116,8 @@ void prefetch_gradient_edges(c10::ArrayRef<PyObject*> objects) {
     load_line(&meta->requires_grad_);
   }
   for (const autograd::AutogradMeta* meta : metas) {
-    // A weak pointer does not offer its address without first reading the counts behind it. Those
-    // lie behind its last word, be it torch's own kind or the standard library's.
+    // A weak pointer does not give its address without first reading its reference counts. Its last
+    // word points to those counts, both in torch's own kind and in the standard library's.
     const void* counts;
     std::memcpy(&counts,
                 reinterpret_cast<const char*>(&meta->grad_accumulator_ + 1) - sizeof(counts),
@@ -208,10 +209,12 @@ bool centers_one_element(const Node& norm, bool by_group) {
 
 bool samples_nearest(const Node& grid_sampler, bool in_3d) {
   constexpr int64_t kNearest = 1;
-  return kNearest == (in_3d ? static_cast<const generated::GridSampler3DBackward0&>(grid_sampler)
-                                  .interpolation_mode
-                            : static_cast<const generated::GridSampler2DBackward0&>(grid_sampler)
-                                  .interpolation_mode);
+  if (in_3d) {
+    const auto& node = static_cast<const generated::GridSampler3DBackward0&>(grid_sampler);
+    return node.interpolation_mode == kNearest;
+  }
+  const auto& node = static_cast<const generated::GridSampler2DBackward0&>(grid_sampler);
+  return node.interpolation_mode == kNearest;
 }
 
 bool is_in_training_mode(const Node& rnn, bool miopen) {

@@ -1,7 +1,7 @@
-/// All that the walker reads past torch's documented interface.
+/// Wraps everything that the walker reads beyond torch's documented interface.
 ///
 /// Everything that differs between torch releases, or that reads a field which torch does not
-/// offer, is behind a function here. A new release that breaks the build should break it here.
+/// expose, is behind a function here. A new release that breaks the build should break it here.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -22,14 +22,15 @@ using torch::autograd::Node;
 
 namespace internals {
 
-/// Names Node's protected fields. Never instantiated.
+/// Gives access to Node's protected fields. It is never instantiated.
 struct NodeFields : Node {
   static constexpr auto topological = &NodeFields::topological_nr_;
   static constexpr auto edges = &NodeFields::next_edges_;
   static constexpr auto mutex = &NodeFields::mutex_;
 };
 
-/// Node::topological_nr() also marks the node as having a parent; this only reads.
+/// Returns the node's topological number. Node::topological_nr() would also mark the node as having
+/// a parent.
 inline uint64_t topological_nr(const Node& node) {
   return node.*NodeFields::topological;
 }
@@ -41,8 +42,9 @@ inline void prefetch_line(const void* address) {
   asm volatile("");
 }
 
-/// As `prefetch_line`, for memory that may be read. A processor drops prefetches that come faster
-/// than it can serve them, but never a load. Loads that nothing waits for still overlap.
+/// Starts loading a cache line, whose address must be readable. A processor drops prefetches that
+/// come faster than it can serve them, but never a load. Loads that nothing waits for still
+/// overlap.
 inline void load_line(const void* address) {
   (void)*static_cast<const volatile char*>(address);
 }
@@ -59,23 +61,29 @@ inline void prefetch(const Node* node) {
 
 bool is_tensor(py::handle object);
 bool is_parameter(py::handle object);
+/// Returns the C++ tensor inside a Python tensor. Raises TypeError for any other object.
 const at::Tensor& unpack(py::handle tensor);
+/// Returns the Python object of a C++ tensor.
 py::object wrap(const at::Tensor& tensor);
-/// The edge into a `grad_fn` object; an invalid edge if it is not one, or if its node is gone.
+/// Returns the edge into a `grad_fn` object. The edge is invalid if the object is not a grad_fn, or
+/// if its node is gone.
 Edge edge_into(py::handle grad_fn, uint32_t input_nr);
 
 // Tensors.
 
-/// Where a tensor's gradient arrives; an invalid edge for a leaf that is in no graph.
-/// With `accumulate`, such a leaf gets an accumulator that lasts as long as the result.
+/// Returns the edge at which a tensor's gradient arrives. It is invalid for a leaf that is in no
+/// graph, unless `accumulate` is set: the leaf then gets an accumulator that lasts as long as the
+/// result.
 Edge gradient_edge(const at::Tensor& tensor, bool accumulate);
-/// The stored grad_fn. Unlike Tensor::grad_fn(), takes no lock and never rebuilds a view's node.
+/// Returns the stored grad_fn, or null. Unlike Tensor::grad_fn(), it takes no lock and never
+/// rebuilds a view's node.
 const Node* stored_grad_fn(const c10::TensorImpl* tensor);
 /// Starts loading what `gradient_edge` reads of these objects, which need not all be tensors.
 void prefetch_gradient_edges(c10::ArrayRef<PyObject*> objects);
-/// Whether vmap or functionalize hides this tensor's graph.
+/// Returns whether vmap or functionalize hides this tensor's graph.
 bool is_opaque_wrapper(const at::Tensor& tensor);
-/// The level of the running torch.func.grad that owns this tensor's graph, or 0. Needs the GIL.
+/// Returns the level of the running torch.func.grad that owns this tensor's graph, or 0. Needs the
+/// GIL.
 int64_t grad_transform_level(const at::Tensor& tensor);
 
 /// A member of a generated node type: one saved tensor, or a list of them.
@@ -87,27 +95,36 @@ struct SavedField {
 
 // Nodes of known type. The caller has checked the type.
 
+/// Returns the leaf whose .grad an AccumulateGrad node fills.
 const at::Tensor& accumulated_leaf(const Node& accumulator);
-/// The class of a Python Function's node. Needs no GIL: the node owns the object.
+/// Returns the class of a Python Function's node. Needs no GIL, since the node owns the object.
 PyTypeObject* python_class(const Node& node);
-/// The `ctx` of a Python Function's node. Needs the GIL.
+/// Returns the `ctx` of a Python Function's node. Needs the GIL.
 py::handle python_context(const Node& node);
+/// Returns whether a Python Function's backward gets zeros in the place of a missing gradient.
 bool materializes_gradients(const Node& python_node);
-/// The position, among the arguments of `apply`, of the tensor that an edge leads to.
+/// Returns the position, among the arguments of `apply`, of the tensor that edge `slot` leads to.
 size_t argument_position(const Node& python_node, size_t slot);
+/// Returns whether a division has a rounding_mode.
 bool rounds_quotient(const Node& div, bool by_scalar);
+/// Returns whether a vector norm has ord=0.
 bool counts_nonzeros(const Node& vector_norm);
+/// Returns whether the exponent is a whole number of at least 1.
 bool is_whole_power(const Node& pow_by_scalar);
+/// Returns whether a softmax or log_softmax runs over a single element.
 bool normalizes_one_element(const Node& softmax, bool log);
+/// Returns whether a layer norm or group norm takes each mean over a single element.
 bool centers_one_element(const Node& norm, bool by_group);
+/// Returns whether a grid_sample has mode="nearest".
 bool samples_nearest(const Node& grid_sampler, bool in_3d);
+/// Returns whether a cuDNN or MIOpen RNN ran in training mode.
 bool is_in_training_mode(const Node& rnn, bool miopen);
-/// Of a NotImplemented or Error node.
+/// Returns the message that a NotImplemented or Error node would raise.
 const std::string& error_of(const Node& node);
-/// The node inside a CopySlices, or null once that has been freed.
+/// Returns the node inside a CopySlices, or null once that has been freed.
 Node* node_of_view_write(const Node& copy_slices);
 
-/// Whether native_group_norm's mean and rstd have a derivative.
+/// Returns whether native_group_norm's mean and rstd have a derivative in this torch.
 bool differentiates_group_statistics();
 
 }  // namespace internals

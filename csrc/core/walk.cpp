@@ -21,6 +21,8 @@ namespace {
 /// it captured and so may rank below it, but it was made later, which sequence_nr shows.
 class Horizon {
  public:
+  /// Moves the horizon back so that it does not hide this target. After a target without a node, or
+  /// targets from different threads, it hides nothing.
   void include(const Target& target) {
     const Node* node = target.edge.function.get();
     if (!node || (thread_ && node->thread_id() != thread_)) {
@@ -32,6 +34,7 @@ class Horizon {
     sequence_ = std::min(sequence_, node->sequence_nr());
   }
 
+  /// Returns whether the walk need not follow this node's edges.
   bool hides(const Node& node) const {
     return rank_ && internals::topological_nr(node) <= rank_ && node.sequence_nr() < sequence_ &&
            node.thread_id() == thread_;
@@ -43,6 +46,7 @@ class Horizon {
   uint64_t thread_ = 0;
 };
 
+/// One traversal of a graph. Call either `run` or `visit_all`, once.
 class Walk {
  public:
   Walk(const edge_list& roots, const std::vector<Target>& targets)
@@ -52,7 +56,7 @@ class Walk {
     }
   }
 
-  /// Hands on every node, and goes on when the targets have been found.
+  /// Passes the nodes to `visit` in blocks, and does not stop when the targets have been found.
   void visit_all(c10::function_ref<void(c10::ArrayRef<TypedNode>)> visit) {
     if (!missing_) horizon_.include({});
     std::array<TypedNode, kBlock> block;
@@ -67,6 +71,7 @@ class Walk {
     if (filled) visit({block.data(), filled});
   }
 
+  /// Walks until every target is found or no node is left.
   WalkResult run() {
     std::optional<WithoutGil> released;
     const Kind last_ignored = notes_accumulators_ ? Kind::Plain : Kind::Accumulator;
@@ -90,7 +95,8 @@ class Walk {
   static constexpr size_t kBlock = 128;
   /// Below this many nodes, handing over the GIL costs more than the walk.
   static constexpr size_t kLongWalk = 4096;
-  /// Guessing ahead pays only in batches with so few loads of their own.
+  /// Guessing ahead pays only in batches of at most this many nodes, which have few loads of their
+  /// own.
   static constexpr size_t kNarrow = 2;
 
   using Batch = Frontier::Batch;
@@ -103,15 +109,18 @@ class Walk {
 
   static Port port_of(const Edge& edge) { return {edge.function.get(), edge.input_nr}; }
 
-  /// If not, as for every leaf, the marks alone tell whether the target has been reached.
+  /// Returns whether the target's node has other inputs too. If it has none, as with every leaf,
+  /// the marks alone tell whether the target has been reached.
   static bool shares_its_node(const Target& target) {
     return !target.leaf.defined() && target.edge.function->num_inputs() > 1;
   }
 
+  /// Adds a target to those that the walk searches for.
   void await(const Target& target) {
     if (target.leaf.defined()) {
       horizon_.include({});
-      // Its Python object, this query and its accumulator own a leaf. A stale one would too.
+      // A leaf is owned by its Python object, this query and its accumulator. Any further owner may
+      // be a stale accumulator.
       notes_accumulators_ |= target.leaf.use_count() > 2u + target.edge.is_valid();
     } else {
       horizon_.include(target);
@@ -140,17 +149,18 @@ class Walk {
     return marks_.around(node).seen & Marks::bit(node);
   }
 
-  /// The next nodes, whose edges are loading by the time that the caller looks at them.
+  /// Returns the next nodes. Their edges are already loading when the caller reads them.
   C10_ALWAYS_INLINE Batch next() {
     const Batch batch = frontier_.pop([this](const Edge& edge) { return arrive(edge); });
     frontier_.push(batch, [horizon = horizon_](const Node& node) { return !horizon.hides(node); });
     return batch;
   }
 
-  /// Whether this is the first arrival at the edge's node.
+  /// Marks the edge's node as seen, counts a target that the edge finds, and returns whether this
+  /// is the first arrival at that node.
   C10_ALWAYS_INLINE bool arrive(const Edge& edge) {
     const uint64_t bit = Marks::bit(edge.function.get());
-    Marks::Stretch& stretch = marks_.around(edge.function.get());
+    Marks::MemoryStretch& stretch = marks_.around(edge.function.get());
     const bool first = !(stretch.seen & bit);
     stretch.seen |= bit;
     if (stretch.wanted & bit) {
@@ -161,16 +171,20 @@ class Walk {
     return first;
   }
 
+  /// Returns whether this edge into a target's node finds a target that was still missing.
   C10_NOINLINE bool finds_target(const Edge& edge, bool first) {
     return shared_nodes_.count(edge.function.get()) ? waiting_.erase(port_of(edge)) > 0 : first;
   }
 
+  /// Prefetches the nodes that are likely to come later, if the graph is narrow here.
   void guess_ahead(Batch batch) {
     if (batch.size() > kNarrow) return;
     if (!strides_) strides_.emplace();
     for (const Node* node : batch) strides_->guess_ahead(*node, type_of(*node));
   }
 
+  /// Records a node that may affect the answer: an accumulator, a Python Function, or a node that
+  /// may drop gradients.
   C10_NOINLINE void note(const Node& node, const NodeType& type) {
     if (type.kind == Kind::Accumulator) {
       accumulators_.push_back(&node);
@@ -184,7 +198,8 @@ class Walk {
     }
   }
 
-  /// Giving a parameter a new dtype or device after the forward pass leaves one behind.
+  /// Checks whether the graph reaches a missed leaf through an accumulator that the leaf no longer
+  /// uses. Giving a parameter a new dtype or device after the forward pass leaves one behind.
   void look_for_stale_accumulators() {
     ska::flat_hash_set<const c10::TensorImpl*> missed;
     for (size_t i = 0; i < targets_.size(); ++i) {
@@ -206,7 +221,7 @@ class Walk {
   Frontier frontier_;
   Marks marks_;
   std::optional<Strides> strides_;
-  bool met_router_ = false;
+  bool met_router_ = false;  ///< a node was met that may pass a gradient to only some edges
   ska::flat_hash_set<PyTypeObject*> functions_;
   bool notes_accumulators_ = false;
   std::vector<const Node*> accumulators_;

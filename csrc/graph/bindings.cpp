@@ -1,4 +1,4 @@
-/// The graph's part of gradwalk._C. gradwalk/_C.pyi documents it.
+/// Binds the part of gradwalk._C that reads the autograd graph. gradwalk/_C.pyi documents it.
 #include "../bindings.h"
 
 #include <pybind11/stl.h>

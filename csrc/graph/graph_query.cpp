@@ -25,6 +25,7 @@ std::optional<NodeInfo> describe(const Node* node, std::optional<FunctionRole> r
                   role};
 }
 
+/// Describes the tensor whose gradient arrives at `edge`. A symbolic size is given as -1.
 UsedSource describe_source(const Edge& edge) {
   const Node& node = *edge.function;
   UsedSource source;
@@ -40,6 +41,7 @@ UsedSource describe_source(const Edge& edge) {
   return source;
 }
 
+/// Returns whether the node multiplies a tensor by the Python number zero.
 bool multiplies_by_zero(const Graph& graph, uint32_t node_nr) {
   const auto [node, type, first_port, first_edge] = graph[node_nr];
   if (graph.next_edges(node_nr).size() != 1 || type->name != "MulBackward0") return false;

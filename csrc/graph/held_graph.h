@@ -1,4 +1,4 @@
-/// What stays alive because the program still has some tensors.
+/// Measures the graph that stays alive because the program still has some tensors.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
@@ -7,7 +7,7 @@
 
 namespace gradwalk {
 
-/// gradwalk/_C.pyi says what each field means.
+/// The size and the state of such a graph. gradwalk/_C.pyi says what each field means.
 struct HeldGraph {
   size_t nodes = 0;
   size_t bytes = 0;
@@ -15,7 +15,7 @@ struct HeldGraph {
   bool is_spent = false;
 };
 
-/// Needs the GIL.
+/// Counts the nodes behind the roots, and the bytes that they have saved. Needs the GIL.
 inline HeldGraph measure_held_graph(const edge_list& roots) {
   HeldGraph held;
   std::vector<TypedNode> nodes;

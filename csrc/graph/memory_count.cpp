@@ -5,15 +5,18 @@
 namespace gradwalk {
 namespace {
 
-/// From a checkpoint's hook to a tensor in a tuple among its keyword arguments takes about ten.
+/// How many references a search follows in a row. It takes about ten to get from a checkpoint's
+/// hook to a tensor in a tuple among its keyword arguments.
 constexpr int kDeepestSearch = 14;
 
+/// Returns whether the tensor may keep its values in other tensors, as a sparse one does.
 bool is_composite(const at::Tensor& tensor) {
   const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
   return impl->is_python_dispatch() || !impl->unsafe_storage();
 }
 
-/// The plain tensors inside a sparse tensor, or inside a subclass such as DTensor. May run Python.
+/// Visits the plain tensors inside a sparse tensor, or inside a subclass such as DTensor. A plain
+/// tensor is visited itself. This may run Python.
 void for_each_part(const at::Tensor& tensor, c10::function_ref<void(const at::Tensor&)> visit) {
   if (!is_composite(tensor)) return visit(tensor);
   const py::object object = internals::wrap(tensor);
@@ -40,6 +43,7 @@ const c10::StorageImpl* storage_behind(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
+/// Starts loading the parts of a tensor that `add_tensor` reads. The tensor may be null.
 void prefetch_storage_and_history(const c10::TensorImpl* tensor) {
   if (!tensor) return;
   const char* storage =
@@ -50,7 +54,7 @@ void prefetch_storage_and_history(const c10::TensorImpl* tensor) {
   __builtin_prefetch(reinterpret_cast<const char*>(tensor) + sizeof(c10::TensorImpl) - 1);
 }
 
-/// As autocast makes of each weight that trains.
+/// Returns whether the tensor is a cast of a parameter, as autocast makes of each that trains.
 bool is_cast_of_leaf(const c10::TensorImpl* root) {
   const Node* maker = internals::stored_grad_fn(root);
   if (!maker || type_of(*maker).rearrangement != Rearrangement::Whole ||
@@ -62,12 +66,14 @@ bool is_cast_of_leaf(const c10::TensorImpl* root) {
          internals::is_parameter(internals::wrap(internals::accumulated_leaf(*source)));
 }
 
+/// Returns whether an unpack hook comes from torch.utils.checkpoint.
 bool is_torchs_checkpoint(py::handle hook) {
   const py::object home = py::getattr(hook, "__module__", py::none());
   return home.equal(py::str("torch.utils.checkpoint"));
 }
 
-/// What an object refers to, less what lives on without the graph: modules, classes and globals.
+/// Returns the objects that an object refers to. It does not go into modules, classes, frames or a
+/// function's globals, which live on without the graph.
 std::vector<py::object> referents(py::handle object, py::handle module_class) {
   std::vector<py::object> found;
   PyObject* raw = object.ptr();
@@ -176,7 +182,8 @@ void MemoryCount::add_weight(const at::Tensor& tensor) {
   });
 }
 
-/// A checkpoint, an offloading hook or a Function's `ctx` keeps tensors in ordinary Python objects.
+/// Counts the tensors inside a Python object. A checkpoint, an offloading hook or a Function's
+/// `ctx` keeps tensors in ordinary Python objects.
 void MemoryCount::search(const Hidden& hidden) {
   if (searched_.count(hidden.object.ptr())) return;
   const KeptAs kept_as = hidden.is_checkpoint && is_torchs_checkpoint(hidden.object)

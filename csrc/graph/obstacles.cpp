@@ -12,7 +12,8 @@ bool is_modified(const SavedState& saved) {
   return saved.tensor && internals::version_of(saved.tensor) != saved.version;
 }
 
-/// For a write into a view, the node of the op that wrote. Null once that has been freed.
+/// Returns the node itself or, for a write into a view, the node of the op that wrote. Returns null
+/// once that inner node has been freed.
 const Node* acting_node(const Node& node, const NodeType& type) {
   return type.kind == Kind::ViewWrite ? internals::node_of_view_write(node) : &node;
 }
@@ -29,19 +30,21 @@ bool may_lack_derivative(const TypedNode& typed) {
   return type.without_formula || always_raises(*node, type) || ran_in_eval_mode(*node, type);
 }
 
+/// Checks with one fast walk whether any node might raise, even one that the pass would not run.
 bool may_have_obstacles(const edge_list& roots, const std::vector<Target>& targets) {
   bool found = false;
-  const auto look = [&](const SavedTensor& saved) {
+  const auto check_saved = [&](const SavedTensor& saved) {
     found |= saved.state.holds == SavedState::Freed || is_modified(saved.state);
   };
   SavedTensorReader reader;
   for_each_block(roots, targets, [&](c10::ArrayRef<TypedNode> nodes) {
     found = found || std::any_of(nodes.begin(), nodes.end(), may_lack_derivative);
-    if (!found) reader.read(nodes, look);
+    if (!found) reader.read(nodes, check_saved);
   });
   return found;
 }
 
+/// Copies the facts about a modified tensor into the obstacle.
 void describe_tensor(const SavedState& saved, Obstacle& obstacle) {
   const c10::TensorImpl* tensor = saved.tensor;
   if (!tensor->is_nested() && !tensor->has_symbolic_sizes_strides())
@@ -69,7 +72,8 @@ Obstacles::Obstacles(const edge_list& roots, const std::vector<Target>& inputs, 
   if (all_.empty()) graph_.reset();
 }
 
-/// As the engine decides: a node runs if it has an edge to one that runs, or that has an input.
+/// Decides which nodes would run, as the engine does. A node runs if it has an edge to a node that
+/// runs, or to the node of an input.
 void Obstacles::find_nodes_that_run(Demand demand) {
   const Graph& graph = *graph_;
   runs_.assign(graph.size(), demand == Demand::Everything);
@@ -104,6 +108,9 @@ void Obstacles::add_saved_tensors() {
   const Graph& graph = *graph_;
   std::vector<TypedNode> nodes;
   for (uint32_t v = 0; v < graph.size(); ++v) nodes.push_back({graph[v].node, graph[v].type});
+  // kHolds: the node still has saved tensors. kFreed: it has freed ones, and with kSurelyFreed its
+  // backward is known to read them. kBelowSaver: a node with kHolds leads to it. kOpen: a root
+  // leads to it by a path through no kSurelyFreed node.
   enum : uint8_t { kHolds = 1, kFreed = 2, kSurelyFreed = 4, kBelowSaver = 8, kOpen = 16 };
   std::vector<uint8_t> flags(graph.size());
   SavedTensorReader().read(nodes, [&](const SavedTensor& saved) {
@@ -126,8 +133,9 @@ void Obstacles::add_saved_tensors() {
     if (own & kFreed) is_apart_ |= (own & kBelowSaver) != 0;
     if ((own & kFreed) && (own & kOpen) && runs_[v])
       add(ObstacleKind::Freed, v).is_certain = own & kSurelyFreed;
-    const uint8_t passed =
-        (own & (kHolds | kBelowSaver) ? kBelowSaver : 0) | (own & kSurelyFreed ? 0 : own & kOpen);
+    uint8_t passed = 0;
+    if (own & (kHolds | kBelowSaver)) passed |= kBelowSaver;
+    if (!(own & kSurelyFreed)) passed |= own & kOpen;
     for (const Graph::EdgeEntry& edge : graph.next_edges(v)) flags[edge.node_nr] |= passed;
   }
 }

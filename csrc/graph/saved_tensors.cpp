@@ -11,7 +11,7 @@ namespace {
 using internals::SavedState;
 
 /// Note [Saved tensors lie at fixed offsets]
-/// Each of torch's generated node types keeps its saved tensors as fields, and offers Python a
+/// Each of torch's generated node types keeps its saved tensors as fields, and gives Python a
 /// `_raw_saved_*` getter for each. The getters are called once, to learn where the fields are.
 std::vector<internals::SavedField>& fields_of(const NodeType& type) {
   if (!type.saved_fields) {
@@ -21,6 +21,7 @@ std::vector<internals::SavedField>& fields_of(const NodeType& type) {
   return *type.saved_fields;
 }
 
+/// Starts loading the node's mutex and the fields in which it saves tensors.
 void prefetch_fields(const TypedNode& typed) {
   const auto& fields = fields_of(*typed.type);
   if (!fields.empty()) __builtin_prefetch(&internals::mutex_of(*typed.node), 1);
@@ -47,14 +48,15 @@ void SavedTensorReader::read(c10::ArrayRef<TypedNode> nodes,
       found_.clear();
     });
     for (size_t i = first; i < end; ++i) collect(i, *nodes[i].node, *nodes[i].type);
-    // Not before, since taking a lock waits for the loads that have been started.
+    // Prefetch only now, since taking a lock waits for the loads that have been started.
     for (const SavedTensor& saved : found_) internals::prefetch_counter_field(saved.state.tensor);
     for (const SavedTensor& saved : found_) prefetch(saved.state.tensor);
     for (const SavedTensor& saved : found_) visit(saved);
   }
 }
 
-/// It never waits: the calling thread may itself be inside the node, in an unpack hook.
+/// Tries to lock the node until the end of the batch, and returns whether that worked. It never
+/// waits, since the calling thread may itself be inside the node, in an unpack hook.
 bool SavedTensorReader::lock(Node& node) {
   std::mutex& mutex = internals::mutex_of(node);
   if (!mutex.try_lock()) return false;
@@ -75,7 +77,11 @@ void SavedTensorReader::collect(size_t saved_by, Node& node, const NodeType& typ
   } else if (type.kind == Kind::ViewWrite) {
     if (!lock(node)) return;
     Node* inner = internals::node_of_view_write(node);
-    inner ? collect(saved_by, *inner, type_of(*inner)) : add({SavedState::Freed});
+    if (inner) {
+      collect(saved_by, *inner, type_of(*inner));
+    } else {
+      add({SavedState::Freed});
+    }
   } else if (auto& fields = fields_of(type); !fields.empty() && lock(node)) {
     for (internals::SavedField& field : fields) internals::saved_in_field(node, field, add);
   }

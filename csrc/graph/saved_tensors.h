@@ -9,6 +9,7 @@
 
 namespace gradwalk {
 
+/// One tensor that a node has saved for backward.
 struct SavedTensor {
   size_t saved_by;  ///< the position of its node among those that were given
   internals::SavedState state;
@@ -16,7 +17,7 @@ struct SavedTensor {
   bool is_read = true;
 };
 
-/// Needs the GIL, and must not outlive the graph that it reads.
+/// Reads the saved tensors of nodes. It needs the GIL, and must not outlive their graph.
 class SavedTensorReader {
  public:
   /// Calls `visit` for each saved tensor, and once for each list of them that has been freed.
@@ -35,7 +36,9 @@ class SavedTensorReader {
 #endif
 
   bool lock(Node& node);
+  /// Appends what one node has saved to `found_`.
   void collect(size_t saved_by, Node& node, const NodeType& type);
+  /// Returns whether a Python Function's backward reads its saved tensors. Asks once per class.
   bool reads_its_tensors(const Node& node);
 
   c10::SmallVector<std::mutex*, kBatch> locked_;

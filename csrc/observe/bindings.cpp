@@ -1,4 +1,4 @@
-/// The part of gradwalk._C that observes every step. gradwalk/_C.pyi documents it.
+/// Binds the part of gradwalk._C that observes every step. gradwalk/_C.pyi documents it.
 #include "../bindings.h"
 
 #include <c10/util/ScopeExit.h>
@@ -10,7 +10,8 @@
 namespace gradwalk {
 namespace {
 
-/// torch refuses to swap tensors that have a weak reference. A timeline stays with its object.
+/// Calls `swap` with the observers' weak references to both tensors dropped, since torch refuses to
+/// swap tensors that have one. Each timeline stays with its Python object.
 void swap_unobserved(py::handle first, py::handle second, const py::function& swap) {
   const auto impl = [](py::handle tensor) {
     return internals::unpack(tensor).unsafeGetTensorImpl();
@@ -28,7 +29,8 @@ void swap_unobserved(py::handle first, py::handle second, const py::function& sw
   swap();
 }
 
-/// The user's frame, and the nearest in any library, at which the tensor was last frozen.
+/// Returns the user's frame, and the nearest frame in any library, at which the tensor was last
+/// frozen.
 std::vector<trace::Frame> frames_of_freezing(const Observer& observer, const Timeline& timeline) {
   const trace::Site site = observer.sites()[timeline.frozen_at];
   std::vector<trace::Frame> frames;
@@ -38,6 +40,7 @@ std::vector<trace::Frame> frames_of_freezing(const Observer& observer, const Tim
   return frames;
 }
 
+/// Returns the streaks of the conditions that have held of a tensor, as tuples by condition.
 py::dict streaks_of(const Timeline& timeline) {
   py::dict streaks;
   for (int condition = 0; condition < kConditions; ++condition) {

@@ -29,7 +29,7 @@ void Series::coarsen_to(uint64_t stride) {
 
 void History::set_module(size_t number, py::object key,
                          std::vector<std::shared_ptr<Timeline>> weights) {
-  Module& module = modules_[number];
+  ModuleSeries& module = modules_[number];
   if (module.weights.empty() && !weights.empty()) alive_.push_back(&module);
   module.key = std::move(key);
   if (!weights.empty()) module.weights = std::move(weights);
@@ -67,7 +67,7 @@ void History::after_pass(std::optional<double> loss) {
 
 size_t History::trainable_weights() const {
   size_t count = 0;
-  for (const Module* module : alive_) {
+  for (const ModuleSeries* module : alive_) {
     for (const auto& weight : module->weights) {
       const auto tensor = weight->tensor.lock();
       count += tensor && tensor->requires_grad();
@@ -76,8 +76,9 @@ size_t History::trainable_weights() const {
   return count;
 }
 
-/// Nothing if a gradient has arrived that could not be read, as under ZeRO.
-std::optional<double> History::squares_of(const Module& module) const {
+/// Returns the squared norm of the module's gradient in this step. Returns nothing if a gradient
+/// has arrived that could not be read, as under ZeRO.
+std::optional<double> History::squares_of(const ModuleSeries& module) const {
   double squares = 0;
   for (const auto& weight : module.weights) {
     double norm = 0;
@@ -108,7 +109,7 @@ void History::end_step() {
   double unstepped_squares = 0;
   bool is_all_read = true;
   size_t still_alive = 0;
-  for (Module* module : alive_) {
+  for (ModuleSeries* module : alive_) {
     const std::optional<double> squares = squares_of(*module);
     if (squares) add(module->norms, module->key, std::sqrt(*squares));
     is_all_read &= squares.has_value();

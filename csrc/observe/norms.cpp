@@ -13,13 +13,15 @@
 namespace gradwalk {
 namespace {
 
+/// The number of elements in a window: see Norms::Of::Window.
 constexpr int64_t kWindow = 256;
 /// A foreach op takes scratch memory for each tensor, in proportion to the largest.
 constexpr int64_t kLargestInForeach = 1 << 24;
 /// Below this many elements in all, waking torch's threads costs more than they save.
 constexpr int64_t kLeastForThreads = 1 << 18;
 
-/// The independent lanes let the compiler use vector instructions.
+/// Returns the sum of the squares, added up in the type `Sum`. The independent lanes let the
+/// compiler use vector instructions.
 template <class Sum, class Element>
 [[gnu::always_inline]] inline double add_squares(const Element* data, int64_t count) {
   constexpr int64_t kLanes = 32;
@@ -45,6 +47,7 @@ template <class Element>
 }
 #endif
 
+/// Returns the sum of the squares, added up in float, with AVX2 if the processor has it.
 template <class Element>
 double add_squares_quickly(const Element* data, int64_t count) {
 #ifdef __x86_64__
@@ -54,6 +57,8 @@ double add_squares_quickly(const Element* data, int64_t count) {
   return add_squares<float>(data, count);
 }
 
+/// Returns the sum of the squares of contiguous elements. For Of::Start, it stops after the first
+/// block that is not all zeros.
 template <class Element>
 double squares_in_run(const Element* data, int64_t count, Norms::Of part) {
   const int64_t block = part == Norms::Of::Start ? kWindow : 1 << 16;
@@ -70,6 +75,7 @@ double squares_in_run(const Element* data, int64_t count, Norms::Of part) {
   return sum;
 }
 
+/// Returns the sum of the squares of strided elements. The outermost dimension comes last.
 template <class Element>
 double squares_in(const Element* data, c10::ArrayRef<std::pair<int64_t, int64_t>> dimensions,
                   Norms::Of part) {
@@ -82,7 +88,7 @@ double squares_in(const Element* data, c10::ArrayRef<std::pair<int64_t, int64_t>
   return sum;
 }
 
-/// The offset and the length of the window, within the tensor's innermost run of elements.
+/// Returns the offset and the length of the window, within the tensor's innermost run of elements.
 std::pair<int64_t, int64_t> window_of(const Readable& values) {
   const auto [size, stride] = values.dimensions.front();
   const int64_t length = stride == 1 ? std::min(size, kWindow) : 1;
@@ -111,7 +117,7 @@ double norm_on_cpu(const Readable& values, Norms::Of part) {
   }
 }
 
-/// A view of the elements that are asked for. It takes no kernel.
+/// Returns a view of the elements that are asked for. It launches no kernel.
 at::Tensor view_of(const Readable& values, Norms::Of part) {
   if (part != Norms::Of::Window) return values.in_memory_order();
   const auto [offset, length] = window_of(values);
@@ -142,9 +148,9 @@ void Norms::launch() {
 }
 
 void Norms::compute_on_cpu() {
-  const std::vector<Request> requests = std::move(on_cpu_);
+  const std::vector<NormRequest> requests = std::move(on_cpu_);
   int64_t total = 0, largest = 0;
-  for (const Request& request : requests) {
+  for (const NormRequest& request : requests) {
     total += request.values.tensor.numel();
     largest = std::max(largest, request.values.tensor.numel());
   }
@@ -165,18 +171,18 @@ void Norms::compute_on_cpu() {
 }
 
 void Norms::launch_on(at::Device device) {
-  const auto is_elsewhere = [&](const Request& each) {
+  const auto is_elsewhere = [&](const NormRequest& each) {
     return each.values.tensor.device() != device;
   };
   const auto first = std::stable_partition(on_devices_.begin(), on_devices_.end(), is_elsewhere);
-  const std::vector<Request> requests(first, on_devices_.end());
+  const std::vector<NormRequest> requests(first, on_devices_.end());
   on_devices_.erase(first, on_devices_.end());
   try {
     const OwnOps guard;
     Transfer transfer{{}, {}, c10::Event(device.type())};
     std::vector<at::Tensor> results;
-    std::map<std::pair<at::ScalarType, bool>, std::vector<const Request*>> alike;
-    for (const Request& request : requests) {
+    std::map<std::pair<at::ScalarType, bool>, std::vector<const NormRequest*>> alike;
+    for (const NormRequest& request : requests) {
       const at::Tensor& tensor = request.values.tensor;
       if (request.part != Of::Scalar) {
         const bool is_large = request.part != Of::Window && tensor.numel() > kLargestInForeach;
@@ -188,7 +194,7 @@ void Norms::launch_on(at::Device device) {
     }
     for (const auto& [kind, members] : alike) {
       std::vector<at::Tensor> views;
-      for (const Request* member : members) {
+      for (const NormRequest* member : members) {
         views.push_back(view_of(member->values, member->part));
         transfer.positions.push_back(member->position);
       }

@@ -8,7 +8,7 @@ namespace {
 
 using Of = Norms::Of;
 
-/// A streak this long is looked into, however often others of its kind have been.
+/// A streak this long is urgent, however often others of its kind have been examined.
 constexpr uint64_t kLongStreak = 32;
 /// New weights that do just what earlier ones did are traced and named once they live this long.
 constexpr uint64_t kLongLife = 64;
@@ -16,17 +16,20 @@ constexpr uint64_t kLongLife = 64;
 constexpr double kVanishedRate = 5e-8;
 constexpr size_t kMostGraphs = 4096, kMostEvents = 8, kMostDeferred = 1024, kMostWindows = 512;
 
+/// Returns the timeline's tensor, which is undefined if it no longer exists.
 at::Tensor locked(const Timeline& timeline) {
   auto tensor = timeline.tensor.lock();
   return tensor ? at::Tensor(std::move(tensor)) : at::Tensor();
 }
 
+/// Returns the tensor's stored .grad, which is undefined if there is none.
 at::Tensor grad_of(const at::Tensor& tensor) {
   const auto* meta = tensor.defined() ? torch::autograd::impl::get_autograd_meta(tensor) : nullptr;
   return meta ? meta->grad_ : at::Tensor();
 }
 
-/// The engine replaces a .grad without the GIL, so it must not be read during a pass that has it.
+/// Returns whether it is safe to read the tensor's .grad. The engine replaces a .grad without the
+/// GIL, so it must not be read while another pass may be writing it.
 bool may_read_grad(const Timeline& timeline) {
   const int own_passes = internals::running_backward() != -1;
   return timeline.running_passes <= own_passes &&
@@ -37,7 +40,8 @@ bool is_read(double value) {
   return value != Norms::kUnread;
 }
 
-/// A group's learning rate: a number, or the position in `norms` of a tensor's value.
+/// Returns a group's learning rate as (number, SIZE_MAX) or, if it is a tensor, as (NaN, the
+/// position of its value in `norms`). An unknown rate is (NaN, SIZE_MAX).
 std::pair<double, size_t> rate_of(py::handle group, Norms& norms) {
   static PyObject* const key = PyUnicode_InternFromString("lr");
   PyObject* rate = PyDict_GetItem(group.ptr(), key);
@@ -48,13 +52,14 @@ std::pair<double, size_t> rate_of(py::handle group, Norms& norms) {
   return {NAN, norms.add(internals::unpack(rate), Of::Scalar)};
 }
 
+/// Returns the "params" of a param group.
 py::list tensors_of(py::handle group) {
   static PyObject* const key = PyUnicode_InternFromString("params");
   PyObject* tensors = PyDict_GetItem(group.ptr(), key);
   return tensors ? py::list(py::reinterpret_borrow<py::object>(tensors)) : py::list();
 }
 
-/// The leaves among the `inputs` of a call of the engine, which may be given as edges.
+/// Returns the leaves among the `inputs` of a call of the engine, which may be given as edges.
 ska::flat_hash_set<const c10::TensorImpl*> leaves_among(const py::list& inputs) {
   ska::flat_hash_set<const c10::TensorImpl*> leaves;
   for (const Target& target : targets_of(inputs, py::none())) {
@@ -68,7 +73,7 @@ ska::flat_hash_set<const c10::TensorImpl*> leaves_among(const py::list& inputs) 
   return leaves;
 }
 
-/// The constant by which the root multiplies the loss; undefined if it does not.
+/// Returns the constant by which the root multiplies the loss, or an undefined tensor.
 at::Tensor factor_at(const Edge& root) {
   at::Tensor factor;
   if (!root.is_valid() || type_of(*root.function).name != "MulBackward0") return factor;
@@ -243,7 +248,8 @@ void Observer::note_graph(size_t new_signature) {
   if (!known.is_explained) changes[kNewGraph] = false;
 }
 
-/// No step tells of a miss if the tensor has no optimizer, or one that steps inside backward.
+/// Finds the tensors that passes have stopped reaching, among those whose misses no step would
+/// reveal: they have no optimizer, or one that steps inside backward.
 void Observer::find_idle() {
   if (passes_ < next_search_for_idle_) return;
   next_search_for_idle_ = UINT64_MAX;
@@ -261,7 +267,8 @@ void Observer::find_idle() {
   }
 }
 
-/// Another thread may be in the middle of freeing the .grad of a tensor that it steps.
+/// Returns the tensors that this thread steps, and whose .grad is filled though no graph shows it.
+/// Those of other threads are left out, since such a thread may be freeing their .grad.
 Timelines Observer::hidden_on_this_thread() {
   const auto has_left = [](const std::shared_ptr<Timeline>& timeline) {
     timeline->is_hidden &= !timeline->last_pass && !timeline->tensor.expired();
@@ -275,7 +282,8 @@ Timelines Observer::hidden_on_this_thread() {
   return own;
 }
 
-/// A write through .data leaves the version alone, so the norm must be as it was too.
+/// Checks whether each .grad still holds what the last step applied. A write through .data leaves
+/// the version alone, so the norm must be unchanged too.
 void Observer::check_carried_gradients(const Timelines& reached) {
   Norms norms;
   std::vector<Reading> readings;
@@ -388,9 +396,11 @@ void Observer::count_window(const Reading& reading, const Norms& norms, uint64_t
 
 std::optional<Observer::ObservedStep> Observer::step(const py::list& groups, bool adopts) {
   changes.clear();
-  for (const py::handle group : adopts ? py::list() : groups) {
-    for (const py::handle tensor : tensors_of(group))
-      adopts |= internals::is_tensor(tensor) && timeline_of(internals::unpack(tensor), false);
+  if (!adopts) {  // the optimizer is still part of the loop if any of its tensors has a timeline
+    for (const py::handle group : groups) {
+      for (const py::handle tensor : tensors_of(group))
+        adopts |= internals::is_tensor(tensor) && timeline_of(internals::unpack(tensor), false);
+    }
   }
   if (!adopts || !passes_) return std::nullopt;
 
@@ -543,7 +553,7 @@ void Observer::after_step() {
 void Observer::add_changes(Timeline& timeline, Condition first, Condition last) {
   for (int condition = first; condition <= last && timeline.is_known; ++condition) {
     Streak& streak = timeline.streaks[condition];
-    // Zeros behind a factor that starts at zero get a second look, once it has had time to move.
+    // Zeros behind a factor that starts at zero are judged again, once it has had time to move.
     if (condition == kEmpty && streak.length == kLongStreak) streak.is_explained = false;
     if (!streak.is_unusual() || (condition == kFed && streak.length < streak.times)) continue;
     // These three are common in healthy loops, and a finding can wait for them to last.
@@ -554,8 +564,9 @@ void Observer::add_changes(Timeline& timeline, Condition first, Condition last) 
   }
 }
 
-/// New weights that do what earlier ones did, as those of each trial of a search may, are the same
-/// change over again.
+/// Adds a change if some of these weights have never been traced. The change is a hash of what they
+/// do, so new weights that behave like earlier ones, as in each trial of a hyperparameter search,
+/// count as the same change.
 void Observer::add_new_weights(const Timelines& timelines, bool is_step) {
   size_t pattern = is_step ? c10::hash_combine(signature, new_leaves_) : signature, count = 0;
   bool has_lasted = false;

@@ -5,13 +5,14 @@
 namespace gradwalk {
 namespace {
 
-/// Some libraries make a new class of Function for every call, so those go by name.
+/// Returns a number for the node's type. Python Functions go by name, since some libraries make a
+/// new class for every call.
 size_t kind_of(const Node& node, const NodeType& type) {
   if (type.kind != Kind::Python) return reinterpret_cast<size_t>(&type);
   return std::hash<std::string_view>()(internals::python_class(node)->tp_name);
 }
 
-/// The leaf that is the node's only argument, or null.
+/// Returns the leaf that is the node's only argument, or null.
 const void* leaf_behind(const Node& node) {
   if (node.num_outputs() != 1 || !node.next_edge(0).is_valid()) return nullptr;
   const Node& next = *node.next_edge(0).function;
@@ -19,7 +20,7 @@ const void* leaf_behind(const Node& node) {
   return internals::accumulated_leaf(next).unsafeGetTensorImpl();
 }
 
-/// Whether the node adds a number without a graph to a scalar, as with a term that is detached.
+/// Returns whether the node adds a number without a graph to a scalar, as with a detached term.
 bool adds_constant_term(const Node& node, const NodeType& type) {
   if (node.num_outputs() != 2 || (node.next_edge(0).is_valid() && node.next_edge(1).is_valid()))
     return false;
@@ -46,7 +47,7 @@ size_t kind_with_edges(const Node& node, const NodeType& type) {
 }
 
 Outline::Outline(const edge_list& roots) {
-  // It is kept between calls, to spare each step the allocations.
+  // The set is kept between calls, so that a step need not allocate it again.
   thread_local ska::flat_hash_set<size_t> kinds;
   kinds.clear();
   for_each_block(roots, {}, [&](c10::ArrayRef<TypedNode> nodes) {

@@ -1,4 +1,4 @@
-/// The little that is observed of every graph: its leaves, and the kinds of node in it.
+/// Summarises the graph of every pass by its leaves and by the kinds of node in it.
 #pragma once
 
 #include <c10/util/hash.h>
@@ -7,15 +7,18 @@
 
 namespace gradwalk {
 
-/// Equal for two nodes of one kind whose edges lead to the same kinds. Needs the GIL.
+/// Returns a hash that is equal for two nodes of one kind whose edges lead to the same kinds. Needs
+/// the GIL.
 size_t kind_with_edges(const Node& node, const NodeType& type);
 
+/// The summary of one graph.
 struct Outline {
-  /// Needs the GIL.
+  /// Walks the graph behind the roots once. Needs the GIL.
   explicit Outline(const edge_list& roots);
 
   std::vector<at::Tensor> leaves;
-  /// Of which kinds of node there are, and not of how many: a longer sequence has the same.
+  /// A hash of which kinds of node occur, and not of how often. A longer sequence therefore has the
+  /// same signature.
   size_t signature = 0;
 };
 

@@ -1,4 +1,4 @@
-/// What has been observed of one tensor over a whole run, in constant space.
+/// Keeps what has been observed of one tensor over a whole run, in constant space.
 #pragma once
 
 #include <array>
@@ -32,11 +32,12 @@ enum Condition : uint8_t {
 struct Streak {
   uint64_t length = 0;
   uint64_t longest = 0;  ///< of the earlier streaks, except one that the run began with
-  uint64_t times = 0;    ///< in all streaks
+  uint64_t times = 0;    ///< the number of steps in all streaks together
   uint64_t first_step = 0;
   bool is_first = true;       ///< the condition has held from the start
   bool is_explained = false;  ///< a step of this streak has been traced and judged
 
+  /// Extends the streak if the condition holds at this step, and ends it otherwise.
   void mark(bool holds, uint64_t step) {
     if (!holds) return end();
     if (length++ == 0) first_step = step;
@@ -47,7 +48,8 @@ struct Streak {
     length = 0;
     is_first = is_explained = false;
   }
-  /// A condition that comes and goes is part of a schedule, unless it far outlasts its record.
+  /// Returns whether the streak is unexplained, and over twice as long as any earlier one. A
+  /// condition that merely comes and goes is part of a schedule.
   bool is_unusual() const { return length > 2 * longest && !is_explained; }
 };
 
@@ -62,6 +64,7 @@ struct Level {
   uint64_t count = 0;       ///< of the values in that mean
   uint64_t risen_step = 0;  ///< 0 unless it is above kRisen times the usual size
 
+  /// Records the value at one step, unless it is not positive or not finite.
   void add(double value, uint64_t step) {
     if (!(value > 0 && std::isfinite(value))) return;
     last = value;
@@ -94,39 +97,39 @@ struct GradVersion {
   }
 };
 
-/// Streaks count the steps of the tensor's optimizer or, until it has one, the passes that reach
-/// it.
+/// The record of one tensor. Its streaks count the steps of the tensor's optimizer or, until it has
+/// one, the passes that reach it.
 struct Timeline {
   trace::Pin<c10::TensorImpl> tensor;
   std::array<Streak, kConditions> streaks;
   bool is_known = false;  ///< it has been part of a pass or step that was traced and judged
 
   // These are set as a hook runs.
-  uint64_t first_step = 0;  ///< that was under way when a pass first reached it
-  uint64_t first_pass = 0;  ///< that reached it
-  uint64_t last_pass = 0;
+  uint64_t first_step = 0;     ///< the step that was under way when a pass first reached it
+  uint64_t first_pass = 0;     ///< the first pass that reached it, or 0
+  uint64_t last_pass = 0;      ///< the last pass that reached it, or 0
   uint64_t steps = 0;          ///< the number of its last step
-  uint64_t stepped_after = 0;  ///< the pass that this step followed
-  unsigned long thread = 0;    ///< that took this step
-  int running_passes = 0;      ///< that reach it
+  uint64_t stepped_after = 0;  ///< the last pass before that step
+  unsigned long thread = 0;    ///< the thread that took that step
+  int running_passes = 0;      ///< how many passes that reach it are running now
   bool steps_in_backward = false;
   bool is_hidden = false;   ///< its .grad is filled though no graph shows it, as under FSDP
   bool is_carried = false;  ///< nothing but backward has written its .grad since its last step
   bool needs_window = true, has_norm_from_pass = false;
   double peak_rate = 0;
-  GradVersion left_by_step, left_by_pass;
-  trace::Id frozen_at = trace::kNoId;
+  GradVersion left_by_step, left_by_pass;  ///< its .grad after the last step and the last pass
+  trace::Id frozen_at = trace::kNoId;      ///< the site that last turned requires_grad off
 
   // These are set when the values arrive, which from a device is later.
   uint64_t ticks = 0;  ///< how many steps, or passes, the streaks have counted
   double norm = Norms::kUnread, norm_at_step = Norms::kUnread, carried_norm = Norms::kUnread;
-  double window = Norms::kUnread;
+  double window = Norms::kUnread;  ///< the norm of a few of its elements
   bool has_old_values = false, was_added_to = false, is_unmoved = false;
-  uint64_t history_step = 0;  ///< of the History, in which it was last stepped
+  uint64_t history_step = 0;  ///< the step of the History in which it was last stepped
   double stepped_norm = 0;    ///< what `norm` was then
   bool has_new_norm = false;  ///< a pass has set `norm` during that History's present step
-  Level own;
-  Level total, loss;  ///< of its optimizer, if this is the first tensor that it holds
+  Level own;                  ///< of its gradient's norm
+  Level total, loss;          ///< of its optimizer, if this is that optimizer's first tensor
   /// On request, the norm of its window at each of the last steps, with the step.
   std::optional<std::deque<std::pair<uint64_t, double>>> windows;
 

@@ -10,9 +10,11 @@ namespace {
 /// With more suspects than this, none is named.
 constexpr size_t kMostSuspects = 256;
 
-/// -Inf proves nothing either way, since masks hold it on purpose.
+/// What a tensor is known to hold. Bad means NaN or +Inf. -Inf proves nothing either way, since
+/// masks hold it on purpose.
 enum class Values : uint8_t { Unknown, Finite, Bad };
 
+/// Reads a tensor on the CPU. A tensor on any other device is Unknown.
 Values values_in(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cpu()) return Values::Unknown;
   ValueChecks checks;
@@ -21,12 +23,13 @@ Values values_in(const at::Tensor& tensor) {
   return checks.was_checked(0) && !checks.found() ? Values::Finite : Values::Unknown;
 }
 
-/// As x ** 2, which is finite and has a finite derivative wherever x is moderate.
+/// Returns whether the node is a power such as x ** 2, which is finite and has a finite derivative
+/// wherever x is moderate.
 bool is_whole_power(const Graph::NodeEntry& entry) {
   return entry.type->name == "PowBackward0" && internals::is_whole_power(*entry.node);
 }
 
-/// Whether this argument, which the node has saved, lies where the node's op is not finite.
+/// Returns whether this saved argument has an element at which the node's op is not finite.
 bool is_outside_domain(const NodeType& type, const at::Tensor& argument) {
   if (!argument.is_cpu() || !internals::has_plain_floats(argument) || !may_run_ops()) return false;
   const auto op = op_of(type.name);
@@ -37,7 +40,7 @@ bool is_outside_domain(const NodeType& type, const at::Tensor& argument) {
   return (op == "Div" && any(argument.eq(0))) || (op == "Log1P" && any(argument.le(-1)));
 }
 
-/// The nodes that `first` leads to, going on only through those that `passes` accepts.
+/// Returns `first` and the nodes that it leads to, going only through nodes that `passes` accepts.
 template <class Passes>
 std::vector<uint32_t> behind(const Graph& graph, uint32_t first, Passes passes) {
   std::vector<uint32_t> found{first};
@@ -60,7 +63,8 @@ const at::Tensor& leaf_at(const Graph& graph, uint32_t node_nr) {
   return internals::accumulated_leaf(*graph[node_nr].node);
 }
 
-/// The parameter that the forward pass used last, of those among `nodes` that `counts` accepts.
+/// Returns the parameter that the forward pass used last, or None. It considers the leaves that the
+/// nodes in `node_nrs` have an edge to, and that `counts` accepts.
 template <class Counts>
 py::object last_used(const Graph& graph, const std::vector<uint32_t>& node_nrs, Counts counts) {
   py::object last = py::none();
@@ -70,12 +74,15 @@ py::object last_used(const Graph& graph, const std::vector<uint32_t>& node_nrs, 
       const uint64_t time = graph[v].node->sequence_nr();
       if (!is_leaf(graph, edge.node_nr) || !counts(edge.node_nr) || time < latest) continue;
       py::object leaf = internals::wrap(leaf_at(graph, edge.node_nr));
-      if (internals::is_parameter(leaf)) last = std::move(leaf), latest = time;
+      if (!internals::is_parameter(leaf)) continue;
+      last = std::move(leaf);
+      latest = time;
     }
   }
   return last;
 }
 
+/// Returns a hash of the graph's kinds of node and of how they are connected.
 size_t hash_of_shape(const Graph& graph) {
   size_t hash = 0;
   for (uint32_t v = 0; v < graph.size(); ++v) {
@@ -108,14 +115,19 @@ NanSuspects suspects_for_loss(const GraphQuery& query) {
   for (const auto& [saved_by, is_output, tensor] : saved) {
     const Values values = values_in(tensor);
     const Node* maker = internals::stored_grad_fn(tensor.unsafeGetTensorImpl());
-    const uint32_t v = is_output ? saved_by : maker ? graph.node_nr_of(maker) : kNone;
+    uint32_t v = kNone;  // the node whose result this tensor is
+    if (is_output) {
+      v = saved_by;
+    } else if (maker) {
+      v = graph.node_nr_of(maker);
+    }
     if (v != kNone) results[v] = std::max(results[v], values);
     if (values != Values::Bad) continue;
     if (is_output) has_saved_bad_result[saved_by] = true;
     if (v == kNone && !tensor.requires_grad()) reads_bad_data[saved_by] = true;
   }
 
-  // The earliest bad result from which no finite one lies on the way to the loss.
+  // Find the earliest bad result that has no finite result between it and the loss.
   const auto is_not_finite = [&](uint32_t v) { return results[v] != Values::Finite; };
   uint32_t first = graph.roots()[0].node_nr;
   for (const uint32_t v : behind(graph, first, is_not_finite)) {
@@ -146,17 +158,18 @@ NanSuspects suspects_for_loss(const GraphQuery& query) {
   const bool is_root_or_power = one_of(op_of(graph[first].type->name), {"Sqrt", "Rsqrt", "Exp"});
   if (proven.empty() && has_saved_bad_result[first] && is_root_or_power) proven.push_back(first);
   const std::vector<uint32_t>& makers = proven.empty() ? possible : proven;
-  for (size_t i = 0; i < makers.size() && makers.size() <= kMostSuspects; ++i)
-    suspects.makers.push_back(*describe(graph, makers[i]));
+  if (makers.size() > kMostSuspects) return suspects;
+  for (const uint32_t v : makers) suspects.makers.push_back(*describe(graph, v));
   return suspects;
 }
 
 NanSuspects suspects_for_gradients(const GraphQuery& query) {
   const Graph& graph = *query.graph;
-  // A node is suspect if every leaf behind one of its edges is spoilt, and no other leaf is.
-  std::vector<bool> is_all_spoilt(graph.size());
+  // A node is a suspect if all the leaves behind one of its edges have a non-finite .grad, and
+  // every leaf with such a .grad is behind the node.
+  std::vector<bool> is_all_non_finite(graph.size());
   std::vector<uint32_t> possible;
-  size_t spoilt = 0;
+  size_t non_finite_leaves = 0;
   bool has_hooks = false;
   for (auto v = graph.order().rbegin(); v != graph.order().rend(); ++v) {
     Node& node = *graph[*v].node;
@@ -164,27 +177,33 @@ NanSuspects suspects_for_gradients(const GraphQuery& query) {
     if (is_leaf(graph, *v)) {
       ValueChecks checks;
       if (leaf_at(graph, *v).is_cpu()) checks.check(0, leaf_at(graph, *v).grad());
-      spoilt += is_all_spoilt[*v] = checks.found();
+      const bool has_non_finite_grad = checks.found() != 0;
+      is_all_non_finite[*v] = has_non_finite_grad;
+      non_finite_leaves += has_non_finite_grad;
       continue;
     }
     const auto edges = graph.next_edges(*v);
-    const auto is_spoilt = [&](const Graph::EdgeEntry& edge) {
-      return is_all_spoilt[edge.node_nr];
+    const auto leads_to_non_finite = [&](const Graph::EdgeEntry& edge) {
+      return is_all_non_finite[edge.node_nr];
     };
-    is_all_spoilt[*v] = std::all_of(edges.begin(), edges.end(), is_spoilt);
+    is_all_non_finite[*v] = std::all_of(edges.begin(), edges.end(), leads_to_non_finite);
     const bool is_harmless = keeps_finite_in_backward(graph, *v) || is_whole_power(graph[*v]) ||
                              graph[*v].type->name == "MseLossBackward0" ||
                              graph[*v].type->rearrangement != Rearrangement::None;
-    if (!is_harmless && std::any_of(edges.begin(), edges.end(), is_spoilt)) possible.push_back(*v);
+    if (!is_harmless && std::any_of(edges.begin(), edges.end(), leads_to_non_finite))
+      possible.push_back(*v);
   }
   NanSuspects suspects;
   suspects.nearest_leaf =
-      last_used(graph, graph.order(), [&](uint32_t v) { return is_all_spoilt[v]; });
+      last_used(graph, graph.order(), [&](uint32_t v) { return is_all_non_finite[v]; });
   if (has_hooks || possible.size() > kMostSuspects) return suspects;
   for (const uint32_t v : possible) {
     const std::vector<uint32_t> all = behind(graph, v, [](uint32_t) { return true; });
-    const auto is_spoilt_leaf = [&](uint32_t u) { return is_leaf(graph, u) && is_all_spoilt[u]; };
-    if (static_cast<size_t>(std::count_if(all.begin(), all.end(), is_spoilt_leaf)) == spoilt)
+    const auto is_non_finite_leaf = [&](uint32_t u) {
+      return is_leaf(graph, u) && is_all_non_finite[u];
+    };
+    if (static_cast<size_t>(std::count_if(all.begin(), all.end(), is_non_finite_leaf)) ==
+        non_finite_leaves)
       suspects.makers.push_back(*describe(graph, v));
   }
   return suspects;
@@ -207,7 +226,8 @@ std::vector<NodeInfo> GraphShape::counterparts(const GraphQuery& later,
   const size_t kind = kind_with_edges(*graph[own].node, *graph[own].type);
   std::vector<NodeInfo> found;
   for (uint32_t v = 0; v < nodes_.size(); ++v) {
-    if (is_same_shape ? v != own : nodes_[v].kind != kind) continue;
+    const bool corresponds = is_same_shape ? v == own : nodes_[v].kind == kind;
+    if (!corresponds) continue;
     if (found.size() == kMostSuspects) return {};
     NodeInfo& counterpart = found.emplace_back(node);
     counterpart.thread_id = nodes_[v].thread_id;

@@ -1,11 +1,11 @@
-/// Where a NaN or Inf came from, in a pass that was neither traced nor probed.
+/// Finds where a NaN or Inf came from, in a pass that was neither traced nor probed.
 #pragma once
 
 #include "../graph/graph_query.h"
 
 namespace gradwalk {
 
-/// gradwalk/_C.pyi says what each field means.
+/// What the graph shows of where a NaN or Inf was made. gradwalk/_C.pyi describes the fields.
 struct NanSuspects {
   std::optional<NodeInfo> seen_at;
   std::vector<NodeInfo> makers;
@@ -13,17 +13,21 @@ struct NanSuspects {
   py::object nearest_leaf = py::none();
 };
 
-/// For a loss on the CPU that is not finite, before its pass has freed the saved tensors.
+/// Finds the nodes that may have made a loss on the CPU non-finite. Call it before the pass has
+/// freed the saved tensors.
 NanSuspects suspects_for_loss(const GraphQuery& query);
-/// For a pass whose loss was finite, and that has left NaN or Inf in the .grad of some leaves.
+/// Finds the nodes that may have left NaN or Inf in the .grad of some leaves, after a pass whose
+/// loss was finite.
 NanSuspects suspects_for_gradients(const GraphQuery& query);
 
-/// The nodes of a graph that was traced, to find the lines of a later one that was not.
+/// Remembers the nodes of a traced graph, to find the source lines of a later, untraced one.
 class GraphShape {
  public:
   explicit GraphShape(const GraphQuery& query);
 
-  /// The node in the same place if the graphs have one shape, and otherwise all of the same kind.
+  /// Returns the traced nodes that correspond to `node` of the `later` graph. That is the node in
+  /// the same place if the graphs have one shape, and otherwise every node of the same kind.
+  /// Returns none if there are too many.
   std::vector<NodeInfo> counterparts(const GraphQuery& later, const NodeInfo& node) const;
 
  private:

@@ -1,4 +1,4 @@
-/// The part of gradwalk._C that watches backward passes. gradwalk/_C.pyi documents it.
+/// Binds the part of gradwalk._C that watches backward passes. gradwalk/_C.pyi documents it.
 #include "../bindings.h"
 
 #include <pybind11/stl.h>
@@ -13,11 +13,13 @@
 namespace gradwalk {
 namespace {
 
+/// A Blame as Python sees it. gradwalk/_C.pyi says what each field means.
 struct Ending {
   std::optional<NodeInfo> node;
   bool awaits_factor, is_own;
 };
 
+/// Returns, for each input, where its gradient turned to None or to zeros.
 std::vector<Ending> endings(const EdgeProbe& probe, const GraphQuery& query,
                             const py::list& inputs) {
   const std::vector<Blame> blames = blame_endings(probe);
@@ -29,6 +31,7 @@ std::vector<Ending> endings(const EdgeProbe& probe, const GraphQuery& query,
   return found;
 }
 
+/// Returns, for each input, the node to blame if its gradient has cancelled out.
 std::vector<std::optional<NodeInfo>> cancellers(const EdgeProbe& probe, const GraphQuery& query,
                                                 const py::list& inputs) {
   const std::vector<uint32_t> blamed = probe.cancellation().blame(probe.graph());
@@ -38,6 +41,7 @@ std::vector<std::optional<NodeInfo>> cancellers(const EdgeProbe& probe, const Gr
   return nodes;
 }
 
+/// Returns the factors that a product's node has saved, without their graphs.
 py::list saved_factors_of(const GraphQuery& query, const NodeInfo& node) {
   const uint32_t node_nr = query.graph->node_nr_of(reinterpret_cast<const Node*>(node.address));
   py::list factors;
@@ -89,8 +93,8 @@ void bind_probes(py::module_& module) {
       .def("cancelled", [](const EdgeProbe& self) { return self.cancellation().cancelled(); })
       .def("cancellers", &cancellers);
   py::class_<GradientSink>(module, "GradientSink", py::module_local())
-      .def(py::init([](const py::list& inputs, py::function look) {
-        return new GradientSink(targets_of(inputs, py::none()), std::move(look));
+      .def(py::init([](const py::list& inputs, py::function callback) {
+        return new GradientSink(targets_of(inputs, py::none()), std::move(callback));
       }))
       .def("finish", &GradientSink::finish);
 

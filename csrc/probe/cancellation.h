@@ -1,4 +1,4 @@
-/// Finds the tensors at which gradients meet, and leave nothing but rounding noise.
+/// Finds the tensors at which several gradients meet and leave nothing but rounding noise.
 #pragma once
 
 #include <mutex>
@@ -8,19 +8,21 @@
 
 namespace gradwalk {
 
-/// Only a port with several edges into it is looked at. What cancels inside one op's backward, as
-/// the gradient of a bias before a norm does, is the ordinary working of that op.
+/// Adds up the gradients that arrive at each port with several edges into it. It ignores what
+/// cancels inside one op's backward, as the gradient of a bias before a norm does, since that is
+/// the ordinary working of the op.
 class Cancellation {
  public:
-  /// The first pass over a graph reads a sample of each gradient, which is cheap and clears nearly
-  /// every port. A second one, given the `suspects` of the first, reads all of those.
+  /// Prepares for one backward pass. With no `suspects`, it reads a sample of each gradient, which
+  /// is cheap and clears nearly every port. A second pass, given the ports that the first found as
+  /// `suspects`, reads their gradients in full.
   Cancellation(const Graph& graph, const std::vector<uint32_t>& suspects)
       : samples_(suspects.empty()) {
     std::vector<uint32_t> edges_into(graph.ports());
     for (uint32_t v = 0; v < graph.size(); ++v) {
       for (const Graph::EdgeEntry& edge : graph.next_edges(v)) ++edges_into[edge.port];
     }
-    // What comes from a root or a compiled region is not seen by itself.
+    // The probe cannot see the gradient from a root or a compiled region apart from the others.
     for (const Graph::EdgeEntry& root : graph.roots()) edges_into[root.port] = 0;
     for (uint32_t v = 0; v < graph.size(); ++v) {
       if (graph.role(v) != FunctionRole::Compiled) continue;
@@ -32,7 +34,7 @@ class Cancellation {
     }
   }
 
-  /// One edge's gradient, which may be undefined. Each device calls this on a thread of its own.
+  /// Adds one edge's gradient, which may be undefined. Each device calls this on its own thread.
   void add(uint32_t port, const at::Tensor& gradient) {
     const OwnOps guard;
     const std::lock_guard held(mutex_);
@@ -43,7 +45,7 @@ class Cancellation {
     if (--sum.awaited == 0) sum.settle();
   }
 
-  /// The ports at which all that was read has cancelled.
+  /// Returns the ports at which every element that was read has cancelled.
   std::vector<uint32_t> cancelled() const {
     const OwnOps guard;
     const std::lock_guard held(mutex_);
@@ -55,8 +57,9 @@ class Cancellation {
     return ports;
   }
 
-  /// For each port that is reached only through cancelled ones, the node to blame; else kNone.
-  /// That is the last op to have read the tensor, as the division in `x / x.sum()`.
+  /// Returns the node to blame for each port that is reached only through cancelled ports, and
+  /// kNone for the others. The blame goes to the last op that read the tensor, such as the division
+  /// in `x / x.sum()`.
   std::vector<uint32_t> blame(const Graph& graph) const {
     std::vector<bool> is_cancelled(graph.ports()), is_live(graph.ports());
     for (const uint32_t port : cancelled()) is_cancelled[port] = true;
@@ -97,6 +100,15 @@ class Cancellation {
     double tolerance = 0;
     at::Tensor with_signs, without_signs, is_noise;
 
+    /// Returns the relative size of rounding noise, which is a few units in the last place. The
+    /// 16-bit types have so few digits that only one unit can be allowed.
+    static double tolerance_for(at::ScalarType type) {
+      if (type == at::kDouble) return 0x1p-49;
+      if (type == at::kFloat) return 0x1p-20;
+      if (type == at::kHalf) return 0x1p-10;
+      return 0x1p-7;
+    }
+
     void add(const at::Tensor& gradient, bool samples) {
       is_unreadable |= !internals::has_plain_floats(gradient);
       if (is_unreadable) return;
@@ -104,15 +116,12 @@ class Cancellation {
       if (samples) part = part.slice(0, 0, part.numel(), part.numel() / kSampleSize | 1);
       const at::ScalarType type = part.scalar_type();
       part = part.to(type == at::kDouble ? at::kDouble : at::kFloat);
-      // A few units in the last place. The short types have so few that only one can be allowed.
-      tolerance = type == at::kDouble  ? 0x1p-49
-                  : type == at::kFloat ? 0x1p-20
-                  : type == at::kHalf  ? 0x1p-10
-                                       : 0x1p-7;
+      tolerance = tolerance_for(type);
       with_signs = with_signs.defined() ? with_signs.add(part) : part.clone();
       without_signs = without_signs.defined() ? without_signs.add(part.abs()) : part.abs();
     }
 
+    /// Decides whether the sum is only noise, without waiting for a device, and frees both sums.
     void settle() {
       if (with_signs.defined() && !is_unreadable) {
         // Inf less Inf is NaN, which fails the comparison, as it should.

@@ -8,11 +8,12 @@
 
 namespace gradwalk {
 
-/// Its keys are the edges, and after those the ports.
+/// Holds what the hooks have seen. Its keys number the edges first, and then the ports.
 struct EdgeProbe::Log {
   explicit Log(size_t keys) : types(keys) {}
 
-  /// Called by each hook. False if it is idle, or runs in another pass than the first did.
+  /// Returns whether a hook should record. It should not if the probe has finished, or if the hook
+  /// runs in another pass than the first hook did.
   bool admits_this_pass() {
     if (!is_open) return false;
     const int running = internals::running_backward();
@@ -22,10 +23,16 @@ struct EdgeProbe::Log {
     return false;
   }
 
+  /// Checks a gradient. One that `is_as_given`, which means that the node handed on its own input,
+  /// needs no check of its own.
   void note(uint32_t key, const at::Tensor& gradient, bool is_as_given = false) {
     if (!gradient.defined()) return;
-    types[key] = is_as_given ? AsGiven : gradient.scalar_type() == at::kHalf ? Half : Other;
-    if (!is_as_given) checks.check(key, gradient);
+    if (is_as_given) {
+      types[key] = AsGiven;
+      return;
+    }
+    types[key] = gradient.scalar_type() == at::kHalf ? Half : Other;
+    checks.check(key, gradient);
   }
 
   enum Type : uint8_t { NoTensor, AsGiven, Half, Other };
@@ -40,7 +47,8 @@ namespace {
 
 using Gradients = torch::autograd::variable_list;
 
-/// It may outlast its probe, so it owns nothing of the graph.
+/// The state that both kinds of hook share. A hook may outlast its probe, so it owns nothing of the
+/// graph.
 struct ProbeHook {
   std::weak_ptr<EdgeProbe::Log> log;
   uint32_t first_port_key;
@@ -55,6 +63,7 @@ struct ProbeHook {
   }
 };
 
+/// A post hook that checks the gradients which a node hands on, and perhaps those that it got.
 struct AfterNode : torch::autograd::FunctionPostHook, ProbeHook {
   c10::SmallVector<Graph::EdgeEntry, 3> edges;
   uint32_t first_edge, noted_inputs;
@@ -75,6 +84,7 @@ struct AfterNode : torch::autograd::FunctionPostHook, ProbeHook {
   }
 };
 
+/// A pre-hook that checks the gradients which a node is given.
 struct BeforeNode : torch::autograd::FunctionPreHook, ProbeHook {
   uint32_t ports;
 
@@ -85,6 +95,7 @@ struct BeforeNode : torch::autograd::FunctionPreHook, ProbeHook {
   }
 };
 
+/// Removes the hooks of type `Own` whose probe has finished.
 template <class Own, class Hooks>
 void remove_idle(Hooks& hooks) {
   const auto is_idle = [](const auto& hook) {
@@ -97,23 +108,27 @@ bool has_hooks(Node& node) {
   return !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty();
 }
 
-/// The backward of a join drops elements, and that of a cast may overflow.
+/// Returns whether the node's backward passes every value on unchanged. The backward of a join
+/// drops elements, and that of a cast may overflow.
 bool hands_on_all_it_gets(const NodeType& type) {
   return type.rearrangement != Rearrangement::None && type.rearrangement != Rearrangement::Join &&
          type.name != "ToCopyBackward0";
 }
 
+/// Returns whether checks may be spared in this graph. It must have a leaf on a device, and no hook
+/// on a leaf, no reentrant checkpoint and no float16.
 bool can_spare(const Graph& graph) {
   bool is_on_device = false;
   for (uint32_t v = 0; v < graph.size(); ++v) {
     if (graph[v].type->kind != Kind::Accumulator) continue;
-    // A spoilt .grad may be a hook's doing, and one that is clean may hide what a hook has mended.
+    // A hook may have made a .grad non-finite, or may have repaired one that was.
     if (has_hooks(*graph[v].node)) return false;
     is_on_device |= !internals::accumulated_leaf(*graph[v].node).is_cpu();
   }
   return is_on_device && !graph.has_checkpoint() && !has_float16(graph);
 }
 
+/// Adds what another edge or port carried to `into`.
 void merge(EdgeProbe::Carried& into, const EdgeProbe::Carried& other) {
   into.seen = std::max(into.seen, other.seen);
   into.is_half |= other.is_half;
@@ -177,7 +192,8 @@ void EdgeProbe::attach(bool every_node) {
     const bool notes_inputs = !is_plain || is_sparing_;
     hooked_[v] = notes_inputs ? Hooked::AfterWithInputs : Hooked::After;
     auto hook = std::make_unique<AfterNode>();
-    hook->noted_inputs = prepare(*hook, v) * notes_inputs;
+    const uint32_t input_count = prepare(*hook, v);
+    hook->noted_inputs = notes_inputs ? input_count : 0;
     // A custom backward may write its results over the gradients that it is given.
     hook->may_write_inputs = graph.is_opaque(v);
     if (hook->may_write_inputs) {

@@ -5,6 +5,7 @@ namespace {
 
 using Traffic = EdgeProbe::Traffic;
 
+/// Returns whether the tensor can be read and holds only zeros. It waits for the device.
 bool is_all_zeros(const at::Tensor& tensor) {
   ValueChecks checks;
   checks.check(0, tensor);
@@ -12,7 +13,7 @@ bool is_all_zeros(const at::Tensor& tensor) {
   return checks.is_nonzero(0) == false;
 }
 
-/// The nodes from which a gradient that is not zero goes on to a leaf.
+/// Returns, for each node, whether a gradient that is not zero goes on from it to a leaf.
 std::vector<bool> learning_nodes(const Graph& graph, const Traffic& traffic) {
   std::vector<bool> learns(graph.size());
   for (auto v = graph.order().rbegin(); v != graph.order().rend(); ++v) {
@@ -25,6 +26,8 @@ std::vector<bool> learning_nodes(const Graph& graph, const Traffic& traffic) {
   return learns;
 }
 
+/// Returns whether the zeros along `edge` come from a product whose other factor gets a gradient,
+/// and so will not stay zero.
 bool is_behind_zero_factor(const Graph& graph, const Traffic& traffic, uint32_t node_nr,
                            const Graph::EdgeEntry& edge, const std::vector<bool>& learns) {
   const NodeType& type = *graph[node_nr].type;
@@ -45,7 +48,8 @@ bool is_behind_zero_factor(const Graph& graph, const Traffic& traffic, uint32_t 
   return false;
 }
 
-/// For each node, the slice or index by which alone the outputs use its result, if there is one.
+/// Returns, for each node, the slice or index through which alone the outputs use its result, or
+/// kNone if there is none.
 std::vector<uint32_t> selectors(const Graph& graph) {
   std::vector<uint32_t> selector(graph.size(), kNone);
   std::vector<bool> is_used_whole(graph.size());
@@ -53,9 +57,12 @@ std::vector<uint32_t> selectors(const Graph& graph) {
   for (const uint32_t v : graph.order()) {
     if (is_used_whole[v]) selector[v] = kNone;
     const Rearrangement how = graph[v].type->rearrangement;
-    const uint32_t own = how == Rearrangement::Part    ? v
-                         : how == Rearrangement::Whole ? selector[v]
-                                                       : kNone;
+    uint32_t own = kNone;
+    if (how == Rearrangement::Part) {
+      own = v;
+    } else if (how == Rearrangement::Whole) {
+      own = selector[v];
+    }
     for (const Graph::EdgeEntry& edge : graph.next_edges(v)) {
       selector[edge.node_nr] = own;
       if (own == kNone) is_used_whole[edge.node_nr] = true;

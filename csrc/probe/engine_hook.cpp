@@ -14,7 +14,8 @@ int running_passes = 0;
 
 thread_local int own_passes = 0;
 
-/// If `ending` raises, as a signal's handler may make it, that takes the place of the result.
+/// Calls `ending` with the pass's error or None, and returns the pass's result. If `ending` raises,
+/// as a signal handler may make it do, that error takes the place of the result.
 PyObject* after_pass(PyObject* ending, PyObject* result) {
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
@@ -29,8 +30,8 @@ PyObject* after_pass(PyObject* ending, PyObject* result) {
   return nullptr;
 }
 
-// References are counted by hand: a thread that Python ends at exit unwinds through here without
-// the GIL. See Note [Threads at exit].
+// Stands in for the engine's run_backward. References are counted by hand, because a thread that
+// Python ends at exit unwinds through here without the GIL. See Note [Threads at exit].
 PyObject* run_backward(PyObject* engine, PyObject* args, PyObject* kwargs) {
   if (!engine_listener || internals::running_backward() != -1)
     return call_with_keywords(engine_hook, engine, args, kwargs);

@@ -7,11 +7,13 @@
 
 namespace gradwalk {
 
-/// `listener(args, kwargs)` is called before each pass that is not part of another. What it returns
-/// is called afterwards, with the error or None. Pass None to take the hook off. Needs the GIL.
+/// Has `listener(args, kwargs)` called before each pass that is not part of another. What the
+/// listener returns is called after the pass, with the error or None. Pass None to take the hook
+/// off. Needs the GIL.
 void listen_to_engine(pybind11::object listener);
 
-/// On another thread, and as far as the hook has heard. Needs the GIL.
+/// Returns whether another thread is in a backward pass, as far as the hook has heard. Needs the
+/// GIL.
 bool is_another_pass_running();
 
 }  // namespace gradwalk

@@ -1,4 +1,4 @@
-/// Lets a pass of gradwalk's own drop each leaf's gradient as soon as it has been looked at.
+/// Lets a pass that gradwalk runs itself drop each leaf's gradient as soon as it has been read.
 #pragma once
 
 #include <torch/csrc/autograd/function_hook.h>
@@ -8,17 +8,18 @@
 
 namespace gradwalk {
 
-/// `autograd.grad` keeps every gradient until it returns, which takes as much memory as the
-/// weights. Until `finish`, it gets zeros that take none, and `look(position, gradient)` gets the
-/// real ones.
+/// Diverts the gradients of some leaves to a callback. `autograd.grad` keeps every gradient until
+/// it returns, which takes as much memory as the weights. Until `finish`, it gets zeros that take
+/// no memory, and `callback(position, gradient)` gets the real gradients.
 class GradientSink {
  public:
-  GradientSink(const std::vector<Target>& targets, py::function look) : look_(std::move(look)) {
+  GradientSink(const std::vector<Target>& targets, py::function callback)
+      : callback_(std::move(callback)) {
     for (size_t i = 0; i < targets.size(); ++i) {
       const at::Tensor& leaf = targets[i].leaf;
       if (!leaf.defined()) continue;
       auto& hooks = torch::autograd::impl::hooks(leaf);
-      hooks.push_back(std::make_unique<Hook>(look_, i));
+      hooks.push_back(std::make_unique<SinkHook>(callback_, i));
       hooked_.emplace_back(leaf, hooks.back().get());
     }
   }
@@ -26,6 +27,7 @@ class GradientSink {
   GradientSink(const GradientSink&) = delete;
   GradientSink& operator=(const GradientSink&) = delete;
 
+  /// Takes the hooks off the leaves.
   void finish() {
     for (const auto& [leaf, own] : hooked_) {
       auto& hooks = torch::autograd::impl::hooks(leaf);
@@ -38,8 +40,8 @@ class GradientSink {
  private:
   using Gradients = torch::autograd::variable_list;
 
-  struct Hook : torch::autograd::FunctionPreHook {
-    Hook(py::handle look, size_t position) : look(look), position(position) {}
+  struct SinkHook : torch::autograd::FunctionPreHook {
+    SinkHook(py::handle callback, size_t position) : callback(callback), position(position) {}
 
     Gradients operator()(const Gradients& gradients) override {
       const at::Tensor& gradient = gradients.at(0);
@@ -49,16 +51,16 @@ class GradientSink {
         return gradients;
       {
         const WithGil gil;
-        look(position, internals::wrap(gradient));
+        callback(position, internals::wrap(gradient));
       }
       return {gradient.new_zeros({}).expand_as(gradient)};
     }
 
-    py::handle look;
+    py::handle callback;
     size_t position;
   };
 
-  py::function look_;
+  py::function callback_;
   std::vector<std::pair<at::Tensor, const torch::autograd::FunctionPreHook*>> hooked_;
 };
 

@@ -7,7 +7,8 @@
 namespace gradwalk {
 namespace {
 
-/// Only while the node still has its tensors, and only those that are on the CPU.
+/// Returns whether the node has saved a NaN or Inf. It can tell only while the node still has its
+/// tensors, and only for those on the CPU.
 bool has_saved_non_finite(const Graph::NodeEntry& entry) {
   std::vector<at::Tensor> tensors;
   SavedTensorReader().read({{entry.node, entry.type}}, [&](const SavedTensor& saved) {
@@ -18,22 +19,26 @@ bool has_saved_non_finite(const Graph::NodeEntry& entry) {
   return checks.found();
 }
 
+/// Returns whether a gradient is known to hold NaN or Inf.
 bool is_bad(const EdgeProbe::Carried& carried) {
   return carried.holds % ValueChecks::kUnchecked;
 }
 
-/// The spared nodes that may have spoilt what these nodes got, the nearest to the outputs first.
-/// One has, only if all that is checked behind one of its edges is spoilt.
-std::vector<NodeInfo> suspects_for(const EdgeProbe& probe, std::vector<bool> is_spoilt) {
+/// Returns the spared nodes that may have made the NaN or Inf which the flagged nodes got, the
+/// nearest to the outputs first. A node is a suspect only if everything that was checked behind one
+/// of its edges is non-finite.
+std::vector<NodeInfo> suspects_for(const EdgeProbe& probe, std::vector<bool> is_non_finite) {
   constexpr size_t kMost = 64;
   const Graph& graph = probe.graph();
   std::vector<uint32_t> node_nrs;
   for (auto v = graph.order().rbegin(); v != graph.order().rend(); ++v) {
     if (probe.has_checked(*v) || graph.next_edges(*v).empty()) continue;
     const auto edges = graph.next_edges(*v);
-    const auto spoils = [&](const Graph::EdgeEntry& edge) { return is_spoilt[edge.node_nr]; };
-    is_spoilt[*v] = std::all_of(edges.begin(), edges.end(), spoils);
-    if (probe.has_spared(*v) && std::any_of(edges.begin(), edges.end(), spoils))
+    const auto leads_to_non_finite = [&](const Graph::EdgeEntry& edge) {
+      return is_non_finite[edge.node_nr];
+    };
+    is_non_finite[*v] = std::all_of(edges.begin(), edges.end(), leads_to_non_finite);
+    if (probe.has_spared(*v) && std::any_of(edges.begin(), edges.end(), leads_to_non_finite))
       node_nrs.push_back(*v);
   }
   std::vector<NodeInfo> suspects;
@@ -52,7 +57,7 @@ std::vector<GradientOrigin> origins_of(const EdgeProbe& probe, const std::vector
   // For each port, the edge on which what it got first went wrong, and the node of that edge. A
   // number past the edges stands for a hook before that node, and the next for a spared node.
   const uint32_t hook = graph.edge_count_with_roots(), spared = hook + 1;
-  std::vector<bool> is_spoilt(graph.size());
+  std::vector<bool> is_non_finite(graph.size());
   using Source = std::pair<uint32_t, uint32_t>;
   std::vector<Source> sources(graph.ports(), {kNone, kNone});
   std::vector<uint32_t> consumers(graph.size(), kNone);
@@ -64,17 +69,18 @@ std::vector<GradientOrigin> origins_of(const EdgeProbe& probe, const std::vector
       incoming = sources[graph[v].first_port] = {kNone, kNone};  // a spared node has dropped it
     } else if (incoming.first == kNone && is_bad(traffic.into[v])) {
       const bool is_in_grad = graph.next_edges(v).empty() && probe.has_checked(v);
-      incoming = {is_in_grad || (probe.is_sparing() && probe.has_no_hooks(v)) ? spared : hook, v};
+      const bool is_from_spared = is_in_grad || (probe.is_sparing() && probe.has_no_hooks(v));
+      incoming = {is_from_spared ? spared : hook, v};
       if (is_in_grad) sources[graph[v].first_port] = incoming;
     }
-    is_spoilt[v] = incoming.first == spared && probe.has_checked(v);
+    is_non_finite[v] = incoming.first == spared && probe.has_checked(v);
     for (const Graph::EdgeEntry& edge : graph.next_edges(v)) {
       const auto index = static_cast<uint32_t>(graph.index(edge));
       const EdgeProbe::Carried& carried = traffic.along[index];
       consumers[edge.node_nr] = v;
       if (carried.holds == 0 || carried.seen == Seen::Nothing) continue;
       const bool is_new = incoming.first == kNone && is_bad(carried);
-      // A compiled region's edge shows the whole port's sum, which another edge may have spoilt.
+      // A compiled region's edge shows the whole port's sum, so the fault may be another edge's.
       if (is_new && graph.role(v) == FunctionRole::Compiled && sources[edge.port].first != kNone)
         continue;
       Source& source = sources[edge.port];
@@ -98,7 +104,7 @@ std::vector<GradientOrigin> origins_of(const EdgeProbe& probe, const std::vector
                       has_saved_non_finite(graph[v]),
                       edge == hook,
                       edge >= hook ? 0 : graph.next_edges(v)[edge - graph[v].first_edge].slot};
-      if (edge == spared) by_node[key].suspects = suspects_for(probe, is_spoilt);
+      if (edge == spared) by_node[key].suspects = suspects_for(probe, is_non_finite);
     }
     by_node[key].inputs.push_back(i);
   }

@@ -6,7 +6,7 @@
 
 namespace gradwalk {
 
-/// gradwalk/_C.pyi says what each field means.
+/// Where a gradient became NaN or Inf. gradwalk/_C.pyi says what each field means.
 struct GradientOrigin {
   NodeInfo node;
   std::optional<NodeInfo> consumer;
@@ -19,7 +19,7 @@ struct GradientOrigin {
   std::optional<std::vector<NodeInfo>> suspects;
 };
 
-/// Where the non-finite gradients of these ports came from.
+/// Returns where the non-finite gradients of these ports came from.
 std::vector<GradientOrigin> origins_of(const EdgeProbe& probe, const std::vector<uint32_t>& ports);
 
 }  // namespace gradwalk

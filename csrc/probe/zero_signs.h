@@ -1,4 +1,4 @@
-/// What a graph shows of why a gradient came out as zeros.
+/// Finds the signs in a graph of why a gradient came out as zeros.
 #pragma once
 
 #include "../core/graph.h"
@@ -6,7 +6,7 @@
 
 namespace gradwalk {
 
-/// Whether some gradient in it is of type float16.
+/// Returns whether any gradient in the graph is of type float16.
 inline bool has_float16(const Graph& graph) {
   for (uint32_t v = 0; v < graph.size(); ++v) {
     const Node& node = *graph[v].node;
@@ -17,7 +17,7 @@ inline bool has_float16(const Graph& graph) {
   return false;
 }
 
-/// The factors that a product has saved; none for any other node. Needs the GIL.
+/// Returns the factors that a product has saved, and none for any other node. Needs the GIL.
 inline std::vector<at::Tensor> saved_factors(const Graph::NodeEntry& entry) {
   std::vector<at::Tensor> factors;
   // A norm also saves its bias and its statistics, which are no factors.

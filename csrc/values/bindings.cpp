@@ -1,4 +1,4 @@
-/// The part of gradwalk._C that reads the numbers in tensors. gradwalk/_C.pyi documents it.
+/// Binds the part of gradwalk._C that reads the numbers in tensors. gradwalk/_C.pyi documents it.
 #include "../bindings.h"
 
 #include <pybind11/stl.h>
@@ -9,7 +9,7 @@
 namespace gradwalk {
 namespace {
 
-/// Undefined for what is no tensor.
+/// Unpacks a list of objects. One that is not a tensor becomes an undefined tensor.
 std::vector<at::Tensor> tensors_in(const py::list& objects) {
   std::vector<at::Tensor> tensors;
   for (const py::handle object : objects)
@@ -17,6 +17,7 @@ std::vector<at::Tensor> tensors_in(const py::list& objects) {
   return tensors;
 }
 
+/// Returns the reader's results that are still on devices, as Python tensors.
 template <class Reader>
 py::list unread_of(Reader& reader) {
   py::list tensors;

@@ -9,12 +9,13 @@ namespace {
 
 constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
 
-/// Each round is a bijection of the lane, so a change to one word always shows.
+/// Mixes a word into a lane. This is a bijection of the lane, so a change to one word always shows.
 uint64_t stirred(uint64_t lane, uint64_t word) {
   lane = (lane ^ word) * kOddMultiplier;
   return lane ^ (lane >> 32);
 }
 
+/// Returns the checksum `sum` with `size` contiguous bytes mixed in.
 uint64_t sum_of_bytes(const char* data, size_t size, uint64_t sum) {
   uint64_t lanes[8] = {}, words[8];
   const auto add_words = [&] {
@@ -32,6 +33,7 @@ uint64_t sum_of_bytes(const char* data, size_t size, uint64_t sum) {
   return sum;
 }
 
+/// Returns the checksum `sum` with strided elements mixed in. The outermost dimension comes last.
 uint64_t sum_on_cpu(const char* data, c10::ArrayRef<std::pair<int64_t, int64_t>> dimensions,
                     size_t element_size, uint64_t sum) {
   if (dimensions.empty()) return sum_of_bytes(data, element_size, sum);
@@ -44,8 +46,9 @@ uint64_t sum_on_cpu(const char* data, c10::ArrayRef<std::pair<int64_t, int64_t>>
   return sum;
 }
 
-/// Updates of one unit up and one down would cancel in a plain sum of the bits. So the tensor is
-/// summed into columns, which takes no copy, and each of those gets a multiplier of its own.
+/// Computes checksums on a device. In a plain sum of the bits, updates of one unit up and one unit
+/// down would cancel. So the tensor is summed into columns, which takes no copy, and each column
+/// gets a multiplier of its own.
 class DeviceSums {
  public:
   at::Tensor of(const Readable& values) {

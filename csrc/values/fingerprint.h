@@ -7,17 +7,20 @@
 
 namespace gradwalk {
 
+/// A tensor's projection onto a fixed direction, and its norm.
 struct Fingerprint {
   double projection, norm;
 
-  /// Kernels that add in no fixed order change the last bits, which in bfloat16 are 0.4%.
+  /// Returns whether the tensors differ by more than rounding. Kernels that add in no fixed order
+  /// change the last bits, which in bfloat16 are 0.4% of a value.
   bool differs_from(const Fingerprint& other) const {
     const double slack = 0.03 * std::max(norm, other.norm);
     return std::abs(projection - other.projection) > slack || std::abs(norm - other.norm) > slack;
   }
 };
 
-/// It copies the tensor, and waits for its device. Hold no lock.
+/// Returns the tensor's fingerprint, or nothing if it cannot be read. It copies the tensor and
+/// waits for its device, so the caller must hold no lock.
 inline std::optional<Fingerprint> fingerprint_of(const at::Tensor& tensor) {
   if (!tensor.defined() || !may_run_ops() || tensor.is_meta() || tensor.is_complex() ||
       tensor.unsafeGetTensorImpl()->is_python_dispatch() || tensor.layout() != at::kStrided) {

@@ -1,4 +1,4 @@
-/// Getting at the numbers in a tensor, without the program noticing.
+/// Gets at the numbers in a tensor without the program noticing.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -42,6 +42,8 @@ struct OwnOps {
 /// Set while a CUDA graph is captured, which would run our kernels at every replay.
 inline std::atomic<bool> are_kernels_banned = false;
 
+/// Returns whether gradwalk may run ops of its own now, without their being captured or
+/// transformed.
 inline bool may_run_ops() {
   return !are_kernels_banned && !internals::is_under_transform();
 }
@@ -49,6 +51,8 @@ inline bool may_run_ops() {
 /// A tensor's elements as (size, stride) pairs, in as few and as long runs as its memory allows.
 using Dimensions = c10::SmallVector<std::pair<int64_t, int64_t>, 6>;
 
+/// Returns the tensor's dimensions, innermost first. Dimensions of size 1 and broadcast ones are
+/// left out, but the list is never empty.
 inline Dimensions dimensions_of(const c10::TensorImpl& tensor) {
   Dimensions all, merged;
   for (size_t i = 0; i < tensor.sizes_default().size(); ++i) {
@@ -67,18 +71,21 @@ inline Dimensions dimensions_of(const c10::TensorImpl& tensor) {
   return merged;
 }
 
-/// The bits of some floats. It takes no kernel.
+/// Returns a view of the floats' bits as integers of the same size. It launches no kernel.
 inline at::Tensor as_integers(const at::Tensor& floats) {
   const size_t size = floats.element_size();
-  return floats.view(size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong);
+  if (size == 2) return floats.view(at::kShort);
+  if (size == 4) return floats.view(at::kInt);
+  return floats.view(at::kLong);
 }
 
-/// Real floats in strided memory.
+/// A tensor that holds real floats in strided memory, and that is safe to read.
 struct Readable {
   at::Tensor tensor;
   Dimensions dimensions;
 
-  /// In the order of its memory, since a kernel would copy a tensor that is not contiguous.
+  /// Returns a view in the order of the tensor's memory, since a kernel would copy a tensor that is
+  /// not contiguous.
   at::Tensor in_memory_order() const {
     if (tensor.is_contiguous()) return tensor;
     c10::SmallVector<int64_t, 6> sizes, strides;
@@ -90,8 +97,9 @@ struct Readable {
   }
 };
 
-/// The numbers that this process holds of a tensor, be it dense, sparse, complex or a DTensor.
-/// Nothing if they cannot be read harmlessly. It may take the GIL, so hold no lock.
+/// Returns the numbers that this process holds of a dense, sparse or complex tensor, or of a
+/// DTensor. Returns nothing if they cannot be read harmlessly. It may take the GIL, so the caller
+/// must hold no lock.
 inline std::optional<Readable> readable(const at::Tensor& given) {
   constexpr int kMostWrappers = 4;
   at::Tensor tensor = given;

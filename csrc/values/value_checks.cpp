@@ -20,12 +20,13 @@ constexpr uint8_t kAllZeros = 32;
 constexpr uint8_t kEmpty = 64;  ///< as a rank's share of a tensor may be
 /// A foreach op takes scratch memory for each tensor, in proportion to the largest.
 constexpr int64_t kLargestTogether = 1 << 24;
+/// A value beyond this magnitude sets `has_large`.
 constexpr double kLarge = 1e9;
-/// Each takes two blocks of device memory, so this many are packed into one tensor.
+/// Each waiting result takes two blocks of device memory, so this many are packed into one tensor.
 constexpr size_t kMaxWaiting = 2048;
 
-/// A float is NaN or Inf if all the bits of its exponent are set, and adding one to those then
-/// carries into the place of the sign. Returns how many elements from the first are surely finite.
+/// Returns how many elements, counted from the first, are surely finite. A float is NaN or Inf if
+/// all the bits of its exponent are set, and adding one to those then carries into the sign bit.
 template <size_t kBytes, class Bits>
 [[gnu::always_inline]] inline int64_t count_finite(const char* data, int64_t count, Bits exponent) {
   typedef Bits Lanes __attribute__((vector_size(kBytes)));
@@ -63,6 +64,8 @@ int64_t count_finite_quickly(const char* data, int64_t count, Bits exponent) {
   return count_finite<16>(data, count, exponent);
 }
 
+/// Returns the kinds of non-finite value among `count` evenly spaced elements. `exponent` is the
+/// mask of the exponent bits of their type.
 template <class Bits>
 NonFinite scan_run(const char* data, int64_t count, int64_t stride, Bits exponent) {
   constexpr Bits kSign = Bits{1} << (8 * sizeof(Bits) - 1);
@@ -78,6 +81,7 @@ NonFinite scan_run(const char* data, int64_t count, int64_t stride, Bits exponen
   return found;
 }
 
+/// Returns the kinds of non-finite value among strided elements of any number of dimensions.
 template <class Bits>
 NonFinite scan(const char* data, c10::ArrayRef<std::pair<int64_t, int64_t>> dimensions,
                Bits exponent) {
@@ -90,15 +94,17 @@ NonFinite scan(const char* data, c10::ArrayRef<std::pair<int64_t, int64_t>> dime
   return found;
 }
 
-/// Whether torch's threads are likely to have written it. They must not be started for a tensor
-/// that the program made without them, since a child that it forks later would hang in OpenMP.
+/// Returns whether torch's threads are likely to have written the tensor. They must not be started
+/// for a tensor that the program made without them, since a child that it forks later would hang in
+/// OpenMP.
 bool was_made_by_threads(const at::Tensor& tensor) {
   if (tensor.numel() < at::internal::GRAIN_SIZE) return false;
   const c10::TensorImpl* root = internals::view_root(tensor.unsafeGetTensorImpl());
   return internals::running_backward() != -1 || internals::stored_grad_fn(root);
 }
 
-/// Splits the tensor as torch's kernels do, so that each thread reads what is in its own cache.
+/// Scans the tensor on torch's threads. It is split as torch's kernels split it, so that each
+/// thread reads what is in its own cache.
 template <class Bits>
 NonFinite scan_by_threads(const at::Tensor& tensor, Bits exponent) {
   std::atomic<NonFinite> found = 0;
@@ -109,7 +115,8 @@ NonFinite scan_by_threads(const at::Tensor& tensor, Bits exponent) {
   return found;
 }
 
-/// It stops at the first that is not, which is mostly the first of all.
+/// Returns whether every element is zero. It stops at the first that is not, which is usually the
+/// very first.
 template <class Bits>
 bool is_all_zeros(const char* data, c10::ArrayRef<std::pair<int64_t, int64_t>> dimensions) {
   if (dimensions.empty()) {
@@ -134,6 +141,7 @@ uint8_t read_on_cpu(const Readable& values, Bits exponent) {
   return scan(data, values.dimensions, exponent);
 }
 
+/// Returns kAllZeros, or else the kinds of non-finite value in a CPU tensor.
 uint8_t read_on_cpu(const Readable& values) {
   switch (values.tensor.scalar_type()) {
     case at::kHalf:
@@ -147,6 +155,7 @@ uint8_t read_on_cpu(const Readable& values) {
   }
 }
 
+/// Returns the float of this type that has these bits.
 double from_bits(int64_t bits, at::ScalarType type) {
   if (type == at::kHalf) return c10::Half(bits, c10::Half::from_bits());
   if (type == at::kBFloat16) return c10::BFloat16(bits, c10::BFloat16::from_bits());
@@ -154,13 +163,14 @@ double from_bits(int64_t bits, at::ScalarType type) {
                             : c10::bit_cast<double>(bits);
 }
 
+/// Returns what a tensor holds, given its least and its greatest element.
 uint8_t result_of(double least, double greatest) {
   if (least == 0 && greatest == 0) return kAllZeros;
   return (least == -INFINITY) * kMinusInf | (greatest == INFINITY) * kPlusInf |
          std::isnan(greatest) * kNan;
 }
 
-/// Makes the current stream wait for another. The host does not.
+/// Makes the current stream wait for another one, without blocking the host.
 void wait_for(c10::Stream stream) {
   const c10::Stream current = current_stream(stream.device());
   if (stream == current) return;
@@ -191,11 +201,11 @@ void ValueChecks::check(uint32_t key, const at::Tensor& tensor) {
 }
 
 void ValueChecks::check_together(c10::ArrayRef<KeyedTensor> tensors) {
-  struct Group {
+  struct ForeachGroup {
     std::vector<uint32_t> keys;
     std::vector<at::Tensor> tensors;
   };
-  std::map<std::tuple<at::DeviceType, at::DeviceIndex, at::ScalarType>, Group> alike;
+  std::map<std::tuple<at::DeviceType, at::DeviceIndex, at::ScalarType>, ForeachGroup> alike;
   for (const auto& [key, tensor] : tensors) {
     if (key == KeyedTensor::kNoKey || was_checked(key)) continue;
     const std::optional<Readable> values = readable(tensor);
@@ -206,7 +216,7 @@ void ValueChecks::check_together(c10::ArrayRef<KeyedTensor> tensors) {
       check(key, own);
       continue;
     }
-    Group& group = alike[{own.device().type(), own.device().index(), own.scalar_type()}];
+    ForeachGroup& group = alike[{own.device().type(), own.device().index(), own.scalar_type()}];
     group.keys.push_back(key);
     group.tensors.push_back(own);
   }
@@ -267,7 +277,9 @@ void ValueChecks::read_now() {
 void ValueChecks::set(uint32_t key, NonFinite result) {
   if (key >= results_.size()) results_.resize(key + 1, kUnchecked);
   results_[key] = result;
-  if (result < kUnchecked) found_ |= key < spared_.size() && spared_[key] ? result & kNan : result;
+  if (result >= kUnchecked) return;
+  const bool is_spared = key < spared_.size() && spared_[key];
+  found_ |= is_spared ? result & kNan : result;
 }
 
 bool ValueChecks::was_checked(uint32_t key) const {
