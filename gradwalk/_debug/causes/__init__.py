@@ -1,1 +1,1 @@
-"""Evidence in, verdicts out: the one diagnosis behind explain, audit, watch and the commands."""
+"""Turn evidence into verdicts. explain, audit, watch and the commands all share this diagnosis."""

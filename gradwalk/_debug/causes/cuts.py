@@ -1,4 +1,4 @@
-"""All the cuts on one path, as one verdict whose fix covers them."""
+"""Combine all the cuts on one path into one verdict, whose fix covers them all."""
 
 import dataclasses
 import itertools
@@ -16,35 +16,42 @@ from gradwalk._walk.load import C
 CutRule: TypeAlias = Callable[[Cut], Verdict | None]
 
 _MOST_LISTED = 4
-_MOST_FOLLOWED = 64  # a loop repeats the same few
+_MOST_FOLLOWED = 64  # A loop only repeats the same few cuts.
 
 
 class Cuts:
-    """Names the cuts of one question by the given rules, each only once."""
+    """Explains the cuts of one question by the given rules, and caches the verdicts."""
 
     def __init__(self, rules: Sequence[CutRule]) -> None:
         self._rules = rules
-        self._firsts: dict[tuple[int, int | None], Verdict] = {}
+        self._first_verdicts: dict[tuple[int, int | None], Verdict] = {}
         self._cuts: dict[int, Cut] = {}
-        self._laters: dict[tuple[int, bool], Verdict] = {}
+        self._later_verdicts: dict[tuple[int, bool], Verdict] = {}
 
     def name(self, cut: Cut) -> Verdict:
-        verdict = _for_the_caller(next(verdict for rule in self._rules if (verdict := rule(cut))))
-        # A helper may be right to cut, and the call be the fault.
-        return with_callers(verdict)
+        """Return the verdict of the first rule that applies to this one cut."""
+        verdict = next(verdict for rule in self._rules if (verdict := rule(cut)))
+        # A function may be right to cut, and the mistake be the call of it, so name its callers.
+        return with_callers(_for_the_caller(verdict))
 
     def first(self, case: Case) -> Verdict | None:
-        """The first cut on the input's best path, with notes on one beside it and on later ones."""
+        """Return the verdict on the first cut on the input's best path, or None if it has none.
+
+        The verdict has notes on later cuts, and on the cut of an equally good path.
+        """
         trace, history = case.evidence.trace, case.history
         if trace is None or history is None or history.before_cut is None:
             return None
         key = history.before_cut, history.other_cut
-        if key not in self._firsts:
-            self._firsts[key] = self.at(trace, *key)
-        return self._firsts[key]
+        if key not in self._first_verdicts:
+            self._first_verdicts[key] = self.at(trace, *key)
+        return self._first_verdicts[key]
 
     def at(self, trace: Recording, value: int, other_value: int | None = None) -> Verdict:
-        """For an InputHistory's `before_cut` and `other_cut`."""
+        """Return the verdict on the cut after `value`, with a fix that covers later cuts too.
+
+        `value` and `other_value` are an InputHistory's `before_cut` and `other_cut`.
+        """
         cut = self._cut(trace, value)
         verdict = self.name(cut)
         if other_value is not None:
@@ -56,54 +63,65 @@ class Cuts:
             if is_named and other.site.nearest not in (None, verdict.site.nearest):
                 note = f"Another way is cut too: {other.cause}, by {other.op}{at(other.site)}."
                 verdict = self.name(Cut(trace, cut.path, is_only=False)).noting(note)
-        later = list(itertools.islice(self._after(trace, value, verdict), _MOST_LISTED + 1))
+        later = list(
+            itertools.islice(self._remaining_cuts(trace, value, verdict), _MOST_LISTED + 1)
+        )
         after = [label(op) for op in cut.path[1:] if op.kind in (C.OpKind.COMPUTE, C.OpKind.CALL)]
         way = (verdict.op or str(verdict.cause), *after[:2])
         verdict = dataclasses.replace(followed_by(verdict, later), way=way)
         return detached.with_provisos(verdict, trace, value)
 
     def _cut(self, trace: Recording, value: int) -> Cut:
+        """Return the Cut whose path starts at this value."""
         if value not in self._cuts:
             self._cuts[value] = Cut(trace, trace.path(value))
         return self._cuts[value]
 
-    def _after(self, trace: Recording, value: int, first: Verdict) -> Iterator[Verdict]:
-        """The cuts that would still be there once all before them were fixed."""
+    def _remaining_cuts(self, trace: Recording, value: int, first: Verdict) -> Iterator[Verdict]:
+        """Yield a verdict on each later cut that would remain once all before it were fixed."""
         op = self._cut(trace, value).op
         calls = {op.site.instruction, first.site.instruction}
-        blocks, seen = {_block_of(op)}, {(first.cause, first.site.nearest, first.variant)}
+        blocks = {_block_of(op)}
+        seen = {(first.cause, first.site.nearest, first.variant)}
         for _ in range(_MOST_FOLLOWED):
-            if (following := trace.query.next_cut(value)) is None:
+            following = trace.query.next_cut(value)
+            if following is None:
                 return
             value, op = following, self._cut(trace, following).op
             is_in_fixed_block = _block_of(op) in blocks - {None}
             only_by_block = is_in_fixed_block and op.computes and not op.is_discrete
             if op.site.instruction in calls or op.site.nearest is None or only_by_block:
                 continue
-            verdict = self._later(trace, value, is_in_fixed_block)
+            verdict = self._name_later_cut(trace, value, is_in_fixed_block)
             calls |= {op.site.instruction, verdict.site.instruction}
             blocks.add(_block_of(op))
-            if (key := (verdict.cause, verdict.site.nearest, verdict.variant)) not in seen:
+            key = verdict.cause, verdict.site.nearest, verdict.variant
+            if key not in seen:
                 seen.add(key)
                 yield verdict
 
-    def _later(self, trace: Recording, value: int, with_grad: bool) -> Verdict:
-        if (value, with_grad) not in self._laters:
+    def _name_later_cut(self, trace: Recording, value: int, with_grad: bool) -> Verdict:
+        """Return the verdict on a later cut. With `with_grad`, judge it as if grad mode were on."""
+        if (value, with_grad) not in self._later_verdicts:
             head, *rest = self._cut(trace, value).path
             if with_grad:
                 head = dataclasses.replace(head, grad_off=False, inference=False)
-            self._laters[value, with_grad] = self.name(Cut(trace, [head, *rest]))
-        return self._laters[value, with_grad]
+            self._later_verdicts[value, with_grad] = self.name(Cut(trace, [head, *rest]))
+        return self._later_verdicts[value, with_grad]
 
 
 def _block_of(op: Op) -> Site | None:
-    """What has turned grad mode off for this op. An empty Site if that was not seen."""
+    """Return the site that turned grad mode off for this op, or an empty Site if it was not seen.
+
+    Return None if grad mode was on, or if the op ran in a backward pass.
+    """
     if op.engine or not (op.grad_off or op.inference):
         return None
     return op.grad_mode_off.site if op.grad_mode_off else Site()
 
 
 def followed_by(first: Verdict, later: Sequence[Verdict]) -> Verdict:
+    """Return the first cut's verdict, with notes and fixes added for the cuts that follow it."""
     if not later:
         return first
     notes, fixes, last = [], [first.fix or ""], first
@@ -127,7 +145,7 @@ def followed_by(first: Verdict, later: Sequence[Verdict]) -> Verdict:
 
 
 def _for_the_caller(verdict: Verdict) -> Verdict:
-    """An installed library's source is not the user's to edit."""
+    """Reword the fix for a cut inside an installed library, whose source the user cannot edit."""
     site = verdict.site
     if not site.package or site.nearest is None or verdict.suits_caller:
         return verdict

@@ -1,4 +1,4 @@
-"""Rank the causes. Each family in rules/ owns its tests, its wording and its fixes."""
+"""Rank the rules, and try them in order. Their conditions, wording and fixes are in rules/."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -26,11 +26,11 @@ RULES: Sequence[Callable[[Case, Cuts], Verdict | None]] = (
     frozen.does_not_require_grad,
     unknown.hidden,
     no_derivative.engine_brought_none,
-    # These speak only if a gradient arrives, and the last of them then always does.
+    # These three apply only if a gradient arrives, and the last of them then always applies.
     zeros.zero_gradient,
     reached.non_leaf,
     reached.sound,
-    # From here on, none arrives.
+    # From here on, no gradient arrives.
     grad_mode.inference_tensor,
     stand_ins.replaced,
     stand_ins.enabled_late,
@@ -41,13 +41,13 @@ RULES: Sequence[Callable[[Case, Cuts], Verdict | None]] = (
     functions.asked_inside_forward,
     stand_ins.derived_input,
     unknown.too_little_evidence,
-    # From here on, the trace proves that none of its values reached the output.
+    # From here on, the trace proves that none of the input's values reached the output.
     idle.dead_end,
     stand_ins.stale_twin,
     idle.unused,
 )
 
-#: The same, for naming a cut. The last rule always answers.
+#: The rules that explain a cut. The first to return a verdict wins, and the last always does.
 CUT_RULES: Sequence[CutRule] = (
     functions.without_create_graph,
     functions.around_function,
@@ -69,7 +69,7 @@ CUT_RULES: Sequence[CutRule] = (
 
 
 class Diagnosis:
-    """The verdicts on one question, and `notes` on it as a whole."""
+    """Gives a verdict on each input of one question, and collects `notes` on the question."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self._cuts = evidence, Cuts(CUT_RULES)
@@ -80,10 +80,15 @@ class Diagnosis:
             )
 
     def decide(self, case: Case) -> Verdict:
+        """Return the verdict of the first rule that applies to this input."""
         verdict = next(verdict for rule in RULES if (verdict := rule(case, self._cuts)))
         return reached.with_remarks(case, verdict)
 
     def verdicts(self, ask_engine: bool = False) -> list[Verdict]:
+        """Return a verdict for each input, in order.
+
+        With `ask_engine`, a real backward pass verifies them. If none can be run, a note says why.
+        """
         evidence, indices = self.evidence, range(len(self.evidence.subjects))
         try:
             observed = evidence.ask_engine() if ask_engine else {}
@@ -91,8 +96,8 @@ class Diagnosis:
             note = f"Not verified, since the engine cannot run: {why}."
             self.notes.append(note)
             evidence.engine_error = str(why.__cause__ or "")
-            # Of outputs without a graph the engine would have nothing to add.
-            note *= any(map(requires_grad, evidence.outputs))
+            if not any(map(requires_grad, evidence.outputs)):
+                note = ""  # The outputs have no graph, so the engine would have had nothing to add.
             verdicts = [self.decide(Case(evidence, index)) for index in indices]
             return [dataclasses.replace(verdict, unverified=note) for verdict in verdicts]
         verdicts = [self.decide(Case(evidence, index, observed.get(index))) for index in indices]

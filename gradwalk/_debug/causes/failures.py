@@ -21,15 +21,19 @@ _LISTED_PLACES = 3
 
 
 class Failure(NamedTuple):
+    """A verdict on a whole backward pass, with the inputs that it affects."""
+
     verdict: Verdict
-    inputs: Sequence[int] = ()  # those that lie behind it
+    inputs: Sequence[int] = ()  # the positions of the inputs that lie behind the failure
 
 
 def of_faults(faults: Iterable[Fault]) -> list[Failure]:
+    """Return the failures for the nodes at which backward raises, merged by the line to edit."""
     return _merged(Failure(_of_fault(fault), fault.inputs) for fault in faults)
 
 
 def _of_fault(fault: Fault) -> Verdict:
+    """Return the verdict for one fault, according to its kind of obstacle."""
     kind = fault.obstacle.kind
     if kind == C.ObstacleKind.MODIFIED:
         return saved_tensors.modified(fault)
@@ -41,7 +45,10 @@ def _of_fault(fault: Fault) -> Verdict:
 
 
 def kind_of_error(error: BaseException | str) -> C.ObstacleKind | None:
-    """torch raises RuntimeError for all of these, so only its text tells them apart."""
+    """Return the kind of obstacle that an error from backward reports, or None for another error.
+
+    torch raises RuntimeError for all of these, so only the text tells them apart.
+    """
     kinds = C.ObstacleKind
     signs = {
         kinds.MODIFIED: ("modified by an inplace operation",),
@@ -54,12 +61,13 @@ def kind_of_error(error: BaseException | str) -> C.ObstacleKind | None:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the engine would not start, for want of a path."""
+    """Return whether the error says that the engine found no path to differentiate along."""
     signs = ("appears to not have been used in the graph", "does not require grad")
     return any(sign in str(error) for sign in signs)
 
 
 def of_error_alone(error: BaseException | str) -> Verdict:
+    """Return a verdict from an error's text, for when the graph shows no node that explains it."""
     match kind_of_error(error):
         case C.ObstacleKind.MODIFIED:
             return saved_tensors.by_error_alone(str(error))
@@ -73,50 +81,65 @@ def of_error_alone(error: BaseException | str) -> Verdict:
 def of_origins(
     origins: Iterable[finite.Origin], subjects: Sequence[Subject], last_step: Site | None = None
 ) -> list[Failure]:
+    """Return the failures for the places that made NaN or Inf, merged by the line to edit.
+
+    `last_step` is the optimizer's last step, which is blamed if the weights are not finite.
+    """
     return _merged(Failure(_of_origin(o, subjects, last_step), o.inputs) for o in origins)
 
 
 def of_dropped_loss(
     origin: finite.Origin, subjects: Sequence[Subject] = (), last_step: Site | None = None
 ) -> Verdict:
+    """Return the verdict for a loss that is NaN or Inf, and on which backward was never called."""
     return non_finite.in_dropped_loss(_of_origin(origin, subjects, last_step))
 
 
 def _of_origin(origin: finite.Origin, subjects: Sequence[Subject], step: Site | None) -> Verdict:
+    """Return the verdict for one origin, blaming the weights if they brought the NaN or Inf in."""
     op = origin.op
     if op and op.kind == C.OpKind.SOURCE and not origin.is_in_derivative:
         weights = [s for s in subjects if isinstance(s.value, torch.nn.Parameter)]
         found = finite.non_finite([subject.value for subject in weights])
-        if bad := [weights[i] for i, holds in found.items() if holds & origin.made]:
+        bad = [weights[i] for i, holds in found.items() if holds & origin.made]
+        if bad:
             return in_weights(weights, bad, step)
     return non_finite.from_origin(origin)
 
 
 def in_weights(weights: Sequence[Subject], bad: Sequence[Subject], step: Site | None) -> Verdict:
+    """Return the verdict for the `bad` weights, which hold NaN or Inf, among all `weights`."""
     names = Folder(s.name for s in weights).summary([s.name for s in bad])
     is_half = any(getattr(s.held, "dtype", None) == torch.float16 for s in bad)
     return non_finite.in_weights(names, step, is_half)
 
 
 def _merged(failures: Iterable[Failure]) -> list[Failure]:
-    """One for each line to edit. One write may spoil what several lines have saved."""
+    """Merge the failures into one for each line to edit.
+
+    One write in place may invalidate the tensors that several lines have saved.
+    """
     alike: dict[object, list[Failure]] = {}
     for failure in failures:
         verdict = failure.verdict
         site = verdict.site
-        by_line = site.place and verdict.cause in (Cause.MODIFIED_IN_PLACE, Cause.FREED_GRAPH)
-        key = verdict.cause, site.place, site.library, "" if by_line else verdict.variant
+        variant = verdict.variant
+        if site.place and verdict.cause in (Cause.MODIFIED_IN_PLACE, Cause.FREED_GRAPH):
+            variant = ""  # These are merged by their line, whatever their fixes.
+        key = verdict.cause, site.place, site.library, variant
         alike.setdefault(key, []).append(failure)
-    return [
-        Failure(_with_other_savers(group), [index for each in group for index in each.inputs])
-        for group in alike.values()
-    ]
+    merged = []
+    for group in alike.values():
+        inputs = [index for failure in group for index in failure.inputs]
+        merged.append(Failure(_with_other_savers(group), inputs))
+    return merged
 
 
 def _with_other_savers(group: Sequence[Failure]) -> Verdict:
+    """Return the group's first verdict, with a note on any other lines that need a .clone()."""
     first = group[0].verdict
-    if first.variant not in (Rule.CLONE_INPUT, Rule.CLONE_RESULT):  # others remove the write
-        return first
+    if first.variant not in (Rule.CLONE_INPUT, Rule.CLONE_RESULT):
+        return first  # Any other fix removes the write, which helps every line that saved it.
     lines = dict.fromkeys(dict(each.verdict.places).get("saved") for each in group)
     others = [at(Site(line)) for line in list(lines)[1:] if line][:_LISTED_PLACES]
     note = f"It is also saved{' and'.join(others)}, where it needs a copy too."

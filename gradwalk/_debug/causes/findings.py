@@ -1,4 +1,4 @@
-"""Verdicts in, a report's content out. Every finding and group is put together here."""
+"""Turn verdicts into a report's content. Every finding and group is put together here."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ _OUTCOMES = {
     "unreachable": "gets no gradient",
     "unknown": "may get no gradient",
 }
+#: With these causes, the gradient that arrives is not described as zeros.
 _WITH_VALUES = (None, Cause.NON_LEAF, Cause.NOT_IN_OPTIMIZER, Cause.NO_UPDATE, Cause.RANKS_DIVERGED)
 
 
@@ -48,30 +49,37 @@ class Ignore:
                 )
 
     def matches(self, names: Sequence[str]) -> bool:
-        """Takes all the names of one parameter."""
+        """Return whether a pattern matches any of `names`, which are all those of one parameter."""
         return any(fnmatch.fnmatchcase(n, pattern) for pattern in self.patterns for n in names)
 
     def without_prefix(self, prefix: str, names: Sequence[str]) -> Ignore:
-        """For names that lack their model's variable. A pattern that fits as it is stays so: in a
-        model called `model`, "model.*" may well mean its child of that name."""
+        """Return these patterns adapted to names that do not begin with their model's variable.
+
+        A pattern that already matches is kept: in a model called `model`, "model.*" may well mean
+        its child of that name.
+        """
 
         def fits(pattern: str) -> bool:
             return any(fnmatch.fnmatchcase(name, pattern) for name in names)
 
-        pairs = ((pattern, pattern.removeprefix(prefix)) for pattern in self.patterns)
-        return Ignore([short if fits(short) and not fits(full) else full for full, short in pairs])
+        patterns = []
+        for full in self.patterns:
+            short = full.removeprefix(prefix)
+            patterns.append(short if fits(short) and not fits(full) else full)
+        return Ignore(patterns)
 
     def unmatched(self, findings: Sequence[Finding]) -> list[str]:
+        """Return a note on each pattern that matches nothing, suggesting a wider one that would."""
         notes = []
         for pattern in self.patterns:
-            if not any(_matches(finding, pattern) for finding in findings):
-                wider = (
-                    p
-                    for p in (f"{pattern}.*", f"*{pattern}*")
-                    if any(_matches(f, p) for f in findings)
-                )
-                hint = next((f" Did you mean {p!r}?" for p in wider), "")
-                notes.append(f"The ignore pattern {pattern!r} matches no parameter.{hint}")
+            if any(_matches(finding, pattern) for finding in findings):
+                continue
+            hint = ""
+            for wider in (f"{pattern}.*", f"*{pattern}*"):
+                if any(_matches(finding, wider) for finding in findings):
+                    hint = f" Did you mean {wider!r}?"
+                    break
+            notes.append(f"The ignore pattern {pattern!r} matches no parameter.{hint}")
         return notes
 
 
@@ -79,7 +87,9 @@ def _matches(finding: Finding, pattern: str) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for name in names_of(finding))
 
 
-class _Entry(NamedTuple):
+class _DraftEntry(NamedTuple):
+    """The verdict on one tensor or loss term of a draft."""
+
     identity: Identity
     verdict: Verdict
     label: str  # what the message calls it
@@ -89,8 +99,9 @@ class _Entry(NamedTuple):
 class Draft:
     """Collects all that a report is to say.
 
-    In an audit, parameters that are ignored are no failure; nor are frozen ones, unless all are.
-    Nor is what `# gradwalk: ignore` marks as meant, unless it makes backward raise.
+    In an audit, ignored parameters do not count as failures, and neither do frozen ones, unless all
+    are frozen. A line marked `# gradwalk: ignore` is no failure either, unless it makes backward
+    raise.
     """
 
     noun: str = "parameter"
@@ -100,26 +111,31 @@ class Draft:
     scope: str = ""
     notes: list[str] = dataclasses.field(default_factory=list)
     missing: list[str] = dataclasses.field(default_factory=list)
-    #: What is wrong with a pass as a whole. It is a group even if no finding has its verdict.
+    #: What is wrong with a pass as a whole. Each forms a group even if no finding has its verdict.
     failures: list[Verdict] = dataclasses.field(default_factory=list)
     warnings: list[Verdict] = dataclasses.field(default_factory=list)
-    honours_comments: bool = True
-    have_moved: bool = False
-    _entries: dict[str, _Entry] = dataclasses.field(default_factory=dict)
-    _failed_terms: list[_Entry] = dataclasses.field(default_factory=list)
+    honours_comments: bool = True  # whether `# gradwalk: ignore` counts
+    have_moved: bool = False  # all the weights that get a gradient were seen to move
+    _entries: dict[str, _DraftEntry] = dataclasses.field(default_factory=dict)
+    _failed_terms: list[_DraftEntry] = dataclasses.field(default_factory=list)
 
     def add(self, identity: Identity, verdict: Verdict) -> None:
-        self._entries[identity.name] = _Entry(identity, verdict, identity.label or identity.name)
+        """Record the verdict on a tensor, replacing any earlier one."""
+        self._entries[identity.name] = _DraftEntry(
+            identity, verdict, identity.label or identity.name
+        )
 
     def verdict_on(self, identity: Identity) -> Verdict | None:
+        """Return the verdict that is recorded for a tensor, or None."""
         entry = self._entries.get(identity.name)
-        return entry and entry.verdict
+        return entry.verdict if entry else None
 
     @property
     def is_empty(self) -> bool:
         return not (self._entries or self.failures or self.warnings)
 
     def note_on(self, identity: Identity, note: str) -> None:
+        """Add a note to the verdict that is recorded for a tensor."""
         self.add(identity, self._entries[identity.name].verdict.noting(note))
 
     def note_on_causes(self, causes: Sequence[Cause], note: str) -> bool:
@@ -131,28 +147,35 @@ class Draft:
         return bool(entries) or any(verdict.cause in causes for verdict in self.failures)
 
     def fail(self, verdict: Verdict, behind: Iterable[Identity] = ()) -> None:
-        """For a pass as a whole."""
+        """Record a failure of a whole pass, and overrule the verdicts on the tensors behind it."""
         self.failures.append(verdict)
         for identity in behind:
             self.overrule(identity, verdict)
 
     def overrule(self, identity: Identity, verdict: Verdict) -> None:
-        """For what goes wrong after a gradient has seemed to arrive."""
+        """Replace a tensor's verdict, but only if that says that a gradient arrives.
+
+        This is for faults that come after the gradient has seemed to arrive.
+        """
         own = self.verdict_on(identity)
         if own and own.status == "reachable":
             kept = {"verified": own.verified, "unverified": own.unverified}
             self.add(identity, dataclasses.replace(verdict, **kept))  # type: ignore[arg-type]
 
     def summary(self, about: Iterable[Identity]) -> str:
-        """The folded names of those that are not ignored; empty if all are."""
+        """Return the folded names of the tensors that are not ignored, or "" if all are ignored."""
         names = [i.name for i in about if not (self.ignore and self.ignore.matches(i.names))]
         return Folder({*self._entries, *names}).summary(names) if names else ""
 
     def add_failed_term(self, name: str, verdict: Verdict) -> None:
-        self._failed_terms.append(_Entry(Identity(name), verdict, f"The loss term {name!r}"))
+        """Record the verdict on a term of the loss that trains nothing."""
+        self._failed_terms.append(_DraftEntry(Identity(name), verdict, f"The loss term {name!r}"))
 
     def _withdraw_zeros_beside_nan(self) -> None:
-        """Zero times Inf is NaN, so a product with zero is no proof of zeros in such a pass."""
+        """Drop the verdicts that blame a product with zero, if any verdict is about NaN or Inf.
+
+        Zero times Inf is NaN, so in such a pass that product does not prove a gradient of zeros.
+        """
         verdicts = (*self.failures, *(entry.verdict for entry in self._entries.values()))
         if all(verdict.cause is not Cause.NON_FINITE for verdict in verdicts):
             return
@@ -162,6 +185,7 @@ class Draft:
                 self.add(entry.identity, REACHED)
 
     def finish(self) -> Content:
+        """Return the report's content: its findings, grouped by root cause, and its warnings."""
         self._withdraw_zeros_beside_nan()
         entries = list(self._entries.values())
         joined = stand_ins.with_outdated_optimizer([entry.verdict for entry in entries])
@@ -182,8 +206,10 @@ class Draft:
         pairs = zip(findings + failed_terms, entries + self._failed_terms, strict=True)
         notes = list(self.notes)
         if self.is_audit and findings:
-            notes += [] if any_trainable else ["No parameter of the model is trainable."]
-            notes += self.ignore.unmatched(findings) if self.ignore else []
+            if not any_trainable:
+                notes.append("No parameter of the model is trainable.")
+            if self.ignore:
+                notes += self.ignore.unmatched(findings)
         groups = by_root_cause(
             Member(
                 finding, str(entry.verdict.variant), entry.verdict.step, dict(entry.verdict.places)
@@ -196,11 +222,9 @@ class Draft:
         groups = (*self._groups(alone), *groups)
         # A cut that fails some parameters needs no warning besides.
         blamed = {place for g in groups for place in (g._detail.place, g._detail.root) if place}
-        warnings = [
-            warning
-            for warning in (self.warnings if any_trainable or not entries else ())
-            if blamed.isdisjoint(_lines_of(warning))
-        ]
+        warnings: list[Verdict] = []
+        if any_trainable or not entries:
+            warnings = [each for each in self.warnings if blamed.isdisjoint(_lines_of(each))]
         return Content(
             findings=tuple(findings),
             noun=self.noun,
@@ -215,6 +239,10 @@ class Draft:
         )
 
     def _groups(self, verdicts: Iterable[Verdict]) -> tuple[Group, ...]:
+        """Return the groups for verdicts that belong to no finding, such as warnings.
+
+        Duplicates are dropped. So is a verdict on a line that is marked as meant, unless it raises.
+        """
         found: dict[object, Group] = {}
         for verdict in verdicts:
             cause, detail = verdict.cause or Cause.UNDETERMINED, _detail(verdict)
@@ -226,15 +254,18 @@ class Draft:
         return tuple(found.values())
 
     def _is_marked(self, detail: Detail) -> bool:
+        """Return whether a `# gradwalk: ignore` comment applies to one of the detail's lines."""
         lines = (detail.place, detail.library, detail.root)
         return self.honours_comments and any(map(source.is_marked_as_meant, lines))
 
     def _unless_marked(self, finding: Finding) -> Finding:
+        """Return the finding, as ignored if it is a definite failure that is marked as meant."""
         if finding.ok or finding.status == "unknown" or not self._is_marked(finding._detail):
             return finding
         return ignored(finding)
 
     def _excused(self, finding: Finding, may_be_frozen: bool) -> Finding:
+        """Return the finding, changed to pass if its lack of a gradient is deliberate."""
         finding = self._unless_marked(finding)
         if finding.ok or not self.is_audit:
             return finding
@@ -246,17 +277,20 @@ class Draft:
 
 
 def _may_be_frozen(verdict: Verdict, any_trainable: bool, last_frozen: Verdict) -> bool:
+    """Return whether an audit should accept that this verdict's parameter is frozen."""
     if verdict.variant is Rule.NOTHING_TO_TRAIN:
         return False
     return any_trainable or verdict.site.place != last_frozen.site.place
 
 
 def _lines_of(warning: Verdict) -> set[Place | None]:
+    """Return the lines at which a failure would make this warning redundant."""
     is_cut = warning.passage or warning.places or warning.cause is Cause.FROZEN
     return {warning.site.place, warning.root, *warning.same_fault} if is_cut else set()
 
 
 def _detail(verdict: Verdict, identity: Identity | None = None) -> Detail:
+    """Return the parts of a verdict that a report keeps beside a finding's public fields."""
     identity = identity or Identity("")
     return Detail(
         reason=verdict.reason,
@@ -275,19 +309,19 @@ def _detail(verdict: Verdict, identity: Identity | None = None) -> Detail:
     )
 
 
-def _finding(entry: _Entry, outcome: str = "") -> Finding:
+def _finding(entry: _DraftEntry, outcome: str = "") -> Finding:
+    """Return the finding for an entry. `outcome` overrides words such as "gets no gradient"."""
     identity, verdict, label = entry
     detail, place = _detail(verdict, identity), verdict.site.place
     is_reachable = verdict.status == "reachable"
     has_values = verdict.cause in _WITH_VALUES or verdict.variant is Rule.OLD_CAST
-    if not outcome and verdict.cause is Cause.NON_FINITE:
-        outcome = "gets a gradient that is NaN or Inf"
-    elif not outcome:
-        outcome = (
-            "gets a gradient of zeros"
-            if is_reachable and not has_values
-            else _OUTCOMES[verdict.status]
-        )
+    if not outcome:
+        if verdict.cause is Cause.NON_FINITE:
+            outcome = "gets a gradient that is NaN or Inf"
+        elif is_reachable and not has_values:
+            outcome = "gets a gradient of zeros"
+        else:
+            outcome = _OUTCOMES[verdict.status]
     opening = f"{label} {outcome}. {verdict.reason}".strip()
     return Finding(
         name=identity.name,

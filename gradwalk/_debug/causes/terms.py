@@ -1,4 +1,4 @@
-"""Which term of a loss trains which parameter, and which terms train nothing."""
+"""Find which term of a loss trains which parameter, and which terms train nothing."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from gradwalk._debug.report.finding import Cause
 from gradwalk._walk.arguments import find_endpoints, requires_grad
 from gradwalk._walk.load import C
 
-#: These say where a parameter went, not what is wrong with the term.
+#: These causes say where a parameter went, not what is wrong with the term.
 _BESIDE_THE_POINT = (None, *IDLE, Cause.DERIVED_INPUT)
 
 
 def check(outputs: object) -> None:
+    """Raise TypeError unless the outputs are a mapping of named losses, as terms=True needs."""
     if not isinstance(outputs, Mapping):
         raise TypeError(
             "terms=True needs outputs to be a mapping of named losses, not a "
-            f"{type(outputs).__name__}. "
-            'Pass {"name": loss, ...}.'
+            f'{type(outputs).__name__}. Pass {{"name": loss, ...}}.'
         )
 
 
@@ -40,7 +40,7 @@ def judge(
     recorder: C.Recorder | None,
     whole: bool,
 ) -> None:
-    """Adds the parameters that each term trains, and a verdict on each term that trains none."""
+    """Add to the draft the parameters that each term trains, or a verdict if it trains none."""
     roots = {str(name): find_endpoints(value) for name, value in outputs.items()}
     numbers = {str(name) for name, value in outputs.items() if isinstance(value, float)}
     roots = {name: found for name, found in roots.items() if found or name in numbers}
@@ -77,10 +77,11 @@ def judge(
 
 
 def _commonest(verdicts: list[Verdict]) -> Verdict | None:
+    """Return the verdict that best explains why a term trains nothing, or None if none does."""
     telling = [verdict for verdict in verdicts if verdict.cause not in _BESIDE_THE_POINT]
     counts = collections.Counter((verdict.cause, verdict.site.place) for verdict in telling)
 
-    def weight(verdict: Verdict) -> tuple[bool, bool, int]:
+    def rank(verdict: Verdict) -> tuple[bool, bool, int]:
         # The cut that is nearest to the term explains it best.
         return (
             verdict.cause is not Cause.UNDETERMINED,
@@ -88,38 +89,54 @@ def _commonest(verdicts: list[Verdict]) -> Verdict | None:
             counts[verdict.cause, verdict.site.place],
         )
 
-    return max(telling, key=weight, default=None)
+    return max(telling, key=rank, default=None)
 
 
-#: Naming a cut takes a pass over the whole trace.
+#: Explaining a cut takes a scan of the whole trace, so only this many are explained in one call.
 _MOST_NAMED_AT_ONCE = 16
-#: As in `.detach().cpu().numpy()`, and then the op that reads the array.
+#: How many ops after a cut are searched for a value's return to torch. This is enough for
+#: `.detach().cpu().numpy()`, and then the op that reads the array.
 _OPS_TO_RETURN = 6
 
 
 class TermFinder:
-    """Each term is looked into once, however many passes have it."""
+    """Finds the terms of a loss that depend on the parameters but send them no gradient.
+
+    Each term is examined once, however many passes have it.
+    """
 
     def __init__(self) -> None:
         self._known: set[object] = set()
-        self._looks = 0
+        self._searches_with_number = 0  # how many found that a Python number may be a term
 
     def find(self, recording: Recording, applied: list[int]) -> list[Verdict]:
-        """`applied` are the positions of the recording's inputs that an optimizer steps."""
+        """Return a warning for each such term that has not been examined before.
+
+        `applied` has the positions of the recording's inputs that an optimizer steps.
+        """
         search = recording.query.search_terms(applied)
-        new = self._new(search, recording)
-        self._looks += search.may_hide_number
-        # This reads source files. A number may be the term, or show which cut is to blame for it.
-        if new or (search.may_hide_number and self._looks & (self._looks - 1) == 0):
+        new = self._new_terms(search, recording)
+        is_due = False
+        if search.may_hide_number:
+            self._searches_with_number += 1
+            is_due = self._searches_with_number.bit_count() == 1  # the 1st, 2nd, 4th, 8th, ...
+        # A Python number may be the term, or show which cut is to blame for it. Following numbers
+        # reads source files, so it is not done every time.
+        if new or is_due:
             seen = set(new)
             recording.follow_numbers()
             search = recording.query.search_terms(applied)
-            new = self._new(search, recording)
+            new = self._new_terms(search, recording)
             self._known.update(seen, new)
-        named = ((term, _cut_of(term, recording, search, applied)) for term in new.values())
-        return [_as_warning(verdict, term, recording) for term, verdict in named if verdict]
+        warnings = []
+        for term in new.values():
+            verdict = _cut_of(term, recording, search, applied)
+            if verdict:
+                warnings.append(_as_warning(verdict, term, recording))
+        return warnings
 
-    def _new(self, search: C.TermSearch, recording: Recording) -> dict[object, C.IdleTerm]:
+    def _new_terms(self, search: C.TermSearch, recording: Recording) -> dict[object, C.IdleTerm]:
+        """Return the first few terms not yet examined, keyed by where they are made and added."""
         new: dict[object, C.IdleTerm] = {}
         for term in search.terms:
             sites = map(recording.site, (term.made_at, term.added_at))
@@ -132,6 +149,7 @@ class TermFinder:
 def _cut_of(
     term: C.IdleTerm, recording: Recording, search: C.TermSearch, applied: list[int]
 ) -> Verdict | None:
+    """Return the verdict on what cuts a term off, or None if that is unknown or seems meant."""
     if term.gradient is not None:
         return functions.without_create_graph(Cut(recording, [recording.op(term.gradient)]))
     if term.escape is not None:
@@ -147,7 +165,7 @@ def _cut_of(
     # The cut that is nearest to the term is the one that leaves it with nothing at all.
     by_cut = {history.cut: history for history in own if history.cut is not None}
     nearest = [by_cut[cut] for cut in sorted(by_cut, reverse=True)[:_MOST_NAMED_AT_ONCE]] or own
-    # A way through an earlier backward pass, as of a saliency map, is the last to blame.
+    # A path through an earlier backward pass, such as a saliency map's, is the last to blame.
     history = min(nearest, key=lambda each: _crosses_a_pass(each, recording))
     if history.cut is None or history.before_cut is None or any(h.gets_values for h in own):
         return None
@@ -166,19 +184,22 @@ def _cut_of(
 
 
 def _crosses_a_pass(history: C.InputHistory, recording: Recording) -> bool:
+    """Return whether the path from the input's first cut goes through a backward pass."""
     path = [] if history.before_cut is None else recording.path(history.before_cut)
     return any(op.engine for op in path)
 
 
 def _is_shared(before_cut: int, recording: Recording, search: C.TermSearch) -> bool:
-    """Whether what comes out of this cut or a later one, as a matcher's indices do, trains too."""
+    """Return whether the result of this cut, or of a later one, also feeds a term that trains.
+
+    A matcher's indices are an example.
+    """
     value: int | None = before_cut
     while value is not None:
         cut, *after = recording.path(value)
         # A number that leaves torch goes on only at the op that takes it in again.
         ops = [cut, *after[:_OPS_TO_RETURN]]
-        has_left = [op.kind == C.OpKind.ESCAPE for op in ops]
-        returns = [op for op, left in zip(ops[1:], has_left, strict=False) if left]
+        returns = [op for before, op in itertools.pairwise(ops) if before.kind == C.OpKind.ESCAPE]
         if any(search.feeds_trained_term(op.number) for op in (cut, *returns)):
             return True
         value = recording.query.next_cut(value)
@@ -186,6 +207,7 @@ def _is_shared(before_cut: int, recording: Recording, search: C.TermSearch) -> b
 
 
 def _as_warning(verdict: Verdict, term: C.IdleTerm, recording: Recording) -> Verdict:
+    """Reword a cut's verdict as a warning about the term, with the line that adds the term."""
     opening = "A term of the loss depends on the parameters, but sends them no gradient."
     if term.gradient is not None:
         opening = "Part of the loss depends on the parameters, but sends them no gradient."

@@ -1,4 +1,4 @@
-"""Its values go on and their history is dropped: by a detach(), or by leaving torch."""
+"""Verdicts on values that go on without their history, through a detach() or out of torch."""
 
 from __future__ import annotations
 
@@ -24,22 +24,30 @@ _FIXES_FOR_NEW_LEAF = {
 
 
 def rewrapped(cut: Cut) -> Verdict | None:
-    """A detach may be only the first step of a line that makes a new leaf."""
+    """Explain a cut that makes a new leaf, as nn.Parameter(h) and torch.tensor(h) do.
+
+    The whole statement is searched, since a detach may be only its first step.
+    """
     for op in cut.line:
-        if by := _maker_of_new_leaf(op, cut.after(op)):
-            through = f"{by}, which makes a new leaf with no history"
-            fix, line = _FIXES_FOR_NEW_LEAF[by], op.site.nearest
-            if by == "nn.Parameter()" and line and (other := source.other_registration(line)):
+        maker = _maker_of_new_leaf(op, cut.after(op))
+        if not maker:
+            continue
+        through = f"{maker}, which makes a new leaf with no history"
+        fix, line = _FIXES_FOR_NEW_LEAF[maker], op.site.nearest
+        if maker == "nn.Parameter()" and line:
+            other = source.other_registration(line)
+            if other:
                 fix += (
                     f" The same attribute is made a Parameter{at(Site(other))}, and then refuses a "
                     "plain tensor, so give the computed one another name."
                 )
-            verdict = cut.verdict(Cause.REWRAPPED, through, fix, by, op=op)
-            return dataclasses.replace(verdict, op=by)
+        verdict = cut.verdict(Cause.REWRAPPED, through, fix, maker, op=op)
+        return dataclasses.replace(verdict, op=maker)
     return None
 
 
 def _maker_of_new_leaf(op: Op, following: Op | None) -> str | None:
+    """Return the call, as the user writes it, in which `op` makes a new leaf, or else None."""
     in_same_call = following and following.site.instruction == op.site.instruction
     then = following if in_same_call else None
     if op.kind == C.OpKind.ESCAPE and then and then.kind == C.OpKind.LIFT:
@@ -52,6 +60,7 @@ def _maker_of_new_leaf(op: Op, following: Op | None) -> str | None:
 
 
 def detached(cut: Cut) -> Verdict:
+    """Explain a cut as a detach() or its like. This is the last cut rule, so it always applies."""
     op = cut.op
 
     def through(words: str, fix: str, variant: str, may_be_meant: bool = False) -> Verdict:
@@ -82,7 +91,7 @@ def detached(cut: Cut) -> Verdict:
 
 
 def with_provisos(verdict: Verdict, trace: Recording, value: int) -> Verdict:
-    """What else it takes for the removal of a detach() to work, and to do no harm."""
+    """Add to the fix what else it takes for removing a detach() to work, and to do no harm."""
     if not verdict.fix or verdict.variant not in ("detach", "detach_", "data"):
         return verdict
     fix, freed_by = verdict.fix, trace.site(trace.query.site_of_freeing_pass(value))
@@ -96,7 +105,7 @@ def with_provisos(verdict: Verdict, trace: Recording, value: int) -> Verdict:
 
 
 def straight_through(cut: Cut) -> Verdict | None:
-    """`soft + (hard - soft).detach()`, where it is `hard` that should learn."""
+    """Explain the cut in `soft + (hard - soft).detach()`, where it is `hard` that should learn."""
     trace, (op, *after) = cut.trace, cut.path
     if op.kind != C.OpKind.DETACH or not after or after[0].name != "add":
         return None
@@ -109,13 +118,14 @@ def straight_through(cut: Cut) -> Verdict | None:
         "Keep the estimator as it is. Give the loss a term on the value from before the estimator, "
         "with no detach() on that, as a codebook's loss is."
     )
-    # A term that takes the estimator's result as a constant was most likely meant to be that one.
+    # If a term takes the estimator's result as a constant, it was most likely meant to be the term
+    # that the fix asks for, so its line is the one to edit.
     terms = (each for each in trace.readers(after[0]) if each.kind == C.OpKind.DETACH)
     return Cut(trace, [next(terms, op)]).verdict(Cause.DETACHED, through, fix, "estimator")
 
 
 def baseline(cut: Cut) -> Verdict | None:
-    """`(returns - value.detach()) * log_prob`, where nothing else trains `value`."""
+    """Explain the cut in `(returns - value.detach()) * log_prob`, if nothing trains `value`."""
     computing = [each for each in cut.path[1:] if each.kind == C.OpKind.COMPUTE]
     if cut.op.kind != C.OpKind.DETACH or not computing or computing[0].name not in ("sub", "rsub"):
         return None
@@ -130,12 +140,16 @@ def baseline(cut: Cut) -> Verdict | None:
     return cut.verdict(Cause.DETACHED, through, fix, "baseline")
 
 
+#: The ops that may prepare a kernel's argument, without computing anything from it.
 _MOVES = ("detach", "data", "set_", "to", "contiguous")
 
 
 def escapes(cut: Cut) -> Verdict | None:
-    """The escape may follow a detach on its line, as in `h.detach().numpy()`."""
-    if launch := _launch(cut):
+    """Explain a cut at which values leave torch, as a number, an array or an address.
+
+    The op at which they leave may follow a detach on its line, as in `h.detach().numpy()`.
+    """
+    if launch := _kernel_launch(cut):
         return _through_kernel(cut, launch)
     op = next((op for op in cut.line if op.kind == C.OpKind.ESCAPE), None)
     if op is None:
@@ -144,20 +158,24 @@ def escapes(cut: Cut) -> Verdict | None:
     if entry is None or entry.site.instruction != op.site.instruction:
         return _through_python(cut, op, entry)
     if entry.kind == C.OpKind.LIFT:
-        return None  # torch.tensor([a, b]), which is a new leaf
+        return None  # This is torch.tensor([a, b]), which `rewrapped` explains.
     through = f"an argument that {label(entry)} reads as a Python number"
     fix = "Write it with ops that take a tensor there."
     return cut.verdict(Cause.LEFT_TORCH, through, fix, "argument", op=op)
 
 
-def _launch(cut: Cut) -> Op | None:
-    """A library may detach or rewrap a kernel's arguments, on other lines of the same call."""
+def _kernel_launch(cut: Cut) -> Op | None:
+    """Return the data_ptr() op that hands the cut's tensor to a kernel outside torch, or None.
+
+    A library may detach or rewrap a kernel's arguments first, on other lines of the same call.
+    """
     call = itertools.takewhile(lambda op: op.site.place == cut.op.site.place, cut.path)
     before = itertools.takewhile(lambda op: op.kind != C.OpKind.COMPUTE or op.name in _MOVES, call)
     return next((op for op in (*cut.line, *before) if op.name == "data_ptr"), None)
 
 
 def _through_kernel(cut: Cut, op: Op) -> Verdict:
+    """Return the verdict for values that pass through a kernel which autograd does not record."""
     verdict = cut.verdict(
         Cause.LEFT_TORCH,
         "code outside torch, such as a Triton, CuPy or C kernel, which was given its address",
@@ -171,6 +189,7 @@ def _through_kernel(cut: Cut, op: Op) -> Verdict:
 
 
 def _through_python(cut: Cut, op: Op, entry: Op | None) -> Verdict:
+    """Return the verdict for a value that leaves torch at `op`, and seems to return at `entry`."""
     how, variant = label(op), op.name
     fix = f"Compute with the tensor itself, and keep {how} for logging."
     if op.name in ("numpy", "to_dlpack"):
@@ -180,8 +199,9 @@ def _through_python(cut: Cut, op: Op, entry: Op | None) -> Verdict:
     elif op.name in ("item", "_local_scalar_dense") and op.site.hides("item"):
         how, variant = "a conversion to a Python number", "conversion"
         fix = "Compute with torch's functions, not with float(), int() or those of math."
-    is_elsewhere = entry and entry.site.nearest != op.site.nearest
-    back = at(entry.site) if entry and is_elsewhere else " on the same line"
+    back = " on the same line"
+    if entry and entry.site.nearest != op.site.nearest:
+        back = at(entry.site)
     more = (
         f"The value seems to return to torch{back}; that link is inferred, since no trace "
         "follows Python's numbers."
@@ -191,6 +211,7 @@ def _through_python(cut: Cut, op: Op, entry: Op | None) -> Verdict:
 
 
 def term_is_number() -> Verdict:
+    """Return the verdict for a loss term that is a Python number."""
     return Verdict(
         Cause.LEFT_TORCH,
         "The term is a Python number, not a tensor.",

@@ -1,4 +1,4 @@
-"""backward raises at a node, which has no derivative or fails for another reason."""
+"""Verdicts on errors from autograd, and on a custom backward that returns a wrong gradient."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gradwalk._debug.report.finding import Cause, Rule
 from gradwalk._debug.report.names import first_line
 from gradwalk._walk.load import C
 
-#: By a pattern for torch's words. The first match wins.
+#: The fixes, keyed by a pattern for torch's error message. The first match wins.
 _FIXES = {
     "Found dtype": "Cast the target to the prediction's dtype, as in `target.to(y.dtype)`.",
     "invalid gradient|incorrect number of gradients": "Return from backward one gradient for each "
@@ -34,13 +34,18 @@ _OTHERWISE = "Check the tensors that this line is given against what torch says.
 
 
 def raised(error: BaseException, name: str | None, site: Site, sources: Sequence[Op]) -> Verdict:
-    """`site` is where the failing node was made, or where the failing op ran."""
+    """Return the verdict for an error from autograd, with a fix chosen by torch's message.
+
+    `site` is where the failing node was made, or where the failing op ran. `name` is that op's, and
+    `sources` are the ops that made its tensors.
+    """
     pattern = next((each for each in _FIXES if re.search(each, str(error))), "")
     fix = _FIXES.get(pattern, _OTHERWISE) if site.place or pattern else HOW_TO_GET_LINES
     made = dict.fromkeys(at(op.site) for op in sources if op.site.nearest != site.nearest)
+    over_op = f" over {name}" if name else ""
     verdict = Verdict(
         Cause.MODIFIED_IN_PLACE if pattern == "leaf Variable" else Cause.AUTOGRAD_ERROR,
-        f"Autograd raised{f' over {name}' if name else ''}. torch says: {_said(error)}",
+        f"Autograd raised{over_op}. torch says: {_first_sentence(error)}",
         fix,
         site,
         name,
@@ -58,14 +63,15 @@ def raised(error: BaseException, name: str | None, site: Site, sources: Sequence
 
 
 def in_forward(verdict: Verdict) -> Verdict:
+    """Mark a verdict as being about an error in the forward pass."""
     return dataclasses.replace(verdict, variant=Rule.RAISED_IN_FORWARD)
 
 
 def in_own_backward(error: BaseException, name: str, line: Site, called: Site) -> Verdict:
-    """The Python code of a custom Function's backward has raised at `line`."""
+    """Return the verdict for a custom Function whose Python backward has raised at `line`."""
     return Verdict(
         Cause.AUTOGRAD_ERROR,
-        f"The backward of {name} raised on this line. It says: {_said(error)}",
+        f"The backward of {name} raised on this line. It says: {_first_sentence(error)}",
         "Correct this line of backward, or write the Function with plain ops.",
         line,
         name,
@@ -76,27 +82,29 @@ def in_own_backward(error: BaseException, name: str, line: Site, called: Site) -
 
 
 def loss_is_a_number(number: object, site: Site) -> Verdict:
+    """Return the verdict for a call of backward() on a Python number."""
     return Verdict(
         Cause.LEFT_TORCH,
         f"This line calls backward() on a Python {type(number).__name__}, which has no graph. A "
-        "sum "
-        "over no terms is one, and so is the result of .item().",
+        "sum over no terms is one, and so is the result of .item().",
         "Keep the loss a tensor. For a batch with no terms, skip the step, or return a zero that "
-        "is "
-        "computed from the output, as `output[:0].sum()` is.",
+        "is computed from the output, as `output[:0].sum()` is.",
         site,
         status="unknown",
         raises=True,
     )
 
 
-def _said(error: BaseException) -> str:
-    """Its first sentence. The rest is mostly advice, which the traceback shows."""
+def _first_sentence(error: BaseException) -> str:
+    """Return the error's first sentence. The rest is mostly advice, which the traceback shows."""
     return first_line(error).partition(": ")[2].partition(". ")[0].rstrip(".") + "."
 
 
 def recomputed(first: Op, second: Op, in_value_alone: bool) -> Verdict:
-    """The first ops at which a checkpoint's two runs part."""
+    """Return the verdict for a checkpoint whose recomputation differs from its first run.
+
+    `first` and `second` are the first ops at which the two runs differ.
+    """
     how = f"{label(second)} gives other values than it did"
     if not in_value_alone:
         how = f"this line calls {label(second)} where it went on to {label(first)}"
@@ -107,8 +115,11 @@ def recomputed(first: Op, second: Op, in_value_alone: bool) -> Verdict:
 
 
 def recomputed_by_error(error: BaseException, node: Op | None) -> Verdict:
-    """The two runs have the same ops, or were not traced."""
-    reason = f"A checkpoint's second run is not its first. torch says: {_said(error)}"
+    """Return the verdict for a recomputation that differs, when only torch's error shows that.
+
+    Either the two runs have the same ops, or they were not traced.
+    """
+    reason = f"A checkpoint's second run is not its first. torch says: {_first_sentence(error)}"
     return _recomputed(reason, site_of(node))
 
 
@@ -121,6 +132,7 @@ def _recomputed(reason: str, site: Site) -> Verdict:
 
 
 def wrong_gradient(name: str, argument: int, error: float, site: Site) -> Verdict:
+    """Return the warning for a custom backward that disagrees with finite differences."""
     return Verdict(
         Cause.WRONG_GRADIENT,
         f"The backward of {name} is not the derivative of its forward. For argument {argument}, it "
@@ -133,6 +145,7 @@ def wrong_gradient(name: str, argument: int, error: float, site: Site) -> Verdic
 
 
 def ignores_incoming(name: str, argument: int, site: Site) -> Verdict:
+    """Return the warning for a custom backward that ignores the gradient that it is given."""
     return Verdict(
         Cause.WRONG_GRADIENT,
         f"The backward of {name} returns the same gradient for argument {argument}, whatever "
@@ -145,7 +158,7 @@ def ignores_incoming(name: str, argument: int, site: Site) -> Verdict:
 
 _WITHOUT_CUDNN = "run the forward pass under `with torch.backends.cudnn.flags(enabled=False):`"
 
-#: By a pattern for torch's name of the op that has no derivative. The first match wins.
+#: The fixes, keyed by a pattern for torch's name of the op with no derivative. The first one wins.
 _FIXES_BY_OP = {
     "attention.*backward": "Run the forward pass under `with torch.nn.attention.sdpa_kernel("
     "SDPBackend.MATH):`, whose kernel can be differentiated twice.",
@@ -167,11 +180,14 @@ _FIXES_BY_OP = {
 
 
 def no_derivative(fault: Fault) -> Verdict:
+    """Return the verdict for a node that raises because its op has no (second) derivative."""
     obstacle = fault.obstacle
     op = fault.forward_op or fault.op
     lacking = _torchs_name(obstacle)
     is_second = fault.forward_op is not None or "backward" in lacking
-    name = label(op) if op and (fault.forward_op or not is_second) else _spelt(lacking)
+    # For a second derivative, the op's own name is right only if it is the forward op.
+    has_own_name = fault.forward_op is not None or not is_second
+    name = label(op) if op and has_own_name else _display_name(lacking)
     return Verdict(
         Cause.NON_DIFFERENTIABLE,
         f"The graph leads here, but .backward() will raise on the way, at the {obstacle.node.name} "
@@ -186,7 +202,7 @@ def no_derivative(fault: Fault) -> Verdict:
 
 
 def not_twice(op: Op | None) -> Verdict:
-    """The op's backward ran with grad mode off, in a pass that had create_graph=True."""
+    """Return the verdict for an op whose backward ran with grad off despite create_graph=True."""
     name = label(op) if op else "a custom Function"
     is_compiled = op is not None and op.kind == C.OpKind.REGION
     return Verdict(
@@ -201,6 +217,7 @@ def not_twice(op: Op | None) -> Verdict:
 
 
 def in_eval_mode(fault: Fault | None) -> Verdict:
+    """Return the verdict for a cuDNN RNN that ran in eval mode, and so cannot run backward."""
     op = fault.op if fault else None
     return Verdict(
         Cause.NON_DIFFERENTIABLE,
@@ -217,9 +234,12 @@ def in_eval_mode(fault: Fault | None) -> Verdict:
 
 
 def by_error_alone(error: str) -> Verdict:
-    """The graph shows no such node, so it is one that a checkpoint or a Function hides."""
+    """Return the verdict for a missing derivative, when only torch's error shows it.
+
+    The graph shows no such node, so a checkpoint or a custom Function must be hiding it.
+    """
     lacking = _name_in(error) or "an op"
-    reason = f"backward raised, since {_spelt(lacking)} cannot be differentiated here."
+    reason = f"backward raised, since {_display_name(lacking)} cannot be differentiated here."
     return Verdict(
         Cause.NON_DIFFERENTIABLE,
         reason,
@@ -231,6 +251,7 @@ def by_error_alone(error: str) -> Verdict:
 
 
 def _name_in(error: str) -> str | None:
+    """Return the name of the op that an error says has no derivative, or None."""
     if "once_differentiable" in error:
         return "once_differentiable backward"
     found = re.search(r"derivative for '?(?:aten::)?_?([\w:]+)", error)
@@ -238,12 +259,14 @@ def _name_in(error: str) -> str | None:
 
 
 def _torchs_name(obstacle: C.Obstacle) -> str:
+    """Return torch's name for the op that has no derivative, for look-up in _FIXES_BY_OP."""
     if obstacle.node.role is not None:
         return "compiled backward"
     return _name_in(obstacle.error) or node_label(obstacle.node.name).removesuffix("()")
 
 
-def _spelt(lacking: str) -> str:
+def _display_name(lacking: str) -> str:
+    """Return what a message calls the op that has no derivative, given torch's name for it."""
     words = {
         "once_differentiable backward": "a Function that is marked @once_differentiable",
         "compiled backward": "a compiled region",
@@ -253,5 +276,6 @@ def _spelt(lacking: str) -> str:
 
 
 def _fix(lacking: str) -> str:
+    """Return the fix for an op that has no derivative, given torch's name for it."""
     fixes = (fix for pattern, fix in _FIXES_BY_OP.items() if re.search(pattern, lacking))
     return next(fixes, "Use an op that has a derivative in its place, or detach that op's inputs.")

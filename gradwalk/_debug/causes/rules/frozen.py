@@ -1,4 +1,4 @@
-"""It does not require grad."""
+"""Verdicts on a tensor that does not require grad."""
 
 import dataclasses
 
@@ -16,6 +16,7 @@ _TURN_ON = "Leave it out here, or call .requires_grad_() on it before the forwar
 
 
 def does_not_require_grad(case: Case, cuts: Cuts) -> Verdict | None:
+    """Explain a tensor that does not require grad, with the line to blame if the trace shows it."""
     tensor = case.subject.value
     if case.facts.wants_gradient or not isinstance(tensor, Tensor):
         return None
@@ -34,6 +35,7 @@ def does_not_require_grad(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def as_given(is_discrete: bool, is_parameter: bool) -> Verdict:
+    """Return the verdict for a tensor that does not require grad, with no line to blame."""
     if is_discrete:
         return Verdict(
             Cause.FROZEN,
@@ -50,6 +52,7 @@ def as_given(is_discrete: bool, is_parameter: bool) -> Verdict:
 
 
 def _frozen_here(case: Case, op: Op) -> Verdict:
+    """Return the verdict for a tensor whose requires_grad was turned off by `op`."""
     reason, fix = _TURNED_OFF, _TURN_ON
     lineage = case.home.lineage if case.home else ()
     flagged = next((module for module in lineage if vars(module).get("requires_grad")), None)
@@ -65,19 +68,21 @@ def _frozen_here(case: Case, op: Op) -> Verdict:
 
 
 def turned_off(site: Site) -> Verdict:
-    """For a line that ran while nothing was traced."""
+    """Return the verdict for a line that turned requires_grad off while nothing was traced."""
     return Verdict(
         Cause.FROZEN, _TURNED_OFF, _TURN_ON, site, "requires_grad_()", variant="turned-off"
     )
 
 
 def all_of_optimizer(frozen: Verdict) -> Verdict:
+    """Reword a frozen weight's verdict, for an optimizer that has nothing left to train."""
     reason = f"{frozen.reason} Its optimizer goes on stepping, with nothing left to train."
     fix = "Leave it out here, or call .requires_grad_() on it again before training goes on."
     return dataclasses.replace(frozen, reason=reason, fix=fix, variant=Rule.NOTHING_TO_TRAIN)
 
 
 def _made_from_frozen(op: Op) -> Verdict:
+    """Return the verdict for a tensor that is computed only from tensors that `op` froze."""
     return Verdict(
         Cause.FROZEN,
         "It is computed only from tensors that do not require grad; this line froze them.",
@@ -90,6 +95,7 @@ def _made_from_frozen(op: Op) -> Verdict:
 
 
 def _made_through(cut: Verdict) -> Verdict:
+    """Reword a cut's verdict, for a tensor that came out of it and so does not require grad."""
     reason = f"requires_grad is False, since it was made through {cut.op} on this line."
     if cut.cause is Cause.NO_GRAD:
         reason = "requires_grad is False, since it was computed here with grad mode off."
@@ -97,7 +103,10 @@ def _made_through(cut: Verdict) -> Verdict:
 
 
 def in_idle_optimizer_group(frozen: Verdict, names: str) -> Verdict:
-    """A warning: why would a group be made, unless to train it?"""
+    """Return the warning for a parameter group in which everything is frozen.
+
+    That is suspicious, because a group is normally made in order to train it.
+    """
     return dataclasses.replace(
         frozen,
         reason=f"A parameter group of the optimizer holds nothing trainable: {names}.",
@@ -108,6 +117,7 @@ def in_idle_optimizer_group(frozen: Verdict, names: str) -> Verdict:
 
 
 def constant_term() -> Verdict:
+    """Return the verdict for a loss term that is computed from no trainable parameter."""
     return Verdict(
         Cause.FROZEN,
         "The term is computed from no trainable parameter of the model.",

@@ -1,4 +1,4 @@
-"""The cut is made inside a custom Function, a checkpoint or one of torch's Python functions."""
+"""Verdicts on cuts inside a custom Function, a checkpoint or one of torch's Python functions."""
 
 import dataclasses
 import inspect
@@ -22,6 +22,7 @@ _INSIDE_FORWARD = (
 
 
 def around_function(cut: Cut) -> Verdict | None:
+    """Explain a cut at the boundary of a custom Function or a reentrant checkpoint."""
     op = cut.op
     is_result = op.kind == C.OpKind.RESULT
     # A cut in the middle of a checkpoint is an ordinary one, since its recomputation repeats it.
@@ -47,8 +48,9 @@ def around_function(cut: Cut) -> Verdict | None:
             "inside-function",
             _GRAD_IS_OFF,
         )
-    if (called := call.site.called_by_user) and called.co_name != "apply":
-        return unknown.no_cut_seen()  # torch's own Function, which unwraps a tensor subclass
+    called = call.site.called_by_user
+    if called and called.co_name != "apply":
+        return unknown.no_cut_seen()  # This is torch's own Function, unwrapping a tensor subclass.
     return cut.verdict(
         Cause.NO_GRAD,
         f"the forward of {call.name}, a custom Function, which was not given it as an argument",
@@ -59,7 +61,11 @@ def around_function(cut: Cut) -> Verdict | None:
 
 
 def asked_inside_forward(case: Case, cuts: Cuts) -> Verdict | None:
-    """The trace counts on the Function's backward, but the question comes before that exists."""
+    """Explain a question that was asked inside a custom Function's forward, where grad is off.
+
+    The trace shows no cut because it counts on the Function's backward, whose node is not connected
+    to the outputs yet.
+    """
     trace, history = case.evidence.trace, case.history
     if trace is None or history is None or not history.has_uncut_path:
         return None
@@ -75,6 +81,10 @@ def asked_inside_forward(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def _reentrant_checkpoint(call: Op, leaked: bool) -> Verdict:
+    """Return the verdict for a reentrant checkpoint that cuts the graph.
+
+    `leaked` means that the output uses a tensor which the checkpoint computed but did not return.
+    """
     reason = (
         "None of this reentrant checkpoint's arguments requires grad, so its backward never runs."
     )
@@ -90,7 +100,8 @@ def _reentrant_checkpoint(call: Op, leaked: bool) -> Verdict:
     return dataclasses.replace(verdict, suits_caller=call.site.package == "transformers")
 
 
-_IN_ITS_PLACE = {
+#: What to use in the place of each of torch's functions that drops the graph.
+_FIXES_BY_FUNCTION = {
     "state_dict": "Use dict(model.named_parameters()), or state_dict(keep_vars=True).",
     "stack_module_state": "Stack the models' own parameters with torch.stack, or train the "
     "tensors that it returns.",
@@ -102,10 +113,15 @@ _IN_ITS_PLACE = {
 
 
 def without_create_graph(cut: Cut) -> Verdict | None:
-    """Helpers such as jacobian() also detach their inputs and results, unless given that flag."""
+    """Explain a cut that is a gradient taken without create_graph=True.
+
+    This covers functions such as jacobian(), which also detach their inputs and results unless they
+    are given that flag.
+    """
     op, called = cut.op, cut.op.site.called_by_user
     has_flag = called is not None and "create_graph" in inspect.getargs(called).args
-    if not (op.grad_off if op.engine else has_flag):
+    applies = op.grad_off if op.engine else has_flag
+    if not applies:
         return None
     if op.creates_graph:
         return errors.not_twice(cut.trace.forward_op(op))
@@ -120,28 +136,38 @@ def without_create_graph(cut: Cut) -> Verdict | None:
 
 
 def drops_graph(cut: Cut) -> Verdict | None:
+    """Explain a cut inside one of torch's own Python functions, such as state_dict()."""
     op = cut.op
     called = op.site.called_by_user
-    name = "state_dict" if op.site.called("_save_to_state_dict") else called and called.co_name
-    if name is None:
+    if op.site.called("_save_to_state_dict"):
+        name = "state_dict"
+    elif called:
+        name = called.co_name
+    else:
         return None
     if op.grad_off:
         block = op.grad_mode_off.site if op.grad_mode_off else None
         if not block or block.instruction != op.site.instruction:
             return None  # the caller had turned grad mode off
         cause, does = Cause.NO_GRAD, "runs with grad mode off"
-    elif (op.computes and op.name != "set_") or any(
-        each.kind == C.OpKind.ESCAPE for each in cut.line
-    ):
+    elif (op.computes and op.name != "set_") or _leaves_torch(cut):
         return None
-    elif any(
-        each.kind == C.OpKind.ENABLE and each.site.instruction == op.site.instruction
-        for each in cut.path
-    ) or op.site.called("__new__", "parameter.py"):
+    elif _enables_grad_in_same_call(cut) or op.site.called("__new__", "parameter.py"):
         cause, does = Cause.REWRAPPED, "makes a new leaf with no history"
     else:
         cause, does = Cause.DETACHED, "detaches it"
     otherwise = f"Do that step with ordinary ops on the tensor, in the place of {name}()."
-    through, fix = f"torch's {name}(), which {does}", _IN_ITS_PLACE.get(name, otherwise)
-    verdict = cut.verdict(cause, through, fix, name, may_be_meant=name not in _IN_ITS_PLACE)
+    through, fix = f"torch's {name}(), which {does}", _FIXES_BY_FUNCTION.get(name, otherwise)
+    verdict = cut.verdict(cause, through, fix, name, may_be_meant=name not in _FIXES_BY_FUNCTION)
     return dataclasses.replace(verdict, op=f"{name}()")
+
+
+def _leaves_torch(cut: Cut) -> bool:
+    """Return whether the value leaves torch in the cut's own statement."""
+    return any(op.kind == C.OpKind.ESCAPE for op in cut.line)
+
+
+def _enables_grad_in_same_call(cut: Cut) -> bool:
+    """Return whether the call that cuts also turns requires_grad on, which makes a new leaf."""
+    call = cut.op.site.instruction
+    return any(op.kind == C.OpKind.ENABLE and op.site.instruction == call for op in cut.path)

@@ -1,4 +1,4 @@
-"""Its values pass through ops that ran with grad mode off."""
+"""Verdicts on values that pass through ops which ran with grad mode off."""
 
 import dataclasses
 
@@ -10,36 +10,44 @@ from gradwalk._debug.report.finding import Cause
 
 
 def optimizer_step(cut: Cut) -> Verdict | None:
+    """Explain a cut inside an optimizer's step(), which runs with grad mode off."""
     op = cut.op
     block = op.grad_mode_off.site if op.grad_mode_off else Site()
     if not op.grad_off or not (block.called("step", "optim") or op.site.called("wrapper", "optim")):
         return None
     fix = "Write the update out of place, as `w - lr * grad`, and use it through functional_call."
-    return _off(cut, block, "optimizer", "An optimizer's step is not differentiable.", fix)
+    return _grad_off_verdict(
+        cut, block, "optimizer", "An optimizer's step is not differentiable.", fix
+    )
 
 
 def no_grad(cut: Cut) -> Verdict | None:
+    """Explain a cut by an op that ran with grad mode off, or in inference mode."""
     op, off = cut.op, cut.op.grad_mode_off
     if not (op.grad_off or op.inference):
         return None
     if off and off.is_bare and off.lasted and not op.inference:
         return _left_off(off.site)
     block = off.site if off else Site()
-    words = _in_library(op, block) if block.package else _in_own(op, block)
-    return _off(
-        cut, block, *words, may_be_meant=bool(op.grad_off or block.package or block.decorates)
-    )
+    if block.package:
+        variant, origin, fix = _wording_for_library(op, block)
+    else:
+        variant, origin, fix = _wording_for_user_code(op, block)
+    may_be_meant = bool(op.grad_off or block.package or block.decorates)
+    return _grad_off_verdict(cut, block, variant, origin, fix, may_be_meant)
 
 
-def _off(
+def _grad_off_verdict(
     cut: Cut, block: Site, variant: str, origin: str, fix: str, may_be_meant: bool = False
 ) -> Verdict:
+    """Return the verdict for a cut with grad mode off. `origin` says what turned it off."""
     through = "ops that ran with grad mode off"
     verdict = cut.verdict(Cause.NO_GRAD, through, fix, variant, origin, may_be_meant=may_be_meant)
     return dataclasses.replace(verdict, root=block.nearest, suits_caller=True)
 
 
 def _left_off(site: Site) -> Verdict:
+    """Return the verdict for a call that turns grad mode off, with nothing to turn it on again."""
     fix = (
         "Use `with torch.no_grad():` or `with torch.set_grad_enabled(...):`, which restore the "
         "mode when the block ends."
@@ -59,8 +67,11 @@ def _mode(op: Op) -> str:
     return "torch.inference_mode()" if op.inference else "torch.no_grad()"
 
 
-def _in_own(op: Op, block: Site) -> tuple[str, str, str]:
-    """The variant, a sentence on who switched grad mode off, and the fix."""
+def _wording_for_user_code(op: Op, block: Site) -> tuple[str, str, str]:
+    """Return the variant, the origin and the fix, for grad mode that no library turned off.
+
+    The origin is a sentence on what turned it off.
+    """
     mode = _mode(op)
     if block.decorates:
         origin = f"{block.decorates}(){at(block, quote=False)} is decorated with @{mode}."
@@ -78,7 +89,8 @@ _OUT_OF_INFERENCE = (
 )
 
 
-def _in_library(op: Op, block: Site) -> tuple[str, str, str]:
+def _wording_for_library(op: Op, block: Site) -> tuple[str, str, str]:
+    """Return the variant, the origin and the fix, for grad mode that a library turned off."""
     function = block.nearest.function if block.nearest else ""
     start = f"{function}() is decorated" if block.decorates else f"from {block.nearest}"
     origin = f"The library runs this under {_mode(op)}: {start}."
@@ -108,7 +120,7 @@ def _in_library(op: Op, block: Site) -> tuple[str, str, str]:
 
 
 def stale_cache(case: Case, cuts: Cuts) -> Verdict | None:
-    """A module has kept what it computed with grad mode off, as in an evaluation."""
+    """Explain a cut by a cache that a module filled with grad mode off, as in an evaluation."""
     cut = cuts.first(case)
     if cut is None or cut.cause is not Cause.NO_GRAD:
         return None
@@ -129,7 +141,7 @@ def stale_cache(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def target_network(case: Case, cuts: Cuts) -> Verdict | None:
-    """A whole network runs with grad mode off, beside one of the same shape that trains."""
+    """Explain a network that runs with grad mode off, beside one of the same shape that trains."""
     cut = cuts.first(case)
     if cut is None or cut.cause is not Cause.NO_GRAD or not cut.may_be_meant or case.home is None:
         return None
@@ -143,7 +155,7 @@ def target_network(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def inference_tensor(case: Case, cuts: Cuts) -> Verdict | None:
-    """Autograd passes over a tensor that was made in inference mode, even after that has ended."""
+    """Explain a tensor made in inference mode. Autograd skips it even after that mode has ended."""
     history, is_inference = case.history, getattr(case.subject.value, "is_inference", None)
     use = case.op(history.first_use) if history else None
     if use is None or use.inference or use.grad_off or not (is_inference and is_inference()):

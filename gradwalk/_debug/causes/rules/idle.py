@@ -1,4 +1,4 @@
-"""It has no part in the output."""
+"""Verdicts on a tensor that has no part in the output."""
 
 import inspect
 
@@ -14,6 +14,7 @@ from gradwalk._walk.load import C
 
 
 def dead_end(case: Case, cuts: Cuts) -> Verdict | None:
+    """Explain an input that went into a result, or is itself one, that never fed the output."""
     trace, history = case.evidence.trace, case.history
     if trace is None or history is None:
         return None
@@ -51,14 +52,15 @@ def dead_end(case: Case, cuts: Cuts) -> Verdict | None:
                 "remove or freeze the parameter."
             )
     verdict = Verdict(Cause.DEAD_END, reason, fix, op.site, label(op), variant=variant)
-    return _minding_escape(case, verdict, case.op(history.escape))
+    return _unless_number_may_return(case, verdict, case.op(history.escape))
 
 
 def unused(case: Case, cuts: Cuts) -> Verdict:
+    """Explain an input from which no tensor was computed. As the last rule, it always applies."""
     home, history = case.home, case.history
     escape = case.op(history.escape) if history else None
     if escape and escape.name in ("pickle", "data_ptr"):
-        escape = None  # these are done to every parameter, to save it or to find ties
+        escape = None  # These are done to every parameter, to save it or to find tied weights.
     read = "Read only for a Python value" if escape else "Never read"
     if _is_bypassed_by_attention(case):
         variant = "out-proj"
@@ -92,14 +94,17 @@ def unused(case: Case, cuts: Cuts) -> Verdict:
             "tensor. If it is not needed, remove or freeze it."
         )
     verdict = Verdict(
-        Cause.UNUSED, reason, fix, site_of(escape), variant=variant, notes=_owner(case)
+        Cause.UNUSED, reason, fix, site_of(escape), variant=variant, notes=_note_on_owner(case)
     )
-    return _minding_escape(case, verdict, escape)
+    return _unless_number_may_return(case, verdict, escape)
 
 
-def _owner(case: Case) -> tuple[str, ...]:
-    """The innermost module around it whose forward is not torch's."""
-    for module in reversed(case.home.lineage) if case.home else ():
+def _note_on_owner(case: Case) -> tuple[str, ...]:
+    """Return a note on the innermost module around the input whose forward is not torch's."""
+    home = case.home
+    if home is None:
+        return ()
+    for module in reversed(home.lineage):
         forward = inspect.unwrap(type(module).forward)
         code = getattr(forward, "__code__", None)
         if code and not str(forward.__module__).startswith("torch."):
@@ -109,6 +114,7 @@ def _owner(case: Case) -> tuple[str, ...]:
 
 
 def _is_bypassed_by_attention(case: Case) -> bool:
+    """Return whether the input is in an out_proj, which nn.MultiheadAttention never calls."""
     home = case.home
     if home is None or home.ran:
         return False
@@ -121,8 +127,11 @@ def _is_bypassed_by_attention(case: Case) -> bool:
     )
 
 
-def _minding_escape(case: Case, verdict: Verdict, escape: Op | None) -> Verdict:
-    """No trace follows Python's numbers, so one that left torch may have come back unseen."""
+def _unless_number_may_return(case: Case, verdict: Verdict, escape: Op | None) -> Verdict:
+    """Return the verdict, or `undetermined` if a number that left torch may have come back.
+
+    No trace follows Python's numbers, so it would not have seen that.
+    """
     trace = case.evidence.trace
     # The trace itself follows a kernel that is given an address.
     if escape is None or escape.name == "data_ptr":

@@ -1,4 +1,4 @@
-"""Its values pass through an op that hands no gradient back."""
+"""Verdicts on values that pass through an op which hands no gradient back."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gradwalk._debug.evidence.trace import Op
 from gradwalk._debug.report.finding import Cause
 from gradwalk._walk.load import C
 
-#: By a pattern for torch's name of a collective, the call that has a backward.
+#: The call that has a backward, keyed by a pattern for torch's name of the collective.
 _WITH_BACKWARD = {
     "allgather_$": "all_gather(local)",
     "allgather": "all_gather(local), joined with torch.cat",
@@ -40,6 +40,7 @@ _TAKE_TARGETS = r"cross_entropy_loss|nll_loss\w*"
 
 
 def engine_brought_none(case: Case, cuts: Cuts) -> Verdict | None:
+    """Explain an input that the graph leads to, but to which a real backward pass brought None."""
     observed = case.observed
     if not (observed and observed.gradient == "none" and case.facts.fed and case.arrives):
         return None
@@ -47,14 +48,18 @@ def engine_brought_none(case: Case, cuts: Cuts) -> Verdict | None:
         return unknown.no_cut_seen()
     if observed.ended_at.role == C.FunctionRole.COMPILED:
         return unknown.in_compiled_code()
-    if observed.ended_at.role == C.FunctionRole.REENTRANT:  # which hands on what its inside gave
-        lost_inside = unknown.in_compiled_code() if case.gap == C.TraceGap.COMPILED else None
-        return cuts.first(case) or zeros.suspect(case) or lost_inside or unknown.no_cut_seen()
+    if observed.ended_at.role == C.FunctionRole.REENTRANT:
+        # A reentrant checkpoint only hands on what the ops inside it gave, so the cause is there.
+        is_compiled = case.gap == C.TraceGap.COMPILED
+        verdict = cuts.first(case) or zeros.suspect(case)
+        if verdict:
+            return verdict
+        return unknown.in_compiled_code() if is_compiled else unknown.no_cut_seen()
     return _returns_none(observed.ended_at, case.op_of(observed.ended_at))
 
 
 def edge_carries_nothing(case: Case, cuts: Cuts) -> Verdict | None:
-    """The graph has an edge, and the engine is known to send nothing along it."""
+    """Explain an input behind an edge along which the engine is known to send nothing."""
     node, history = case.facts.dropper, case.history
     # A foreach op passes each element's gradient to that element alone, which is no fault.
     if node is None or (node.routes_by_element and not (history and history.has_uncut_path)):
@@ -75,6 +80,7 @@ def edge_carries_nothing(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def _returns_none(node: C.NodeInfo, op: Op | None) -> Verdict:
+    """Return the verdict for a node whose backward returns None for the input."""
     if op and op.kind == C.OpKind.COLLECTIVE:
         reason = f"Every path crosses {_collective(op)}."
         fix = _fix_for_collective(op)
@@ -91,6 +97,7 @@ def _returns_none(node: C.NodeInfo, op: Op | None) -> Verdict:
 
 
 def sampled(cut: Cut) -> Verdict | None:
+    """Explain a cut inside the sample() of a torch distribution."""
     site = cut.op.site
     if not (site.called("sample", "distributions") or site.called("sample_n", "distributions")):
         return None
@@ -108,6 +115,7 @@ def sampled(cut: Cut) -> Verdict | None:
 
 
 def collective(cut: Cut) -> Verdict | None:
+    """Explain a cut by a torch.distributed collective, which autograd does not follow."""
     op = cut.op
     if op.kind != C.OpKind.COLLECTIVE:
         return None
@@ -118,6 +126,7 @@ def collective(cut: Cut) -> Verdict | None:
 
 
 def collective_in_place(op: Op) -> Verdict:
+    """Return the warning for a collective that changes a tensor in place, unseen by autograd."""
     reason = (
         f"The loss is computed from the result of {_collective(op)}. Autograd takes the tensor for "
         "unchanged, so the other ranks' part of the gradient is lost."
@@ -126,11 +135,13 @@ def collective_in_place(op: Op) -> Verdict:
 
 
 def _collective(op: Op) -> str:
+    """Return the words that describe a collective in a reason."""
     name = f"{op.site.plumbing[-1].co_name}()" if op.site.plumbing else label(op)
     return f"a collective, {name}, which autograd does not follow"
 
 
 def _fix_for_collective(op: Op) -> str:
+    """Return a fix that names the differentiable form of the collective, if torch has one."""
     call = next((c for pattern, c in _WITH_BACKWARD.items() if re.search(pattern, op.name)), None)
     if call is None:
         return "Do the exchange in a custom autograd.Function that sends the gradient back."
@@ -138,16 +149,20 @@ def _fix_for_collective(op: Op) -> str:
 
 
 def discrete(cut: Cut) -> Verdict | None:
+    """Explain a cut by an ordinary op that has no derivative, such as argmax() or a comparison."""
     return _without_derivative(cut, cut.op) if _is_ordinary(cut.op) else None
 
 
 def _is_ordinary(op: Op) -> bool:
-    """set_() is not: it takes a storage without its history."""
+    """Return whether the op computes a result. set_() does not: it only takes over a storage.
+
+    The storage comes without its history, so that cut is explained as a detach.
+    """
     return op.computes and op.name != "set_"
 
 
 def detached_to_discrete(cut: Cut) -> Verdict | None:
-    """In `h.detach().argmax()`, removing the detach would not help."""
+    """Explain a cut such as `h.detach().argmax()`, where removing the detach would not help."""
     for op in cut.line[1:2]:
         if op.is_cut and op.is_discrete and _is_ordinary(op):
             return _without_derivative(cut, op)
@@ -155,7 +170,10 @@ def detached_to_discrete(cut: Cut) -> Verdict | None:
 
 
 def _without_derivative(cut: Cut, op: Op) -> Verdict:
-    """Grad mode was on, so the graph would have recorded a derivative if the op had one."""
+    """Return the verdict for an op that made no edge in the graph, though grad mode was on.
+
+    If the op had a derivative, the graph should have recorded it.
+    """
     name = op.name.strip("_")
     if op.is_discrete:
         variant, through, fix = _made_discrete(cut, op, name)
@@ -175,7 +193,7 @@ _SMOOTH_OP = "Use a smooth op in its place, or write a custom autograd.Function 
 
 
 def _made_discrete(cut: Cut, op: Op, name: str) -> tuple[str, str, str]:
-    """The variant, what the values pass through, and the fix."""
+    """Return the variant, what the values pass through, and the fix, for a discrete result."""
     if name in _COMPARISONS or (name in _CASTS and op.is_boolean):
         fix = (
             "Train on the values from before the comparison, or on a smooth form such as "
@@ -214,20 +232,21 @@ def _made_discrete(cut: Cut, op: Op, name: str) -> tuple[str, str, str]:
 
 
 def only_looks_up(cut: Cut) -> bool:
-    """Return whether it makes indices to select from a tensor. Nobody expects their gradient."""
+    """Return whether the cut only makes indices for a look-up. Nobody expects their gradient."""
     reader = _reader_of_integers(cut, cut.op) if cut.op.is_discrete else None
-    is_index = not cut.op.is_boolean and reader is not None and reader.name != "one_hot"
-    return is_index and reader is not None and bool(re.fullmatch(_LOOK_UPS, reader.name))
+    if cut.op.is_boolean or reader is None or reader.name == "one_hot":
+        return False
+    return bool(re.fullmatch(_LOOK_UPS, reader.name))
 
 
 def _reader_of_integers(cut: Cut, op: Op) -> Op | None:
-    """The op that turns them into floats again, or into a one-hot table."""
+    """Return the op that turns the integers from `op` back into floats, or into a one-hot table."""
     later = (each for each in cut.path if each.number > op.number)
     return next((each for each in later if not each.is_discrete or each.name == "one_hot"), None)
 
 
 def has_derivative(op: str) -> bool:
-    """Whether an aten op has a formula, or is made of other ops."""
+    """Return whether an aten op has a derivative formula, or is composed of other ops."""
     node = "".join(map(str.capitalize, op.split("_"))) + "Backward0"
     if hasattr(torch._C._functions, node):
         return True
@@ -243,10 +262,11 @@ def has_derivative(op: str) -> bool:
 def marks_non_differentiable(call: Op, inner_ops: Iterable[Op]) -> bool:
     """Return whether the custom Function of this call uses ctx.mark_non_differentiable.
 
-    The trace has only its name. Among classes that share that, it is the one that ran these ops.
+    The trace has only the Function's name. If several classes share that name, the one whose code
+    ran `inner_ops` is taken.
     """
     classes: list[type] = [torch.autograd.Function]
-    for each in classes:
+    for each in classes:  # The list grows as it is read, and so comes to hold every subclass.
         classes += each.__subclasses__()
     named = [_forward_code(each) for each in classes if each.__name__ == call.name]
     lines = {(op.site.nearest.file, op.site.nearest.line) for op in inner_ops if op.site.nearest}
@@ -257,9 +277,11 @@ def marks_non_differentiable(call: Op, inner_ops: Iterable[Op]) -> bool:
 
 
 def _forward_code(function: type) -> list[CodeType]:
+    """Return the code objects of a Function's forward and setup_context."""
     methods = (inspect.unwrap(getattr(function, name)) for name in ("forward", "setup_context"))
     return [method.__code__ for method in methods if hasattr(method, "__code__")]
 
 
 def _lines_of(codes: list[CodeType]) -> set[tuple[str, int | None]]:
+    """Return the (file, line) pairs that these code objects cover."""
     return {(code.co_filename, line) for code in codes for *_, line in code.co_lines()}

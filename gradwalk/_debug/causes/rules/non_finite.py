@@ -1,4 +1,4 @@
-"""The loss or a gradient is NaN or Inf."""
+"""Verdicts on a loss or a gradient that is NaN or Inf."""
 
 import dataclasses
 import re
@@ -18,16 +18,19 @@ from gradwalk._debug.evidence.trace import Op, Site
 from gradwalk._debug.report.finding import Cause
 from gradwalk._walk.load import C
 
+# Patterns for the ops that fill in a constant, the ops that normalise a row, and the nodes that
+# select some elements.
 _FILLS = r"masked_fill|full|new_full|full_like|fill|index_fill|where|lift_fresh|scalar_tensor"
 _NORMALISES = r"softmax|attention|cross_entropy|logsumexp"
 _SELECTS = r"Where|MaskedFill|MaskedSelect|Index|NanToNum|Nansum"
+#: The nodes of pow() that differentiate by the exponent, each with the position of that argument.
 _BY_EXPONENT = (("PowBackward1", 1), ("PowBackward2", 0))
 _OVERFLOW = (
     "If training has diverged, lower the learning rate or scale the data. If it runs in float16, "
     "use bfloat16 or float32 for this op."
 )
 
-#: By op: why it makes NaN of finite values, why it makes Inf, and the safe form.
+#: For each pattern of op names: why it makes NaN of finite values, why it makes Inf, and the fix.
 _FORWARD = {
     "log(2|10|1p)?|xlogy": (
         "it was given a negative number",
@@ -88,7 +91,7 @@ _FORWARD = {
     ),
 }
 
-#: By op: where its derivative is not finite, and the safe form.
+#: For each pattern of op names: where its derivative is not finite, and the fix.
 _BACKWARD = {
     "sqrt|rsqrt": ("at 0", "Keep its argument above zero, as in `(x + 1e-12).sqrt()`."),
     "pow": (
@@ -117,14 +120,19 @@ def _verdict(reason: str, fix: str, site: Site, op: str | None, more: Places = (
 
 
 def _word(holds: Holds) -> str:
-    return "NaN" if holds & Holds.NAN else "Inf" if holds & Holds.PLUS_INF else "-Inf"
+    """Return "NaN", "Inf" or "-Inf": the first of these that is among the flags."""
+    if holds & Holds.NAN:
+        return "NaN"
+    return "Inf" if holds & Holds.PLUS_INF else "-Inf"
 
 
 def _plain(name: str) -> str:
+    """Return an op's name without its parentheses and outer underscores."""
     return name.removesuffix("()").strip("_")
 
 
 def from_origin(origin: Origin) -> Verdict:
+    """Return the verdict for the place at which the first NaN or Inf that matters was made."""
     op, maker = origin.op, origin.nan_maker
     is_normalised = maker and re.search(_NORMALISES, maker.name)
     is_masked = is_normalised and origin.nan_maker_got == Holds.MINUS_INF
@@ -153,10 +161,12 @@ def from_origin(origin: Origin) -> Verdict:
 
 
 def is_from_outside(op: Op) -> bool:
+    """Return whether the op only brings in values that were computed outside the trace."""
     return op.kind != C.OpKind.CALL and not op.computes and op.kind != C.OpKind.BLANK
 
 
 def _in_forward(origin: Origin, op: Op) -> Verdict:
+    """Return the verdict for an op that makes NaN or Inf in the forward pass."""
     name, made = label(op), _word(origin.made)
     if op.kind == C.OpKind.BLANK:
         reason = f"{name} gives memory that nothing has written, and that holds {made}."
@@ -187,6 +197,7 @@ def _in_forward(origin: Origin, op: Op) -> Verdict:
 
 
 def _in_data(origin: Origin, op: Op) -> Verdict:
+    """Return the verdict for a tensor that already held NaN or Inf when the trace first saw it."""
     use = op if op.site.place else origin.use
     reason = (
         f"A tensor that this line is given already holds {_word(origin.made)}. It was made from "
@@ -197,6 +208,7 @@ def _in_data(origin: Origin, op: Op) -> Verdict:
 
 
 def _though_dropped(verdict: Verdict) -> Verdict:
+    """Extend a verdict, for a NaN or Inf that is masked out of the loss but not out of backward."""
     return dataclasses.replace(
         verdict,
         reason=f"{verdict.reason} The loss is finite, since a where(), a mask or an index drops "
@@ -207,6 +219,7 @@ def _though_dropped(verdict: Verdict) -> Verdict:
 
 
 def _every_key_masked(op: Op, mask: Op) -> Verdict:
+    """Return the verdict for a softmax, or its like, over a row that is -Inf throughout."""
     return _verdict(
         f"{label(op)} is given a row that is -Inf throughout, as when every key is masked for a "
         "padded query, and that makes NaN.",
@@ -219,6 +232,7 @@ def _every_key_masked(op: Op, mask: Op) -> Verdict:
 
 
 def _mask_in_arithmetic(op: Op, mask: Op) -> Verdict:
+    """Return the verdict for an op that makes NaN of an infinity which `mask` filled in."""
     return _verdict(
         f"{label(op)} makes NaN of an infinity that was filled in on purpose, as in 0 * -Inf or "
         "Inf - Inf.",
@@ -231,9 +245,12 @@ def _mask_in_arithmetic(op: Op, mask: Op) -> Verdict:
 
 
 def _in_derivative(origin: Origin) -> Verdict:
+    """Return the verdict for a NaN or Inf that is first made in the backward pass."""
     op, gradient = origin.op, origin.gradient
-    site, of_node = op.site if op else Site(), node_label(gradient.node.name) if gradient else ""
-    name, made = label(op) if op else of_node, _word(origin.made).lstrip("-")
+    site = op.site if op else Site()
+    node_name = node_label(gradient.node.name) if gradient else ""
+    name = label(op) if op else node_name
+    made = _word(origin.made).lstrip("-")
     if gradient and gradient.by_hook:
         reason = f"A hook on the result of {name} is given a finite gradient, and returns {made}."
         return _verdict(reason, "Look for a division by zero in that hook.", site, name)
@@ -244,10 +261,12 @@ def _in_derivative(origin: Origin) -> Verdict:
         remedy = "with TORCHDYNAMO_DISABLE=1" if is_compiled else "with use_reentrant=False"
         reason = f"A gradient turns to {made} inside {inside}."
         return _verdict(reason, f"To get the op, run it once {remedy}.", site, name)
-    if (inner := origin.use) and role is not None and inner.site.place != site.place:
+    inner = origin.use  # an op that a custom backward ran
+    if inner and role is not None and inner.site.place != site.place:
         reason = f"In the backward of {name}, {label(inner)} makes NaN or Inf of finite values."
-        fix = next((f for ops, (*_, f) in _FORWARD.items() if re.fullmatch(ops, inner.name)), None)
-        return _verdict(reason, fix or _OVERFLOW, inner.site, label(inner), places(seen=site))
+        fixes = (fix for ops, (*_, fix) in _FORWARD.items() if re.fullmatch(ops, inner.name))
+        fix = next(fixes, _OVERFLOW)
+        return _verdict(reason, fix, inner.site, label(inner), places(seen=site))
     if gradient and (gradient.node.name, gradient.argument) in _BY_EXPONENT:
         reason = (
             f"The result of {name} is finite, but its derivative by the exponent is not: that "
@@ -257,7 +276,7 @@ def _in_derivative(origin: Origin) -> Verdict:
             reason, "Take the power of `base.abs()`, and put the sign back.", site, name
         )
     for pattern, (where, fix) in _BACKWARD.items():
-        if any(re.fullmatch(pattern, _plain(each)) for each in (name, of_node)):
+        if any(re.fullmatch(pattern, _plain(each)) for each in (name, node_name)):
             reason = f"The result of {name} is finite, but its derivative {where} is not."
             if gradient and gradient.consumer and re.match(_SELECTS, gradient.consumer.name):
                 reason += (
@@ -277,6 +296,7 @@ def _in_derivative(origin: Origin) -> Verdict:
 
 
 def _ambiguous(origin: Origin, op: Op) -> Verdict:
+    """Return the verdict for an overflow in one of several ops that were not checked singly."""
     what = "A gradient overflows in backward" if origin.is_in_derivative else "A value overflows"
     reason = (
         f"{what}, in one of the sums and products that lead up to {label(op)}. In a steady loop on "
@@ -286,8 +306,9 @@ def _ambiguous(origin: Origin, op: Op) -> Verdict:
 
 
 def _unlocated(origin: Origin) -> Verdict:
+    """Return the verdict for a NaN or Inf from the forward pass whose exact op is unknown."""
     made, op = _word(origin.made), origin.op
-    if (op and origin.gradient is None) or (op and origin.use):
+    if op and (origin.gradient is None or origin.use):
         return _verdict(
             f"{made} is made on the way to the result of {label(op)}, in code whose values cannot "
             "be checked, such as a compiled region.",
@@ -308,6 +329,7 @@ def _unlocated(origin: Origin) -> Verdict:
 
 
 def in_grad_alone() -> Verdict:
+    """Return the verdict for a .grad with NaN or Inf that no node was seen to make."""
     return _verdict(
         "A .grad holds NaN or Inf, though no node of the graph was seen to make one.",
         "Look at gradient hooks and at the other ranks. Inside a reentrant checkpoint or under "
@@ -318,7 +340,10 @@ def in_grad_alone() -> Verdict:
 
 
 def in_weights(names: str, step: Site | None, is_half: bool) -> Verdict:
-    """`step` is the call of the optimizer that came before, if the gradients for it were finite."""
+    """Return the verdict for weights that hold NaN or Inf.
+
+    `step` is the optimizer's step that came before, if the gradients for it were finite.
+    """
     if step is None:
         reason = f"These weights hold NaN or Inf before the forward pass: {names}."
         fix = (
@@ -343,7 +368,10 @@ _TRACE_ALL = "To get the line, trace every step, with `--steps all` or steps=Non
 
 
 def by_traced_twin(op: Op, is_in_loss: bool) -> Verdict:
-    """For a step that was not traced. `op` made the same node in a step that was."""
+    """Return the verdict for an untraced step, with a line borrowed from a step that was traced.
+
+    `op` made the corresponding node in the traced step.
+    """
     origin = Origin(Holds.NAN, op, is_in_loss, is_in_derivative=not is_in_loss)
     verdict = from_origin(origin)
     reason = verdict.reason.replace("NaN", "NaN or Inf", 1)
@@ -353,7 +381,10 @@ def by_traced_twin(op: Op, is_in_loss: bool) -> Verdict:
 
 
 def in_untraced_step(is_in_loss: bool, is_in_data: bool, near: str, seen: Op | None) -> Verdict:
-    """`near` names the weights, or the module, that it was made at or after."""
+    """Return the verdict for an untraced step, when the op that made the NaN or Inf is unknown.
+
+    `near` is text on the weights that it reaches, or that were used just before it.
+    """
     reason = "The loss is NaN or Inf, in a step that was not traced."
     if not is_in_loss:
         reason = "The loss is finite, and backward makes NaN or Inf, in a step that was not traced."
@@ -364,15 +395,16 @@ def in_untraced_step(is_in_loss: bool, is_in_data: bool, near: str, seen: Op | N
 
 
 def in_dropped_loss(verdict: Verdict) -> Verdict:
+    """Add a note that backward was never called on the loss."""
     return verdict.noting("No backward pass was run on the result.")
 
 
 def never_applied(verdict: Verdict, passes: int) -> Verdict:
-    since = (
-        "The optimizer's step was skipped"
-        if passes == 1
-        else f"In {passes:,} passes since, each step was skipped"
-    )
+    """Add a note that the optimizer's step was skipped, for `passes` backward passes."""
+    if passes == 1:
+        since = "The optimizer's step was skipped"
+    else:
+        since = f"In {passes:,} passes since, each step was skipped"
     return verdict.noting(
         f"{since}, as a GradScaler does after a NaN or Inf, so nothing is learnt."
     )

@@ -1,4 +1,4 @@
-"""A gradient arrives, and perhaps there is still something to say."""
+"""Verdicts and notes on a tensor that does get a gradient."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ ALL_ZEROS = (
 
 
 def non_leaf(case: Case, cuts: Cuts) -> Verdict | None:
+    """Explain an input that gets a gradient, but whose .grad stays None because it is no leaf."""
     node = case.facts.maker
     if not node or not case.arrives or not case.is_own:
         return None
@@ -31,6 +32,7 @@ def non_leaf(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def not_retained(node: C.NodeInfo, made: Op | None) -> Verdict:
+    """Return the verdict for a tensor that is no leaf and does not retain its gradient."""
     maker = label(made) if made else node_label(node.name)
     reason = f"It is the result of {maker}, not a leaf, so .backward() leaves its .grad as None."
     fix = "Call .retain_grad() on it before backward, or ask torch.autograd.grad for it."
@@ -43,11 +45,12 @@ def not_retained(node: C.NodeInfo, made: Op | None) -> Verdict:
 
 
 def sound(case: Case, cuts: Cuts) -> Verdict | None:
+    """Return the verdict that all is well if a gradient arrives, and otherwise None."""
     return REACHED if case.arrives else None
 
 
 def with_remarks(case: Case, verdict: Verdict) -> Verdict:
-    """Adds what holds of how the gradient arrives, whichever rule gave the verdict."""
+    """Add notes on how the gradient arrives, whichever rule gave the verdict."""
     facts, observed = case.facts, case.observed
     if not facts.wants_gradient:
         return verdict
@@ -63,7 +66,7 @@ def with_remarks(case: Case, verdict: Verdict) -> Verdict:
             "autograd.grad gives None."
         )
     if facts.opaque and observed is None and not case.evidence.graph.has_checkpoint():
-        notes += _crosses(case, facts.opaque)
+        notes += _notes_on_opaque_node(case, facts.opaque)
     if observed and observed.gradient == "zeros" and observed.awaits_factor:
         notes.append(AWAITS_FACTOR)
     if case.arrival is Reachability.INSIDE_CHECKPOINT:
@@ -74,8 +77,9 @@ def with_remarks(case: Case, verdict: Verdict) -> Verdict:
     return verdict.noting(*notes)
 
 
-def _crosses(case: Case, node: C.NodeInfo) -> list[str]:
-    if node.role == C.FunctionRole.FSDP_HOOK:  # which drops nothing
+def _notes_on_opaque_node(case: Case, node: C.NodeInfo) -> list[str]:
+    """Return a note, if one is needed, on a node that all paths cross and that may hide a cut."""
+    if node.role == C.FunctionRole.FSDP_HOOK:  # FSDP's hooks drop no gradient.
         return []
     if node.name == "DifferentiableGraphBackward":
         return ["Every path crosses a TorchScript region. verify=True looks for zeros behind it."]

@@ -1,4 +1,4 @@
-"""A tensor that backward needs was changed after it had been saved, or has been freed."""
+"""Verdicts on a tensor that backward needs, and that was changed in place or has been freed."""
 
 import dataclasses
 
@@ -9,13 +9,14 @@ from gradwalk._debug.evidence.trace import Op, Site
 from gradwalk._debug.report.finding import Cause, Place, Rule
 from gradwalk._walk.load import C
 
-_ORDER = (
+_REORDER_FIX = (
     "Compute the failing loss after that {0}, or call its backward() before. If it is another "
     "optimizer's loss, give backward() inputs=, so that it adds nothing to these weights' .grad."
 )
 
 
 def modified(fault: Fault) -> Verdict:
+    """Return the verdict for a tensor that was changed in place after a node had saved it."""
     obstacle, write = fault.obstacle, fault.write
     saver = label(fault.op) if fault.op else node_label(obstacle.node.name)
     line = write.site.nearest if write else None
@@ -26,15 +27,23 @@ def modified(fault: Fault) -> Verdict:
     needed = f"{subject} needs it for backward, as {role} of shape {obstacle.shape}."
     saved = places(saved=site_of(fault.op))
     if write is None:
-        reason = f"{f'`{name}`' if name else 'A tensor'} was changed in place. {needed}"
+        tensor = f"`{name}`" if name else "A tensor"
+        reason = f"{tensor} was changed in place. {needed}"
         fix = (
             "Write `x = x + y` in the place of `x += y`, give the op a .clone(), or call "
             "backward() before the optimizer's step(). "
-        ) + (_UNSEEN_WRITE if fault.op else HOW_TO_GET_LINES)
+        )
+        fix += _UNSEEN_WRITE if fault.op else HOW_TO_GET_LINES
         return _raises(reason, fix, None, saver, f"unseen {saver} {obstacle.shape}", saved)
 
-    how = "step()" if _is_optimizers(write) else label(write) if write.name else "compiled code"
-    reason = f"This line changes {f'`{name}`' if name else 'a tensor'} by {how}. {needed}"
+    if _is_optimizer_step(write):
+        how = "step()"
+    elif write.name:
+        how = label(write)
+    else:
+        how = "compiled code"
+    tensor = f"`{name}`" if name else "a tensor"
+    reason = f"This line changes {tensor} by {how}. {needed}"
     reuse = fault.reuse
     if reuse and reuse.made and (reuse.facts.made_again or reuse.facts.used_before):
         reason += " That op belongs to an earlier step, whose graph retain_graph=True has kept."
@@ -46,7 +55,8 @@ def modified(fault: Fault) -> Verdict:
             fix = (
                 f"The tensor that is made{at(reuse.made.site)} is used at every step. Compute it "
                 "anew each time, and drop retain_graph=True. "
-            ) + (_MUST_LEARN if fault.is_only_way else _AS_CONSTANT)
+            )
+            fix += _MUST_LEARN if fault.is_only_way else _AS_CONSTANT
         return _raises(reason, fix, write, saver, "carried", saved)
     variant, fix = _fix(fault, write, saver, writing)
     verdict = _raises(reason, fix, write, saver, variant, saved)
@@ -58,7 +68,10 @@ def modified(fault: Fault) -> Verdict:
 
 
 def _at_caller_of_helper(verdict: Verdict, helper: Place) -> Verdict:
-    """A function that only writes what it is given is right to, so the line to edit calls it."""
+    """Move the verdict to the line that calls `helper`, if that is known.
+
+    A function that only stores its argument is right to write, so the line to edit is its call.
+    """
     site = verdict.site
     if site.library:
         caller = site._replace(library=site.library_caller)
@@ -76,7 +89,7 @@ def _at_caller_of_helper(verdict: Verdict, helper: Place) -> Verdict:
 
 
 def _with_library_edit(verdict: Verdict, fault: Fault, write: Op) -> Verdict:
-    """The edit is the same as in the user's own code, but it has to be made in a copy."""
+    """Extend the fix if the line to edit is in a library, where it takes a copy of the function."""
     is_clone = verdict.variant in (Rule.CLONE_INPUT, Rule.CLONE_RESULT)
     edited = site_of(fault.op) if is_clone else write.site
     if not (edited.package and edited.nearest):
@@ -94,7 +107,7 @@ def _with_library_edit(verdict: Verdict, fault: Fault, write: Op) -> Verdict:
 
 
 def carried_from(fault: Fault) -> str:
-    """The lines that make each of the tensors which a step takes over from the last."""
+    """Return " at file.py:12, and at ..." for the lines that make what one step hands the next."""
     return ", and".join(dict.fromkeys(at(op.site) for op in fault.carried if op.site.nearest))
 
 
@@ -108,7 +121,8 @@ _UNSEEN_WRITE = (
 )
 
 
-def _is_optimizers(write: Op) -> bool:
+def _is_optimizer_step(write: Op) -> bool:
+    """Return whether the write is part of an optimizer's step."""
     return (
         write.name == "step"
         or write.site.called("wrapper", "optim")
@@ -117,16 +131,17 @@ def _is_optimizers(write: Op) -> bool:
 
 
 def _fix(fault: Fault, write: Op, saver: str, writing: source.Writing | None) -> tuple[str, str]:
+    """Return the variant and the fix for a write in place. `saver` names the op that saved it."""
     site = write.site
-    if _is_optimizers(write):
-        return "step", _ORDER.format("step()")
+    if _is_optimizer_step(write):
+        return "step", _REORDER_FIX.format("step()")
     if site.called("_distributed_broadcast_coalesced"):
         return "ddp-buffers", (
             "DDP rewrites the buffers at each forward pass. Pass broadcast_buffers=False to it, or "
             "run one forward pass on the joined inputs."
         )
     if fault.writes_weight:
-        return "update", _ORDER.format("update")
+        return "update", _REORDER_FIX.format("update")
     if any("inplace" in code.co_varnames for code in site.plumbing):
         if site.called("_call_impl"):
             module = site.module or "module"
@@ -151,7 +166,10 @@ def _raises(
 
 
 def by_error_alone(error: str) -> Verdict:
-    """The graph shows no such tensor, so the node is one that the graph hides."""
+    """Return the verdict for a write in place, when only torch's error shows it.
+
+    The graph shows no such tensor, so the node that saved it is one that the graph hides.
+    """
     told = error.partition("operation: ")[2].partition(" Hint")[0]
     return Verdict(
         Cause.MODIFIED_IN_PLACE,
@@ -188,11 +206,12 @@ _MUST_LEARN = (
 
 
 def freed(fault: Fault) -> Verdict:
+    """Return the verdict for a node whose saved tensors an earlier backward pass has freed."""
     name = label(fault.op) if fault.op else node_label(fault.obstacle.node.name)
     reuse = fault.reuse
     if reuse is None:
         return without_history(name)
-    variant, reason, fix = _told_apart(reuse, fault.is_only_way)
+    variant, reason, fix = _wording_for_reuse(reuse, fault.is_only_way)
     if variant == "carried" and len({op.site.nearest for op in fault.carried}) > 1:
         fix += f" Do so for all that is carried over: what is made{carried_from(fault)}."
     if reuse.kept_in and variant in ("carried", "outside-loop", "later-step"):
@@ -200,16 +219,18 @@ def freed(fault: Fault) -> Verdict:
     cause, site = Cause.FREED_GRAPH, site_of(reuse.made)
     roles = {"saved": site_of(fault.op), "freed": reuse.earlier_pass, "reused": site_of(reuse.used)}
     # Where one call of the user's holds several of these, only the library's lines tell them apart.
-    involved = places(
-        **{
-            role: Site(own.nearest) if own.place == site.place else own
-            for role, own in roles.items()
-        }
-    )
+    for role, own in list(roles.items()):
+        if own.place == site.place:
+            roles[role] = Site(own.nearest)
+    involved = places(**roles)
     return Verdict(cause, reason, fix, site, name, "unknown", variant, places=involved, raises=True)
 
 
-def _told_apart(reuse: Reuse, is_only_way: bool) -> tuple[str, str, str]:
+def _wording_for_reuse(reuse: Reuse, is_only_way: bool) -> tuple[str, str, str]:
+    """Return the variant, the reason and the fix for the way in which a freed graph is reused.
+
+    `is_only_way` means that some weight learns only through the reused tensor.
+    """
     facts = reuse.facts
     it, line = ("The result of this line", "this line") if reuse.made else _UNSEEN
     made = site_of(reuse.made).nearest
@@ -267,6 +288,7 @@ def _told_apart(reuse: Reuse, is_only_way: bool) -> tuple[str, str, str]:
 
 
 def without_history(name: str | None = None) -> Verdict:
+    """Return the verdict for a freed graph, when no trace shows which tensor was reused."""
     saved = f"what {name} saved" if name else "part of the graph"
     return Verdict(
         Cause.FREED_GRAPH,

@@ -1,4 +1,4 @@
-"""The output uses another tensor in its place, or what this one was before."""
+"""Verdicts on a tensor in whose place the output uses another, or an earlier state of itself."""
 
 import dataclasses
 import itertools
@@ -14,11 +14,13 @@ from gradwalk._debug.report.finding import Cause, Rule
 from gradwalk._debug.torch_.objects import is_lazy, unregistered
 from gradwalk._walk.load import C
 
+#: The variants that mean that a weight is no longer part of its model.
 _LEFT_MODEL = (Rule.ORPHANED, Rule.ASSIGNED)
 _REBUILD = "Build the optimizer after the last change to the model, from all of its parameters."
 
 
 def replaced(case: Case, cuts: Cuts) -> Verdict | None:
+    """Explain a parameter that was swapped into or out of a module, which used the other tensor."""
     trace, history = case.evidence.trace, case.history
     if trace is None or history is None or history.has_uncut_path:
         return None
@@ -49,13 +51,12 @@ def replaced(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def _swapped_out(swap: Op) -> Verdict:
+    """Return the verdict for a parameter that an assignment or functional_call has replaced."""
     reason = (
         "This line put another tensor in its place in the module, and the output uses that one."
     )
-    variant, fix = (
-        Rule.ASSIGNED,
-        "Ask about the new tensor, and build the optimizer after this line.",
-    )
+    variant = Rule.ASSIGNED
+    fix = "Ask about the new tensor, and build the optimizer after this line."
     if swap.site.called("swap_tensor"):
         variant = Rule.FUNCTIONAL_CALL
         fix = (
@@ -66,18 +67,23 @@ def _swapped_out(swap: Op) -> Verdict:
 
 
 def stale_twin(case: Case, cuts: Cuts) -> Verdict | None:
-    """Its module keeps a tensor like it apart from its parameters, and used that one."""
+    """Explain a parameter whose module used an unregistered Parameter of the same shape instead."""
     trace, home, parameter = case.evidence.trace, case.home, case.subject.value
     if trace is None or home is None or not home.ran or not isinstance(parameter, nn.Parameter):
         return None
-    for name, other in () if is_lazy(parameter) else unregistered(home.module):
+    if is_lazy(parameter):
+        return None
+    for name, other in unregistered(home.module):
         is_loose = isinstance(other, nn.Parameter) and case.evidence.homes.of(other) is None
-        if is_loose and other.shape == parameter.shape and (use := trace.first_use_of(other)):
-            return _stale_reference(use, name)
+        if is_loose and other.shape == parameter.shape:
+            use = trace.first_use_of(other)
+            if use:
+                return _stale_reference(use, name)
     return None
 
 
 def _stale_reference(use: Op, kept_as: str | None = None) -> Verdict:
+    """Return the verdict for a module that still uses a parameter which has been replaced."""
     where = f" (`{kept_as}`)" if kept_as else ""
     return Verdict(
         Cause.REPLACED,
@@ -92,12 +98,13 @@ def _stale_reference(use: Op, kept_as: str | None = None) -> Verdict:
 
 
 def copied(cut: Cut) -> Verdict | None:
+    """Explain a cut that is a copy made by deepcopy(), copy() or load_state_dict()."""
     op, site = cut.op, cut.op.site
     if site.called("deepcopy") or site.called("__deepcopy__"):
         by = "deepcopy()"
     elif site.called("copy", "copy.py"):
         by = "copy()"
-    elif loading := [step for step in _moves(cut) if step.site.called("load_state_dict")]:
+    elif loading := [step for step in _state_dict_ops(cut) if step.site.called("load_state_dict")]:
         op, by = loading[0], "load_state_dict()"
     else:
         return None
@@ -112,15 +119,19 @@ def copied(cut: Cut) -> Verdict | None:
     )
 
 
-def _moves(cut: Cut) -> list[Op]:
-    """The cut, and the ops after it as far as they are torch's own work on a state dict."""
+def _state_dict_ops(cut: Cut) -> list[Op]:
+    """Return the cut's op, and the ops after it as far as they are torch's work on a state dict."""
     own = itertools.takewhile(lambda op: op.site.plumbing or op.site.place is None, cut.path[1:])
     return [cut.op, *own]
 
 
 def enabled_late(case: Case, cuts: Cuts) -> Verdict | None:
+    """Explain an input whose requires_grad was turned on only after it had been used."""
     trace, history = case.evidence.trace, case.history
-    if trace is None or history is None or (early := history.early_use) is None:
+    if trace is None or history is None:
+        return None
+    early = history.early_use
+    if early is None:
         return None
     # An early use that was cut anyway matters less than a later one.
     if early.before_cut is not None and (history.has_uncut_path or history.cut is not None):
@@ -143,10 +154,12 @@ def enabled_late(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def derived_input(case: Case, cuts: Cuts) -> Verdict | None:
+    """Explain an input that was made from the tensor that the output uses, or changed after use."""
     facts, history = case.facts, case.history
     if not case.is_own:
         return None
-    if history and (changed := case.op(history.changed_after_use)):
+    changed = case.op(history.changed_after_use) if history else None
+    if changed:
         return Verdict(
             Cause.DERIVED_INPUT,
             f"This line changed it in place, by {label(changed)}. The output used what it held "
@@ -156,14 +169,15 @@ def derived_input(case: Case, cuts: Cuts) -> Verdict | None:
             label(changed),
             variant="changed",
         )
-    made, use = (case.op(history.made), case.op(history.source_use)) if history else (None, None)
+    made = case.op(history.made) if history else None
+    use = case.op(history.source_use) if history else None
     if made and use:
         maker, how = label(made), C.rearrangement_of(made.name)
     elif facts.source is not None and facts.maker:
         maker, how = node_label(facts.maker.name), facts.maker.rearrangement
     else:
         return None
-    if facts.source is None and not facts.maker:  # so what it came from may not require grad
+    if facts.source is None and not facts.maker:  # What it came from may not require grad.
         variant = "new-leaf"
         fix = (
             "Make this tensor before the forward pass, call .requires_grad_() on it, and compute "
@@ -188,32 +202,40 @@ def derived_input(case: Case, cuts: Cuts) -> Verdict | None:
             "pass on this tensor."
         )
     reason = (
-        f"It was made by {maker} beside the path to the output, which uses {_source(case)} in its "
-        f"place{at(site_of(use))}."
+        f"It was made by {maker} beside the path to the output, which uses "
+        f"{_describe_source(case)} in its place{at(site_of(use))}."
     )
     return Verdict(Cause.DERIVED_INPUT, reason, fix, site_of(made), maker, variant=variant)
 
 
-def _source(case: Case) -> str:
+def _describe_source(case: Case) -> str:
+    """Return the words for the tensor that the input was made from."""
     source, evidence = case.facts.source, case.evidence
     if source is None:
         return "the tensor that it came from"
     if source.leaf is None:
         return f"the tensor of shape {source.shape} from {node_label(source.node)}"
     home = evidence.homes.of(source.leaf)
-    return evidence.names.get(id(source.leaf)) or (
-        home.name if home else f"the {described(source.leaf)}"
-    )
+    name = evidence.names.get(id(source.leaf))
+    if name:
+        return name
+    return home.name if home else f"the {described(source.leaf)}"
 
 
 def with_outdated_optimizer(verdicts: list[Verdict]) -> list[Verdict]:
-    """Old weights in an optimizer, and new ones outside it, are one mistake and so one group."""
+    """Return the verdicts, with those that stem from an outdated optimizer reworded alike.
+
+    Old weights in an optimizer, and new ones outside it, are one mistake and so form one group.
+    """
     old = [v for v in verdicts if v.cause is Cause.REPLACED and v.variant in _LEFT_MODEL]
     if not old or not any(verdict.variant is Rule.NOT_HELD for verdict in verdicts):
         return verdicts
     site = next((verdict.site for verdict in old if verdict.site.place), old[0].site)
-    return [
-        dataclasses.replace(
+
+    def reworded(verdict: Verdict) -> Verdict:
+        if verdict.variant not in (*_LEFT_MODEL, Rule.NOT_HELD):
+            return verdict
+        return dataclasses.replace(
             verdict,
             reason="The optimizer holds weights that the model has replaced, and lacks new ones.",
             fix=_REBUILD,
@@ -221,13 +243,12 @@ def with_outdated_optimizer(verdicts: list[Verdict]) -> list[Verdict]:
             variant=Rule.OUTDATED_OPTIMIZER,
             notes=(),
         )
-        if verdict.variant in (*_LEFT_MODEL, Rule.NOT_HELD)
-        else verdict
-        for verdict in verdicts
-    ]
+
+    return [reworded(verdict) for verdict in verdicts]
 
 
 def trains_old_model() -> Verdict:
+    """Return the verdict for an optimizer that steps a model which the loss no longer uses."""
     return Verdict(
         Cause.REPLACED,
         "The optimizer goes on stepping these, and the loss now comes from another model, which no "
@@ -239,8 +260,11 @@ def trains_old_model() -> Verdict:
 
 
 def as_orphan(verdict: Verdict, model_has_unheld: bool) -> Verdict:
-    """For a tensor that only an optimizer has. If nothing uses it, and the model has parameters
-    that no optimizer holds, it was replaced by those."""
+    """Return the verdict for a tensor that an optimizer holds and the model does not.
+
+    If nothing uses it, and the model has parameters that no optimizer holds, it counts as replaced
+    by those. Otherwise its verdict stays as it is.
+    """
     is_idle = verdict.cause in (Cause.UNUSED, Cause.UNDETERMINED)
     if not (is_idle and verdict.status == "unreachable" and model_has_unheld):
         return verdict
@@ -255,6 +279,7 @@ def as_orphan(verdict: Verdict, model_has_unheld: bool) -> Verdict:
 
 
 def old_cast(site: Site, is_by_autocast: bool) -> Verdict:
+    """Return the verdict for a weight that is used through a cast from before its last step."""
     reason = "Every forward pass uses a cast that was made of it before its last step"
     fix = "Cast it anew in each forward pass, or leave autocast between one step and the next."
     if is_by_autocast:

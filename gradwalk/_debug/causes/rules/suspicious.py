@@ -1,4 +1,4 @@
-"""The loop trains, yet looks mistaken: it keeps old graphs, or squashes its scores twice."""
+"""Verdicts on a loop that trains but seems mistaken, as when it keeps old graphs alive."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,8 +10,13 @@ from gradwalk._debug.report.names import counted, in_bytes
 
 
 def kept(name: str, site: Site, is_container: bool, nodes: int, size: int, steps: int) -> Verdict:
-    """`nodes` and `size`, in bytes, are what that many steps have added."""
-    growth = counted(nodes, "node") + (f" and {in_bytes(size)} of tensors" if size > 0 else "")
+    """Return the warning for a variable that keeps the graph of every earlier step alive.
+
+    It has grown by `nodes` nodes and `size` bytes over `steps` steps.
+    """
+    growth = counted(nodes, "node")
+    if size > 0:
+        growth += f" and {in_bytes(size)} of tensors"
     if is_container:
         how = "collects tensors that still have their graphs"
         fix = "Store `tensor.detach()`, or `loss.item()` for a number."
@@ -21,16 +26,22 @@ def kept(name: str, site: Site, is_container: bool, nodes: int, size: int, steps
             "Put .detach() on the tensor that goes into it, and on its first value. For a number, "
             "use .item()."
         )
+    period = "at each step." if steps == 1 else f"in {steps:,} steps."
     reason = (
-        f"`{name}` {how}, so the graph of every earlier step stays alive. It grows by {growth} "
-        + ("at each step." if steps == 1 else f"in {steps:,} steps.")
+        f"`{name}` {how}, so the graph of every earlier step stays alive. "
+        f"It grows by {growth} {period}"
     )
     return Verdict(Cause.KEPT_GRAPH, reason, fix, site, variant=name)
 
 
 def unused(name: str, site: Site, nodes: int, size: int) -> Verdict:
-    """`nodes` and `size`, in bytes, are what it held when it was found."""
-    held = counted(nodes, "node") + (f" and {in_bytes(size)} of saved tensors" if size else "")
+    """Return the warning for a variable that collects graphs which no backward pass uses.
+
+    It held `nodes` nodes and `size` bytes when it was found.
+    """
+    held = counted(nodes, "node")
+    if size:
+        held += f" and {in_bytes(size)} of saved tensors"
     reason = (
         f"`{name}` keeps the graph of one forward pass after another, and no backward pass uses "
         f"them. It was found at {held}, and still growing."
@@ -49,7 +60,8 @@ def as_one(verdicts: Sequence[Verdict]) -> Verdict:
     return dataclasses.replace(first, fix=f"{first.fix} The same goes for {listed}.", variant=names)
 
 
-#: By their names on the tape: what the user calls them.
+#: The ops that make probabilities. This table and the next two map an op's name on the tape to
+#: what the user calls it.
 SQUASHES = {
     "softmax": "softmax",
     "special_softmax": "softmax",
@@ -67,6 +79,7 @@ LOSSES = _WANT_LOGITS | _WANT_LOGARITHMS
 
 
 def squashed_twice(squash: Op, loss: Op) -> Verdict:
+    """Return the warning for probabilities passed to a loss that wants logits or logarithms."""
     name = SQUASHES[squash.name]
     if loss.name in _WANT_LOGITS:
         wants = "logits and squashes them itself"
@@ -84,6 +97,7 @@ def squashed_twice(squash: Op, loss: Op) -> Verdict:
 
 
 def exploded(usual: float, last: float, first_to_rise: str) -> Verdict:
+    """Return the verdict for a gradient whose norm has risen far, and has not come back."""
     first = f" It rose first in {first_to_rise}." if first_to_rise else ""
     return Verdict(
         Cause.EXPLODING_GRADIENT,
@@ -95,6 +109,7 @@ def exploded(usual: float, last: float, first_to_rise: str) -> Verdict:
 
 
 def left_in_eval(site: Site, module: str) -> Verdict:
+    """Return the warning for a module that goes on training in eval mode."""
     return Verdict(
         Cause.LEFT_IN_EVAL,
         f"This line puts the {module} into eval mode, and it goes on training like that. Its "

@@ -1,4 +1,4 @@
-"""There is too little evidence; the fix says how to get more."""
+"""Verdicts for when there is too little evidence. Each fix says how to get more."""
 
 import dataclasses
 
@@ -21,7 +21,7 @@ def _undetermined(variant: str, reason: str, fix: str) -> Verdict:
 
 
 def hidden(case: Case, cuts: Cuts) -> Verdict | None:
-    """It cannot even be told whether a gradient arrives."""
+    """Explain an input for which the evidence cannot even tell whether a gradient arrives."""
     if case.arrival is Reachability.UNKNOWN:
         verdict = _undetermined(
             "checkpoint",
@@ -32,7 +32,7 @@ def hidden(case: Case, cuts: Cuts) -> Verdict | None:
         if case.observed or not _is_behind_unread_region(case):
             return None
         verdict = in_compiled_code()
-    # FSDP makes new views at each forward pass; with a source, the outputs used older ones.
+    # FSDP makes new views at each forward pass. If there is a source, the outputs used older views.
     elif case.subject.is_hidden or (not case.is_own and case.facts.source is not None):
         verdict = _undetermined(
             "fsdp",
@@ -45,22 +45,29 @@ def hidden(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def _is_behind_unread_region(case: Case) -> bool:
+    """Return whether the input may lie behind compiled code that the trace could not look into."""
     node = case.facts.opaque
-    may_be = case.arrival is Reachability.INSIDE_CHECKPOINT or (
-        node is not None and (node.role == C.FunctionRole.COMPILED or case.evidence.has_regions)
-    )
-    return may_be and case.gap == C.TraceGap.COMPILED
+    if case.arrival is not Reachability.INSIDE_CHECKPOINT:
+        if node is None:
+            return False
+        if node.role != C.FunctionRole.COMPILED and not case.evidence.has_regions:
+            return False
+    return case.gap == C.TraceGap.COMPILED
 
 
 def made_by_compiler(cut: Cut) -> Verdict | None:
-    """The runtime of a compiled region detaches, and turns grad mode off, for its own reasons."""
-    is_compilers = cut.op.kind == C.OpKind.REGION or any(
-        map(is_compilers_code, cut.op.site.plumbing)
-    )
-    return in_compiled_code() if is_compilers else None
+    """Return `undetermined` for a cut that is a compiled region, or that its runtime made.
+
+    That runtime detaches tensors, and turns grad mode off, for its own reasons.
+    """
+    op = cut.op
+    if op.kind == C.OpKind.REGION or any(map(is_compilers_code, op.site.plumbing)):
+        return in_compiled_code()
+    return None
 
 
 def too_little_evidence(case: Case, cuts: Cuts) -> Verdict | None:
+    """Explain why the trace cannot prove that the input took no part, or return None if it can."""
     history, gap = case.history, case.gap
     if history is None:
         return _undetermined(
@@ -97,6 +104,7 @@ def too_little_evidence(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def partial_trace() -> Verdict:
+    """Return the verdict for a trace that holds only part of the forward pass."""
     return _undetermined(
         "partial",
         "The trace holds only part of the forward pass: some ran before it, after it or on a "
@@ -106,6 +114,7 @@ def partial_trace() -> Verdict:
 
 
 def untraced_step() -> Verdict:
+    """Return the verdict for a weight that got no gradient at a step that was not traced."""
     return _undetermined(
         "untraced-step",
         "The graph had no path to it, at a step that was not traced.",
@@ -114,6 +123,7 @@ def untraced_step() -> Verdict:
 
 
 def in_compiled_code() -> Verdict:
+    """Return the verdict for a forward pass with compiled code that could not be looked into."""
     return _undetermined(
         "compiled",
         "Part of the forward pass ran as compiled code that gradwalk could not look into.",
@@ -123,6 +133,7 @@ def in_compiled_code() -> Verdict:
 
 
 def no_cut_seen() -> Verdict:
+    """Return the verdict for an input that gets no gradient, though the trace shows no cut."""
     return _undetermined(
         "uncut",
         "Its values reach the output with no cut that the trace could see, yet the graph has no "
@@ -133,6 +144,7 @@ def no_cut_seen() -> Verdict:
 
 
 def not_recorded(op: Op) -> Verdict:
+    """Return the verdict for an op that should have made an edge in the graph, and did not."""
     verdict = _undetermined(
         "not-recorded",
         f"{label(op)} has a derivative and grad mode was on, yet the graph has no edge for this "
@@ -144,6 +156,7 @@ def not_recorded(op: Op) -> Verdict:
 
 
 def number_not_followed(escape: Op) -> Verdict:
+    """Return the verdict for a value that left torch as a number, and may have come back unseen."""
     verdict = _undetermined(
         "number",
         f"It feeds the output through no tensor. A value computed from it left torch here, by "
@@ -155,6 +168,7 @@ def number_not_followed(escape: Op) -> Verdict:
 
 
 def grad_stayed_none() -> Verdict:
+    """Return the verdict for a weight that the graph leads to, but whose .grad stayed None."""
     return _undetermined(
         "grad-none",
         "The graph leads to it, but its .grad was None after every backward pass.",

@@ -1,4 +1,7 @@
-"""A gradient arrives, and is not applied: the weight stays as it is, or its replicas part."""
+"""Verdicts on a gradient that arrives but is not applied, or is applied wrongly.
+
+The weight stays as it is, its replicas drift apart, or the step uses the wrong gradient.
+"""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -14,6 +17,7 @@ def _unapplied(variant: str, reason: str, fix: str, step: int | None = None) -> 
 
 
 def not_held(step: int | None = None) -> Verdict:
+    """Return the verdict for a weight that gets a gradient, and that no optimizer holds."""
     return _unapplied(
         Rule.NOT_HELD,
         "A gradient arrives, but no optimizer applies it.",
@@ -24,6 +28,7 @@ def not_held(step: int | None = None) -> Verdict:
 
 
 def dropped_by_new_optimizer(step: int | None) -> Verdict:
+    """Return the verdict for a weight that is missing from the optimizer that replaced its own."""
     return _unapplied(
         "dropped",
         "A gradient arrives, but the optimizer that took over from its first one does not hold it.",
@@ -34,6 +39,7 @@ def dropped_by_new_optimizer(step: int | None) -> Verdict:
 
 
 def never_stepped() -> Verdict:
+    """Return the verdict for a weight whose optimizer never takes a step."""
     return _unapplied(
         "never-stepped",
         "A gradient arrives and the weight stands still, since its optimizer never takes a step.",
@@ -42,6 +48,7 @@ def never_stepped() -> Verdict:
 
 
 def no_longer_stepped(step: int, passes: int) -> Verdict:
+    """Return the verdict for a weight whose optimizer has not stepped for `passes` passes."""
     return _unapplied(
         "no-longer-stepped",
         f"A gradient has arrived in the last {passes:,} backward passes, and its optimizer has "
@@ -53,6 +60,7 @@ def no_longer_stepped(step: int, passes: int) -> Verdict:
 
 
 def cleared_before_step(site: Site) -> Verdict:
+    """Return the verdict for a .grad that is cleared between backward() and step()."""
     verdict = _unapplied(
         "cleared",
         "A gradient arrived in its .grad, and by the step was gone again.",
@@ -62,6 +70,7 @@ def cleared_before_step(site: Site) -> Verdict:
 
 
 def outside_tensor(described: str) -> str:
+    """Return a note on a tensor that the loss reaches, and that no optimizer holds."""
     return (
         f"The loss also reaches a {described} that no optimizer holds. "
         "That is right for an input, and wrong for a weight."
@@ -69,6 +78,7 @@ def outside_tensor(described: str) -> str:
 
 
 def outside_models(names: Iterable[str]) -> str:
+    """Return a note on the models that the loss reaches, and that no optimizer holds."""
     return (
         f"Not counted: {', '.join(names)}, which the loss reaches and no optimizer holds. Give "
         "that to an optimizer if it is meant to train, and freeze it if not."
@@ -76,6 +86,7 @@ def outside_models(names: Iterable[str]) -> str:
 
 
 def left_out() -> Verdict:
+    """Return the verdict for a weight that is left out of the `inputs` of every backward pass."""
     return Verdict(
         Cause.LEFT_OUT,
         "Its optimizer stepped, but no backward pass had it among its `inputs`.",
@@ -84,6 +95,7 @@ def left_out() -> Verdict:
 
 
 def made_plain(cast: Site) -> Verdict:
+    """Return the verdict for a Parameter that a cast or a move has turned into a plain tensor."""
     verdict = _unapplied(
         "made-plain",
         "This line casts or moves a Parameter, and the result is a plain tensor. The model keeps "
@@ -94,6 +106,7 @@ def made_plain(cast: Site) -> Verdict:
 
 
 def unregistered() -> Verdict:
+    """Return the verdict for a weight that its model has not registered as a parameter."""
     return _unapplied(
         "unregistered",
         "A gradient arrives, but no optimizer applies it. The model has not registered it, so "
@@ -104,6 +117,7 @@ def unregistered() -> Verdict:
     )
 
 
+# These are notes, not failures. Each says why a weight may be right not to have moved.
 HELD_STILL = "It stands still, since its parameter group has a learning rate of 0."
 WARMING_UP = "It has not moved so far, while the learning rate is still rising."
 TOO_SMALL = "It has not moved: its gradient is too small to change it, as before a norm."
@@ -114,11 +128,13 @@ MAY_BE_ROUNDED = (
 
 
 def _still(variant: str, reason: str, fix: str, site: Site | None = None) -> Verdict:
-    op = site and "step()"
+    """Return a verdict on a weight that does not move. `site` is the call of step(), if known."""
+    op = "step()" if site else None
     return Verdict(Cause.NO_UPDATE, reason, fix, site or Site(), op, "reachable", variant)
 
 
 def rate_is_zero(step: Site) -> Verdict:
+    """Return the verdict for a learning rate that was 0 at every step."""
     return _still(
         "rate",
         "The learning rate was 0 at every step, so the weights stand still.",
@@ -129,6 +145,7 @@ def rate_is_zero(step: Site) -> Verdict:
 
 
 def rate_has_vanished(step: Site, steps: int, total: int) -> Verdict:
+    """Return the verdict for a learning rate that has been about 0 for the last `steps` steps."""
     return _still(
         "late-rate",
         f"The learning rate has been 0, or next to it, for the last {steps:,} of {total:,} steps, "
@@ -140,6 +157,7 @@ def rate_has_vanished(step: Site, steps: int, total: int) -> Verdict:
 
 
 def rate_is_negative(step: Site) -> Verdict:
+    """Return the warning for a step that is taken at a negative learning rate."""
     return Verdict(
         Cause.NEGATIVE_RATE,
         "This step is taken at a learning rate below zero, so it climbs the loss.",
@@ -151,6 +169,7 @@ def rate_is_negative(step: Site) -> Verdict:
 
 
 def rounded_away(step: Site, is_half: bool) -> Verdict:
+    """Return the verdict for updates that are too small to change the weight in its dtype."""
     if not is_half:
         reason = "Each update is too small to change the weight's value, and no weight moves."
         return _still("small", reason, "Raise the learning rate, or scale the loss up.", step)
@@ -165,6 +184,7 @@ def rounded_away(step: Site, is_half: bool) -> Verdict:
 
 
 def left_unchanged(step: Site) -> Verdict:
+    """Return the verdict for a weight that does not move, though its gradient is large enough."""
     return _still(
         "unchanged",
         "This step is given a gradient that is large enough, yet at the next forward pass the "
@@ -176,6 +196,7 @@ def left_unchanged(step: Site) -> Verdict:
 
 
 def left_out_by_hand() -> Verdict:
+    """Return the verdict for a weight that an update without an optimizer leaves out."""
     return _still(
         "by-hand",
         "The program updates other weights of its model by hand, and this one stays as it is.",
@@ -184,6 +205,7 @@ def left_out_by_hand() -> Verdict:
 
 
 def not_copied_back(step: Site) -> Verdict:
+    """Return the verdict for a weight that never gets the new values of its master copy."""
     return _still(
         "masters",
         "This step moves its master copy, and the model's own weight never gets the new values.",
@@ -193,6 +215,7 @@ def not_copied_back(step: Site) -> Verdict:
 
 
 def not_given_to_master() -> Verdict:
+    """Return the verdict for a weight whose gradient is never handed to its master copy."""
     return _still(
         "master-grad",
         "The optimizer holds a master copy of it, whose .grad is empty at the step.",
@@ -201,6 +224,7 @@ def not_given_to_master() -> Verdict:
 
 
 def never_reduced() -> Verdict:
+    """Return the verdict for a sharded weight whose gradient never reaches its shard."""
     return _still(
         "never-reduced",
         "A gradient arrives at the gathered weight, and is never reduced: the share that the "
@@ -211,6 +235,7 @@ def never_reduced() -> Verdict:
 
 
 def stale(names: str, step: Site) -> Verdict:
+    """Return the verdict for a step that applies old gradients again, since none were cleared."""
     return Verdict(
         Cause.STALE_GRADIENT,
         f"This step applies again what the last one applied, since nothing cleared .grad in "
@@ -229,18 +254,21 @@ def _diverged(variant: str, why: str, fix: str, site: Site) -> Verdict:
 
 
 def around_ddp(call: Site) -> Verdict:
+    """Return the verdict for a call of the module inside DDP, which bypasses the wrapper."""
     why = "This line calls the module inside DDP, so no gradient is averaged."
     fix = "Call the DDP wrapper itself, and move any other method's work into forward()."
     return _diverged("around-ddp", why, fix, call)
 
 
 def never_synced(no_sync: Site) -> Verdict:
+    """Return the verdict for a step whose last forward pass ran under no_sync()."""
     why = "The step's last forward pass ran under this no_sync(), so no gradient is averaged."
     fix = "Run the last micro-batch of each step, forward and backward, outside no_sync()."
     return _diverged("no-sync", why, fix, no_sync)
 
 
 def thawed_after_ddp() -> Verdict:
+    """Return the verdict for weights that were unfrozen after DDP was built."""
     why = "DDP averages only what was trainable when it was built, and these were unfrozen later."
     fix = (
         "Leave them trainable when DDP is built, and hold them still with a rate of 0 until their "
@@ -250,12 +278,14 @@ def thawed_after_ddp() -> Verdict:
 
 
 def partial_sum_applied(step: Site) -> Verdict:
+    """Return the verdict for a step that applies a DTensor's partial gradient unreduced."""
     why = "Their gradient is a partial sum, and this step applies each rank's part by itself."
     fix = "Add the parts up first: `grad.redistribute(placements=weight.placements)`."
     return _diverged("partial", why, fix, step)
 
 
 def stepped_apart(step: Site, are_dtensors: bool) -> Verdict:
+    """Return the verdict for replicas that a step moved apart, with no more specific cause."""
     why = "They should have had the same gradient, and this step moved them apart."
     fix = (
         "Clip, scale and clear their gradients alike on every rank, and give each the same rate "
@@ -270,6 +300,7 @@ def stepped_apart(step: Site, are_dtensors: bool) -> Verdict:
 
 
 def clipped_with_scale(clip: Site, scale: float) -> Verdict:
+    """Return the warning for gradients that are clipped before the GradScaler unscales them."""
     return Verdict(
         Cause.WRONG_CLIPPING,
         "This line clips gradients that still carry the loss scale. The scaler then divides what "
@@ -281,6 +312,7 @@ def clipped_with_scale(clip: Site, scale: float) -> Verdict:
 
 
 def clipped_by_own_norm(clip: Site, is_stage: bool) -> Verdict:
+    """Return the warning for a pipeline stage or an FSDP shard that is clipped by its own norm."""
     fix = (
         "Call the FSDP wrapper's own model.clip_grad_norm_(), which takes the norm over all ranks."
     )
@@ -297,6 +329,7 @@ def clipped_by_own_norm(clip: Site, is_stage: bool) -> Verdict:
 
 
 def lost_tie(names: Sequence[str], parted_at: Site) -> Verdict:
+    """Return the warning for tied weights that have become separate Parameters."""
     return Verdict(
         Cause.LOST_TIE,
         f"{' and '.join(names)} were one Parameter. Since this line they are two, and each trains "

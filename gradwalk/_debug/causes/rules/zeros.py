@@ -1,4 +1,4 @@
-"""A gradient arrives, but it is all zeros."""
+"""Verdicts on a gradient that arrives, but is all zeros."""
 
 from __future__ import annotations
 
@@ -16,13 +16,16 @@ from gradwalk._walk.load import C
 
 
 def zero_gradient(case: Case, cuts: Cuts) -> Verdict | None:
+    """Explain a gradient that arrives as zeros, naming the op that makes them if it is known."""
     facts, observed = case.facts, case.observed
     if not case.arrives:
         return None
     if facts.opaque and case.evidence.has_regions and case.history:
         is_refuted = observed is not None and observed.gradient == "values"
-        if not is_refuted and case.gap is None and (op := case.op(case.history.zeroed_by)):
-            return always(label(op), op)
+        if not is_refuted and case.gap is None:
+            op = case.op(case.history.zeroed_by)
+            if op:
+                return always(label(op), op)
     if observed and observed.cancelled_at:
         return _cancelled(observed.cancelled_at, case.op_of(observed.cancelled_at))
     is_zero = facts.fed and not facts.live
@@ -31,7 +34,8 @@ def zero_gradient(case: Case, cuts: Cuts) -> Verdict | None:
         is_zero = observed.gradient == "zeros" and not observed.awaits_factor
     if not is_zero and case.arrival is not Reachability.ZEROS_FOR_NONE:
         return None
-    if (facts.opaque or not is_zero) and (cut := cuts.first(case)):
+    cut = cuts.first(case) if facts.opaque or not is_zero else None
+    if cut:
         return dataclasses.replace(cut, cause=Cause.ZERO_GRADIENT, status="reachable").noting(
             "A checkpoint or custom Function turns the missing gradient into zeros, so .grad is "
             "not None."
@@ -55,25 +59,32 @@ def zero_gradient(case: Case, cuts: Cuts) -> Verdict | None:
 
 
 def _cancelled(node: C.NodeInfo, op: Op | None) -> Verdict:
+    """Return the verdict for two gradients of one tensor that cancel each other."""
     name = label(op) if op else node_label(node.name)
     reason = (
         f"The gradient that {name} sends back cancels against another for the same tensor, down to "
         "rounding noise. So the output does not change with that tensor."
     )
-    fix = (
-        "Detach one of the two uses. If the tensor is divided by its own sum or norm, take that "
-        "over more than one element, or leave the division out."
-        if node.name.startswith("Div")
-        else "Detach one of the uses that undo each other, or leave one out."
-    )
+    if node.name.startswith("Div"):
+        fix = (
+            "Detach one of the two uses. If the tensor is divided by its own sum or norm, take "
+            "that over more than one element, or leave the division out."
+        )
+    else:
+        fix = "Detach one of the uses that undo each other, or leave one out."
     return _zeros(reason, fix, "cancelled", name, op)
 
 
 def _underflow(node: C.NodeInfo | None, op: Op | None) -> Verdict:
-    name = label(op) if op else node_label(node.name) if node else None
+    """Return the verdict for a gradient that underflows to zero in float16."""
+    name: str | None = None
+    if op:
+        name = label(op)
+    elif node:
+        name = node_label(node.name)
+    where = f", at {name}" if name else ""
     reason = (
-        f"The gradient underflows to zero in float16{f', at {name}' if name else ''}. With the "
-        "loss scaled up, it arrives."
+        f"The gradient underflows to zero in float16{where}. With the loss scaled up, it arrives."
     )
     fix = (
         "Scale the loss with torch.amp.GradScaler, under autocast and with the weights in float32. "
@@ -83,7 +94,10 @@ def _underflow(node: C.NodeInfo | None, op: Op | None) -> Verdict:
 
 
 def suspect(case: Case) -> Verdict | None:
-    """What is to blame if its .grad stays empty or zero, though a path to it seems sound."""
+    """Return the verdict to give if the input's .grad stays None or zero, despite a sound path.
+
+    It blames a custom Function or a reentrant checkpoint, and is None if neither is suspected.
+    """
     if calls := case.hidden_functions:
         return _inside_checkpoint(calls, None)
     node = case.facts.withholder
@@ -94,6 +108,10 @@ def suspect(case: Case) -> Verdict | None:
 
 
 def _inside_checkpoint(calls: list[Op], checkpoint: Op | None) -> Verdict:
+    """Return the verdict for a gradient that is lost inside a reentrant checkpoint.
+
+    `calls` are the custom Functions on its path in there. If there is only one, that is blamed.
+    """
     if len(calls) == 1:
         return _from_function(label(calls[0]), calls[0])
     reason = "Its gradient is lost inside a reentrant checkpoint, whose nodes the graph hides."
@@ -102,6 +120,7 @@ def _inside_checkpoint(calls: list[Op], checkpoint: Op | None) -> Verdict:
 
 
 def _from_function(name: str, op: Op | None) -> Verdict:
+    """Return the verdict for a custom backward that returned only zeros or None."""
     reason = f"The backward of {name} got a gradient, and returned only zeros or None for it."
     fix = (
         "Return this argument's true gradient from backward. If that is computed by running "
@@ -117,6 +136,7 @@ def _zeros(
 
 
 def always(name: str, op: Op | None) -> Verdict:
+    """Return the verdict for an op whose derivative is zero, whatever the values of its input."""
     if re.match("softmax|log_softmax|cross_entropy", name.lstrip("_")):
         reason = f"{name} runs over one element here, so its result is the same for any input."
         fix = (
@@ -145,10 +165,8 @@ def always(name: str, op: Op | None) -> Verdict:
         variant = "noise"
         fix = "Draw the noise apart, as in `mean + std * torch.randn_like(std)`, or use rsample()."
     elif re.match(r"(copy|fill|zero)_?\(", name):
-        variant, fix = (
-            "overwritten",
-            "This op overwrites the tensor. Write into another one, or add to it.",
-        )
+        variant = "overwritten"
+        fix = "This op overwrites the tensor. Write into another one, or add to it."
     else:
         variant = "flat"
         fix = (
@@ -160,6 +178,7 @@ def always(name: str, op: Op | None) -> Verdict:
 
 
 def ended_at(node: C.NodeInfo, op: Op | None) -> Verdict:
+    """Return the verdict for a gradient that was seen to turn to zeros at this node."""
     return _on_this_batch(node, label(op) if op else node_label(node.name), op, False)
 
 
@@ -168,9 +187,10 @@ SATURATES = re.compile("Relu|Threshold|Clamp|Hard|Sigmoid|Tanh|Softmax|Exp|Gelu|
 
 
 def for_good(on_this_batch: Verdict, ending: C.Ending) -> Verdict | None:
-    """Return the verdict for zeros that last, or None if the op may be right to give them.
+    """Return the verdict for zeros that last for many steps, or None if they may be correct.
 
-    That is so for a weight's own op, whose input may be zeros, and for a part that is not selected.
+    They may be correct at a weight's own op, whose input may be zeros, and for a part of a tensor
+    that is not selected.
     """
     node = ending.node
     if node is None or ending.awaits_factor or node.rearrangement != C.Rearrangement.NONE:
@@ -191,6 +211,7 @@ def for_good(on_this_batch: Verdict, ending: C.Ending) -> Verdict | None:
 
 
 def _on_this_batch(node: C.NodeInfo, name: str, op: Op | None, has_zero_factor: bool) -> Verdict:
+    """Return the verdict for a node that gave zeros on this batch, but need not on every batch."""
     if node.role == C.FunctionRole.COMPILED:
         reason = f"The backward of {name} got a gradient, and returned only zeros for it."
         fix = "Audit the model uncompiled, with verify=True, to find the op that gives zeros."
@@ -216,6 +237,7 @@ def _on_this_batch(node: C.NodeInfo, name: str, op: Op | None, has_zero_factor: 
 
 
 def at_every_step() -> Verdict:
+    """Return the verdict for an optimizer whose gradients were all zeros at every step."""
     return _zeros(
         "At every step, each gradient that its optimizer had was all zeros.",
         "Check for a loss that is constant, or multiplied by zero. audit() with verify=True names "
@@ -225,6 +247,7 @@ def at_every_step() -> Verdict:
 
 
 def starved(names: str, experts: Sequence[int], total: int) -> Verdict:
+    """Return the verdict for the experts of a mixture to which no token has been routed."""
     return _zeros(
         f"In {names}, up to {len(experts)} of {total} experts ({ranges(experts)}) have had a "
         "gradient of zeros at every step so far: no token was sent to them.",
