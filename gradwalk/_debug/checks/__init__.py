@@ -1,1 +1,1 @@
-"""The checks, a file for each. docs/architecture.md tells how to add one."""
+"""The checks, one file for each kind of fault. docs/architecture.md says how to add one."""

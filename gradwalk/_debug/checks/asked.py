@@ -1,4 +1,4 @@
-"""The tensors that a program asks about, other than its weights. Does each get its gradient?
+"""Check whether the tensors that a program asks about, other than weights, get a gradient.
 
 They are the inputs of autograd.grad and torch.func.grad, the leaves of a backward pass that reaches
 no weight, and any tensor that fed the last pass and whose .grad is then read and found empty.
@@ -33,6 +33,8 @@ from gradwalk._walk.load import C
 
 @dataclasses.dataclass(frozen=True)
 class Answer(LogEntry):
+    """The verdict on one tensor whose gradient the program has asked for."""
+
     name: str
     verdict: Verdict
     is_hidden: bool = False  # torch.func.grad gives zeros, so the program cannot tell
@@ -40,11 +42,16 @@ class Answer(LogEntry):
 
 @dataclasses.dataclass(frozen=True)
 class NonFiniteAnswer(LogEntry):
+    """A call of autograd.grad has met a NaN or Inf, whose origin the verdict gives."""
+
     verdict: Verdict
 
 
 class Asked(Check):
-    """Each line that asks is looked into at its 1st, 2nd, 3rd, 4th, 6th time and so on."""
+    """Diagnoses the gradients that the program asks for.
+
+    Each line that asks is examined the 1st, 2nd, 3rd, 4th, 6th time that it runs, and so on.
+    """
 
     def begin(self, hooks: Hooks) -> None:
         if not self.loop.log.is_model_given:
@@ -52,15 +59,23 @@ class Asked(Check):
             hooks.listen(patches.after_empty_grad, self._on_empty_grad)
 
     def _is_due(self) -> bool:
+        """Count one more run of the calling line, and return whether to examine this one."""
         return self.loop.clock.is_due(frames.calling_line())
 
     def _around_call(self, call: BackwardCall) -> Callable[[], Iterable[LogEntry]] | None:
+        """Diagnose the inputs of a traced call of the engine, before that runs.
+
+        Return a function that gives the log entries once the call has succeeded, or None if the
+        call is not examined.
+        """
         loop = self.loop
         if call.fills_grad and loop.log.steps:
             return None
         outputs = find_endpoints(call.outputs)
-        trains = bool(loop.roster.optimizers() or loop.roster.models())
-        if (call.fills_grad and trains) or not (loop.recorders() and self._is_due()):
+        is_training = bool(loop.roster.optimizers() or loop.roster.models())
+        if call.fills_grad and is_training:
+            return None
+        if not (loop.recorders() and self._is_due()):
             return None
         if frames.is_called_by_gradwalk():
             return None
@@ -80,15 +95,18 @@ class Asked(Check):
                 verdict = REACHED
             # A library asks about all that it is given, and expects some to be unused.
             if by_user or verdict.status == "reachable" or verdict.is_cut:
-                verdict = verdict if call.fills_grad else verdict.for_input_of_grad()
+                if not call.fills_grad:
+                    verdict = verdict.for_input_of_grad()
                 answers.append(Answer(subject.name, verdict.stripped(), is_hidden))
-        # In training, a NaN matters only if it reaches a weight. NonFinite sees any backward().
-        if trains or is_hidden or call.fills_grad:
+        # In training, a NaN matters only if it reaches a weight. The NonFinite check already
+        # covers every backward().
+        if is_training or is_hidden or call.fills_grad:
             return lambda: answers
         probe = C.EdgeProbe(graph, False)
-        return lambda: (*answers, *self._spoilt(evidence, probe))
+        return lambda: (*answers, *self._non_finite_answers(evidence, probe))
 
-    def _spoilt(self, asked: Evidence, probe: C.EdgeProbe) -> Iterator[LogEntry]:
+    def _non_finite_answers(self, asked: Evidence, probe: C.EdgeProbe) -> Iterator[LogEntry]:
+        """Yield an entry for each origin of NaN or Inf in a call that has just finished."""
         probe.finish()
         self.loop.batch.add(probe.checks())
         check = FiniteCheck(asked.graph, asked.outputs, asked.recorder, True, self.loop.batch)
@@ -97,6 +115,7 @@ class Asked(Check):
             yield NonFiniteAnswer(failure.verdict.stripped())
 
     def _on_empty_grad(self, tensor: Tensor) -> Iterator[LogEntry]:
+        """Explain why a tensor that fed the last pass has no .grad when the user reads it."""
         if not (self.loop.last_pass and frames.is_called_by_user(()) and self._is_due()):
             return
         recording = self.loop.last_pass.about([tensor])
@@ -112,12 +131,13 @@ class Asked(Check):
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
-        """With no weights, these are the report's findings. Beside weights, they are warnings."""
+        """Report the answers: as findings if no weight has a verdict, and otherwise as warnings."""
         is_alone = not any(draft.verdict_on(w.record.identity) for w in log.weights.values())
         by_name = collections.defaultdict(list)
         for answer in log.seen(Answer):
             by_name[answer.name].append(answer)
         for name, answers in by_name.items():
+            # Prefer a cut, then an answer that the gradient arrives, and then any other.
             answer = min(answers, key=lambda a: (not a.verdict.is_cut, not a.verdict.is_sound))
             verdict = answer.verdict
             if is_alone and (verdict.is_sound or (answer.is_hidden and verdict.is_cut)):
@@ -131,9 +151,11 @@ class Asked(Check):
 
 
 def _is_stepped(tensor: Tensor, loop: Loop) -> bool:
+    """Return whether an optimizer holds the tensor, or it is a weight and a pass has run."""
     is_weight = loop.roster.weight_of(tensor) is not None
     return loop.roster.is_held(tensor) or (is_weight and loop.log.passes > 0)
 
 
 def _named(tensors: Sequence[Endpoint]) -> list[Subject]:
+    """Return the tensors as subjects, named after the program's variables."""
     return Variables(reversed(frames.stack())).subjects(tensors)

@@ -1,4 +1,4 @@
-"""Tell why a backward pass raised, or would."""
+"""Explain why a backward pass raised an error, or why it would."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -22,11 +22,14 @@ from gradwalk._walk.load import C
 
 @dataclasses.dataclass(frozen=True)
 class Raised(UrgentEntry):
-    pass
+    """A backward pass has raised an error, or is predicted to."""
 
 
 def foresee(call: BackwardCall, loop: Loop) -> list[Fault]:
-    """Call before the pass, since one that fails frees nodes too."""
+    """Return the faults in the graph at which this call of the engine may raise.
+
+    Call this before the pass, since a pass that fails frees nodes too.
+    """
     inputs = find_endpoints(call.inputs)
     demand = C.Demand.FILLING_INPUTS if call.fills_grad else C.Demand.GRAD_OF_INPUTS
     try:
@@ -37,11 +40,13 @@ def foresee(call: BackwardCall, loop: Loop) -> list[Fault]:
         return []
     if not obstacles:
         return []
-    # The trace may have started again since the forward pass, so the one that knows most counts.
+    # The trace may have restarted since the forward pass, so use the one that explains the most.
     names = faults.TensorNames((), list(loop.roster.models().values()))
     views = [faults.find(obstacles, recorder, names) for recorder in loop.recorders()]
-    best = max(views, key=lambda view: sum(bool(f.write or f.reuse) for f in view), default=None)
-    found = faults.find(obstacles, None, names) if best is None else best
+    if views:
+        found = max(views, key=lambda view: sum(bool(f.write or f.reuse) for f in view))
+    else:
+        found = faults.find(obstacles, None, names)
     graph = C.GraphQuery(find_endpoints(call.outputs))
     users = graph.newest_users([*filter(loop.roster.is_held, graph.leaves())])
     for fault in found:
@@ -53,7 +58,11 @@ def foresee(call: BackwardCall, loop: Loop) -> list[Fault]:
 def diagnose(
     error: BaseException, call: BackwardCall, foreseen: list[Fault], loop: Loop
 ) -> Iterator[LogEntry]:
-    """For an error of the engine. The log forgets what this gives once another call succeeds."""
+    """Yield the entries that explain an error from the engine.
+
+    `foreseen` is what `foresee` returned before the call. The log forgets these entries once
+    another call succeeds.
+    """
     kind = failures.kind_of_error(error)
     if kind is None:
         yield from _of_any_error(error, loop)
@@ -64,7 +73,8 @@ def diagnose(
 
     found = [fault for fault in foreseen if fault.obstacle.is_certain]
     if not of_this_kind(found):
-        # A Function did read its freed tensors, nothing was traced, or a hook wrote in the pass.
+        # No certain fault explains it. Either a custom Function did read its freed tensors, or
+        # nothing was traced, or a hook wrote to a tensor during the pass.
         is_freed = kind == C.ObstacleKind.FREED
         found += of_this_kind(foreseen if is_freed else foresee(call, loop))
     yield from (Raised(failure.verdict.stripped()) for failure in failures.of_faults(found))
@@ -73,19 +83,28 @@ def diagnose(
 
 
 def _of_any_error(error: BaseException, loop: Loop) -> Iterator[LogEntry]:
-    """The tape knows which node was running. A cut, which the engine refuses, is no node's."""
-    is_nodes = isinstance(error, RuntimeError | NotImplementedError | TypeError | ValueError)
-    if not is_nodes or isinstance(error, torch.OutOfMemoryError) or failures.is_refusal(error):
+    """Explain an error of no known kind by the node that the tape shows was running.
+
+    Yield nothing for an error that no node is to blame for, as when the engine refuses a graph that
+    was cut.
+    """
+    may_be_from_node = isinstance(
+        error, RuntimeError | NotImplementedError | TypeError | ValueError
+    )
+    if not may_be_from_node or isinstance(error, torch.OutOfMemoryError):
+        return
+    if failures.is_refusal(error):
         return
     if frameworks.is_from_collective(error):  # another rank has failed, and no node of this one
         return
     recording = next(map(Recording, loop.recorders()), None)
     op = recording.last_differentiated() if recording else None
     if isinstance(error, CheckpointError):
-        parting = recording.partings()[-1:] if recording else []
-        verdict = (
-            errors.recomputed(*parting[0]) if parting else errors.recomputed_by_error(error, op)
-        )
+        partings = recording.partings() if recording else []
+        if partings:
+            verdict = errors.recomputed(*partings[-1])
+        else:
+            verdict = errors.recomputed_by_error(error, op)
     elif op and op.kind == C.OpKind.CALL and (line := Site.of_error(error)).place:
         verdict = errors.in_own_backward(error, op.name, line, op.site)
     else:
@@ -95,14 +114,16 @@ def _of_any_error(error: BaseException, loop: Loop) -> Iterator[LogEntry]:
 
 
 class Errors(Check):
+    """Predicts the errors of a pass that has not run, and reports those that `diagnose` logged."""
+
     def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
-        """For a pass that is only predicted."""
+        """Yield the errors that a predicted pass would raise. Do nothing for one that has run."""
         evidence, weights = running.evidence, list(running.bound)
         if running.demand is None:
             return
         obstacles = C.Obstacles(evidence.outputs, evidence.inputs, running.demand)
         names = faults.TensorNames(evidence.subjects, evidence.models)
-        # To ask about a loss after its own backward() is ordinary use.
+        # Asking about a loss after its own backward() is ordinary use, and not a fault.
         listed = faults.find(obstacles, evidence.recorder, names, not evidence.whole)
         # What the engine has just run through is no obstacle, whatever a custom Function saves.
         certain = (
@@ -116,6 +137,7 @@ class Errors(Check):
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
+        """Report each error as a failure of the pass, at the step where it first came."""
         for raised, span in log.seen(Raised).items():
             verdict = dataclasses.replace(raised.verdict, step=log.shown_step(span.first))
             draft.fail(verdict, log.identities(raised.weights))

@@ -14,20 +14,26 @@ from gradwalk._debug.log.weight import OptimizerHandle
 from gradwalk._debug.torch_ import frames, patches
 from gradwalk._debug.torch_.patches import BackwardCall
 
-#: A single step in eval mode is more likely to be meant.
+#: The warning waits for this many steps, since a single step in eval mode is more likely meant.
 _LEAST_STEPS = 3
 
 
 @dataclasses.dataclass
 class _InEval:
+    """A module that eval() was called on, and that has not returned to train mode."""
+
     module: weakref.ref[nn.Module]
-    line: tuple[str, int]  # that called eval()
-    first_steps: dict[OptimizerHandle, int] = dataclasses.field(default_factory=dict)  # since then
-    passes: int = 0
+    line: tuple[str, int]  # the file and line that called eval()
+    #: Each optimizer's first step after that call and a backward pass.
+    first_steps: dict[OptimizerHandle, int] = dataclasses.field(default_factory=dict)
+    passes: int = 0  # calls of the engine since eval()
 
 
 class EvalMode(Check):
-    """It listens to every pass and step only while some module is in eval mode."""
+    """Finds training in eval mode.
+
+    It listens to every pass and step only while some module is in eval mode.
+    """
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
@@ -38,24 +44,29 @@ class EvalMode(Check):
         hooks.listen(patches.after_eval, self._on_eval)
 
     def after_pass(self, running: BackwardPass) -> LogEntries:
+        """Remember which layers have been through a backward pass in train mode."""
         if self.loop.observer and running.is_scanned:
             layers = (layer for model in running.evidence.models for layer in _layers_of(model))
             self._trained.update({id(layer): layer for layer in layers if layer.training})
         return ()
 
     def _on_eval(self, module: nn.Module) -> None:
-        # To put one batch norm into eval mode is the usual way to freeze its statistics.
+        """Start to follow a module that has just been put into eval mode."""
+        # Ignore a module with no children: eval() on one batch norm is the usual way to freeze
+        # its statistics.
         if self._trained and module._modules:
             self._in_eval[id(module)] = _InEval(weakref.ref(module), frames.calling_line())
             self.loop.events.each_call.add(self._on_call)
 
     def _on_call(self, call: BackwardCall) -> None:
+        """Count a call of the engine for each module that is still in eval mode."""
         self._forget_those_in_train_mode()
         for each in self._in_eval.values():
             each.passes += 1
             self.loop.events.each_step.add(self._on_step)
 
     def _on_step(self, step: OptimizerStep) -> LogEntries:
+        """Warn of a module that an optimizer has now trained in eval mode for enough steps."""
         self._forget_those_in_train_mode()
         for key, each in list(self._in_eval.items()):
             module = each.module()
@@ -81,6 +92,7 @@ class EvalMode(Check):
         return any(weight.is_fed() for weight in step.bound if weight in own)
 
     def _forget_those_in_train_mode(self) -> None:
+        """Drop the modules that are gone or back in train mode, and unsubscribe if none is left."""
         for key, each in list(self._in_eval.items()):
             module = each.module()
             if module is None or module.training:

@@ -15,34 +15,45 @@ _LEAST_STEPS = 5
 
 @dataclasses.dataclass(frozen=True)
 class Exploded(LogEntry):
-    weight: int  # the first of its optimizer's
+    """The norm of all of one optimizer's gradients has risen, and has stayed high."""
+
+    weight: int  # the first weight of that optimizer
     step: int  # at which the norm began to rise
     usual: float
     last: float
-    first_to_rise: frozenset[int]
+    first_to_rise: frozenset[int]  # the weights whose own norms rose first
 
 
 class Exploding(Check):
-    """The observer keeps the usual size of each norm; see Level in csrc/observe/timeline.h."""
+    """Reports the explosions that the native observer has counted.
+
+    The observer keeps the usual size of each norm; see csrc/observe/timeline.h.
+    """
 
     def begin(self, hooks: Hooks) -> None:
         self.loop.events.log_is_read.append(self._find)
 
     def _find(self) -> Iterator[LogEntry]:
+        """Replace the log's Exploded entries with what the observer shows now.
+
+        The entries of weights that are no longer observed are kept.
+        """
         earlier = self.loop.log.entries.pop(Exploded, {})
         weights = self.loop.roster.observed()
         numbers = {weight.number for weight in weights}
         yield from (each for each in earlier if each.weight not in numbers)
         for weight in weights:
             timeline = weight.master_timeline or weight.timeline
-            if not timeline or timeline.streaks().get(Condition.EXPLODING, [0])[0] < _LEAST_STEPS:
+            if not timeline:
                 continue
-            own = (
-                each
+            steps_exploding = timeline.streaks().get(Condition.EXPLODING, [0])[0]
+            if steps_exploding < _LEAST_STEPS:
+                continue
+            rises = {
+                each.number: each.timeline.own.risen_step
                 for each in weights
                 if each.optimizer_handle is weight.optimizer_handle and each.timeline
-            )
-            rises = {each.number: each.timeline.own.risen_step for each in own if each.timeline}
+            }
             first = min(filter(None, rises.values()), default=None)
             leaders = frozenset(number for number, step in rises.items() if step == first)
             total = timeline.total
@@ -50,7 +61,11 @@ class Exploding(Check):
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
-        """An explosion that ends in a NaN or a dead layer is only the story of that."""
+        """Warn of the first explosion.
+
+        If the report has a NaN or a zero gradient, the explosion is only how that came about, so it
+        becomes a note on those findings.
+        """
         first = min(log.seen(Exploded), key=lambda each: each.step, default=None)
         if first is None:
             return

@@ -1,4 +1,4 @@
-"""Does each weight get a gradient, and is that still there when its optimizer steps?"""
+"""Check that each weight gets a gradient, and that it is still there when the optimizer steps."""
 
 from __future__ import annotations
 
@@ -38,15 +38,16 @@ from gradwalk._walk.load import C
 
 #: Zeros count as lasting after this many steps, and so do passes that no step follows.
 _LEAST_STEPS = 10
-#: The share of a run's passes that must lack a step. Fewer may be an analysis after the training.
-_GOOD_PART = 0.25
+#: The share of a run's passes that must lack a step before that is a fault. Fewer may be an
+#: analysis that follows the training.
+_LEAST_SHARE = 0.25
 
 Outcomes = dict[Outcome, Span]
 
 
 @dataclasses.dataclass(frozen=True)
 class Unstepped(LogEntry):
-    """Passes just like those of its training reach it, and its optimizer no longer steps."""
+    """Passes like those that trained a weight still reach it, but its optimizer no longer steps."""
 
     weight: int
 
@@ -60,7 +61,7 @@ class LeftBehind(LogEntry):
 
 @dataclasses.dataclass(frozen=True)
 class NeedsNoPass(LogEntry):
-    """It is none of torch's, and has stepped with no backward pass, as Gauss-Newton does."""
+    """An optimizer that is not torch's has stepped with no backward pass, as Gauss-Newton does."""
 
     optimizer: int
 
@@ -75,22 +76,28 @@ class MadePlain(LogEntry):
 
 @dataclasses.dataclass(frozen=True)
 class CutOff(LogEntry):
-    """No optimizer holds it, and passes have reached it before."""
+    """A pass was cut off from a weight that no optimizer holds, and that earlier passes reached."""
 
     weight: int
     verdict: Verdict
 
 
 class Gradient(Check):
-    """The Session records the outcomes. These hooks only add to them."""
+    """Gives each weight its first verdict, which later checks may overrule.
+
+    The Session records the outcome of each step. These hooks only add to that.
+    """
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._passes: dict[int, bool] = {}  # by signature, since the last step; True in train mode
-        self._trained: dict[int, bool] = {}  # the same, for passes that a step has followed
+        #: For the signature of each graph since the last step, whether it ran in train mode.
+        self._passes: dict[int, bool] = {}
+        #: The same, for the passes that a step has followed.
+        self._trained: dict[int, bool] = {}
         self._unregistered: set[Weight] = set()
 
     def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
+        """Log parameters that a cast has made plain tensors, and weights that lack their step."""
         for index, weight in enumerate(running.bound):
             if weight.role is Role.UNREGISTERED and weight not in self._unregistered:
                 self._unregistered.add(weight)
@@ -105,6 +112,7 @@ class Gradient(Check):
                 yield from (Unstepped(w.number) for w in running.bound if _lacks_step(w))
 
     def before_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
+        """Remember which graphs a step follows, and log an optimizer that needs no pass."""
         self._trained, self._passes = self._trained | self._passes, {}
         reached = (self.loop.log.weights[weight.number].was_reached for weight in step.bound)
         if not (optimizers.is_torchs(step.optimizer) or any(reached)):
@@ -112,7 +120,9 @@ class Gradient(Check):
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
-        judge, waiting = _Judge(log), []
+        """Add each weight's verdict to the report, and say which weights could not be judged."""
+        judge = _WeightJudge(log)
+        waiting = []
         # A loop that was stopped by an error has not shown what it would have trained.
         is_cut_short = bool(log.seen(Raised)) and not log.is_predicted
         for number, weight in log.weights.items():
@@ -139,17 +149,20 @@ class Gradient(Check):
 
 
 def _lacks_step(weight: Weight) -> bool:
+    """Return whether passes have reached an optimizer's weight unusually long without a step."""
     unapplied = weight.streaks().get(Condition.UNAPPLIED, Streak())
     return weight.optimizer_handle is not None and unapplied.length > 2 * unapplied.longest
 
 
-class _Judge:
+class _WeightJudge:
     """Gives each weight its verdict, from the judged steps and from what held at the end."""
 
     def __init__(self, log: Log) -> None:
         self._log, self._movement = log, Movement(log)
-        self.too_early: set[int] = set()  # their optimizer's first step may be yet to come
-        self.undiagnosed: set[int] = set()  # their gradient has stopped, and no trace shows why
+        #: The weights whose optimizer may have yet to take its first step.
+        self.too_early: set[int] = set()
+        #: The weights whose gradient has stopped, with no trace that shows why.
+        self.undiagnosed: set[int] = set()
         parameters = {
             n: w.record for n, w in log.weights.items() if w.record.role is Role.PARAMETER
         }
@@ -163,7 +176,10 @@ class _Judge:
         for weight in log.weights.values():
             if weight.record.optimizer:
                 self._by_optimizer[weight.record.optimizer].append(weight)
-        self._excuses_unheld = self._by_optimizer and not (log.is_model_given or self._moves_unheld)
+        # Whether a weight that no optimizer holds is taken to be left untrained on purpose.
+        self._excuses_unheld = bool(self._by_optimizer) and not (
+            log.is_model_given or self._moves_unheld
+        )
         self._cuts = collections.defaultdict[int, dict[Verdict, Span]](dict)
         for cut, span in log.seen(CutOff).items():
             self._cuts[cut.weight][cut.verdict] = span
@@ -181,14 +197,21 @@ class _Judge:
         )
 
     def _optimizers_with_any(self, test: Callable[[WeightLog], bool]) -> set[int | None]:
+        """Return the numbers of the optimizers that hold some weight which passes the test."""
         return {number for number, own in self._by_optimizer.items() if any(map(test, own))}
 
     def verdict(self, number: int, weight: WeightLog) -> Verdict | None:
-        """Return None for a weight on which nothing can be said."""
-        record, latest = weight.record, weight.since_step and weight.since_step.verdict
-        if latest and latest.variant is Rule.OPAQUE_NODE and self._excuses_unheld:
-            # Its zeros may be due to a factor that starts at zero, and is left out as it is.
-            latest = REACHED if latest.cause is Cause.ZERO_GRADIENT else latest
+        """Return the verdict on a weight, or None if nothing can be said about it."""
+        record = weight.record
+        latest = weight.since_step.verdict if weight.since_step else None
+        if (
+            latest
+            and latest.variant is Rule.OPAQUE_NODE
+            and self._excuses_unheld
+            and latest.cause is Cause.ZERO_GRADIENT
+        ):
+            # Its zeros may be due to a factor that starts at zero, and that is left untrained too.
+            latest = REACHED
         verdict: Verdict | None
         if latest and latest.is_sound and not record.optimizer:
             verdict = self._unheld(number, weight, latest)
@@ -206,42 +229,52 @@ class _Judge:
             return None if is_foreign else verdict
         if record.role is Role.LOOSE:
             return stand_ins.as_orphan(verdict, self._has_unheld)
-        is_untrained = bool(self._excuses_unheld) and not record.optimizer
+        is_untrained = self._excuses_unheld and not record.optimizer
         return dataclasses.replace(verdict, is_untrained=verdict.is_untrained or is_untrained)
 
     def _with_no_judged_step(
         self, number: int, weight: WeightLog, latest: Verdict | None
     ) -> Verdict | None:
+        """Return the verdict on an optimizer's weight, none of whose steps was judged in full.
+
+        `latest` is the verdict of the passes since its last step.
+        """
         if weight.steps:  # all of them were only observed
             if weight.streak(Condition.FED).length:
                 return REACHED
-            return latest if latest and not latest.is_sound else None
+            if latest and not latest.is_sound:
+                return latest
+            return None
         if not weight.was_reached:
+            if latest is None:
+                return None
             # An optimizer may rightly never step, beside others that do.
-            is_untrained = bool(self._log.steps)
-            return latest and dataclasses.replace(latest, is_untrained=is_untrained)
+            return dataclasses.replace(latest, is_untrained=bool(self._log.steps))
         if weight.ticks < _LEAST_STEPS:
-            self.too_early.update([number] if self._log.steps else [])
-        elif weight.record.optimizer not in self._with_moving and not self._log.seen(
-            NonFiniteEntry
-        ):
+            if self._log.steps:
+                self.too_early.add(number)
+            return latest
+        if weight.record.optimizer not in self._with_moving and not self._log.seen(NonFiniteEntry):
             return dataclasses.replace(updates.never_stepped(), so_far=not self._log.has_ended)
         return latest
 
     def _unheld(self, number: int, weight: WeightLog, arrival: Verdict) -> Verdict:
+        """Return the verdict on a weight that a gradient has reached and no optimizer holds."""
         log, idle = self._log, weight.streak(Condition.IDLE)
-        if self._cuts[number] and not idle.length:  # a Function may hand it nothing
+        if self._cuts[number] and not idle.length:  # a custom Function may pass it no gradient
             idle = weight.streak(Condition.EMPTY)
         if idle.is_for_good() and (self._movement.has_moved(number) or not log.steps):
             return self._when_idle(number, weight, idle)
-        zeroed = weight.since_step and weight.since_step.zeroed_at
+        zeroed = weight.since_step.zeroed_at if weight.since_step else None
         if zeroed and weight.streak(Condition.EMPTY).is_for_good(_LEAST_STEPS):
             return zeroed
         if self._movement.has_moved(number):
             return arrival
         if weight.record.role is Role.UNREGISTERED:
-            casts = (each.site for each in log.seen(MadePlain) if each.weight == number)
-            return next(map(updates.made_plain, casts), updates.unregistered())
+            for cast in log.seen(MadePlain):
+                if cast.weight == number:
+                    return updates.made_plain(cast.site)
+            return updates.unregistered()
         if not log.steps:
             return arrival
         if self._moves_unheld and weight.record.is_half:
@@ -249,7 +282,10 @@ class _Judge:
         return updates.not_held(log.shown_step(weight.first_step))
 
     def _when_idle(self, number: int, weight: WeightLog, idle: Streak) -> Verdict:
-        """For a weight that is updated by hand, so that there are only passes to count."""
+        """Return the verdict on a weight that is updated by hand, and that passes no longer reach.
+
+        There are no steps for such a weight, so this counts passes.
+        """
         last = self._log.passes - idle.length
         until = f"It had a gradient until backward pass {last:,}, and none since."
         cuts = [verdict for verdict, span in self._cuts[number].items() if span.last_pass > last]
@@ -258,6 +294,7 @@ class _Judge:
         return _stopped(until)
 
     def _over_steps(self, number: int, weight: WeightLog) -> Verdict:
+        """Return the verdict on a weight from the outcomes of its judged steps."""
         log = self._log
         if log.is_predicted:
             return next(iter(weight.outcomes)).arrival.verdict
@@ -269,17 +306,18 @@ class _Judge:
         if any(outcome.grad >= Grad.UNREAD for outcome in fed):
             return self._when_stopped(number, weight) or _when_fed(weight, missed)
         verdict = self._when_empty(number, weight, fed) if fed else _most_telling(missed)
+        newest = max(outcomes, key=lambda outcome: outcomes[outcome].last)
         # A step that was not traced may have found only what an earlier phase had left.
-        if fed and missed and max(outcomes, key=lambda each: outcomes[each].last) in missed:
-            verdict = _most_telling(missed) if _most_telling(missed).is_cut else verdict
-        awaits_factor = max(outcomes, key=lambda outcome: outcomes[outcome].last).awaits_factor
+        if fed and newest in missed:
+            miss = _most_telling(missed)
+            if miss.is_cut:
+                verdict = miss
+        awaits_factor = newest.awaits_factor
         may_be_refuted = verdict.cause in (*IDLE, Cause.UNDETERMINED, None) or verdict.so_far
-        is_shared = any(outcome.is_shared for outcome in outcomes)  # so others may have been fed
-        if (
-            (may_be_refuted or awaits_factor)
-            and weight.streak(Condition.FED).times
-            and not is_shared
-        ):
+        # If weights share one flat tensor, the gradient that the observer saw may be another's.
+        is_shared = any(outcome.is_shared for outcome in outcomes)
+        was_seen_fed = weight.streak(Condition.FED).times > 0 and not is_shared
+        if (may_be_refuted or awaits_factor) and was_seen_fed:
             return self._when_stopped(number, weight) or _when_fed(weight, missed)
         if awaits_factor:
             return REACHED.noting(reached.AWAITS_FACTOR)
@@ -288,6 +326,7 @@ class _Judge:
         return verdict
 
     def _is_fed(self, weight: WeightLog, outcome: Outcome) -> bool:
+        """Return whether a pass reached the weight for this step, or its .grad was set by hand."""
         verdict = outcome.arrival.verdict
         if verdict.is_sound or outcome.grad is not Grad.VALUES:
             return verdict.is_sound
@@ -295,7 +334,10 @@ class _Judge:
         return not weight.was_reached and not (self._log.ranks > 1 and verdict.is_cut)
 
     def _when_empty(self, number: int, weight: WeightLog, fed: Outcomes) -> Verdict:
-        """Passes reached it, and these steps found nothing in its .grad."""
+        """Return the verdict on a weight that passes reached, but whose .grad was None or zeros.
+
+        `fed` has the outcomes of the steps that found it so.
+        """
         record, first = weight.record, min(span.first for span in fed.values())
         if self._movement.has_moved(number) and not any(o.is_read_by_step for o in fed):
             return REACHED
@@ -320,11 +362,12 @@ class _Judge:
         elif record.optimizer not in self._with_values:
             verdict = zeros.at_every_step()
         else:
-            return REACHED.noting(*[reached.ALL_ZEROS] * (weight.ticks >= DEFAULT_STEPS))
+            notes = [reached.ALL_ZEROS] if weight.ticks >= DEFAULT_STEPS else []
+            return REACHED.noting(*notes)
         return dataclasses.replace(verdict, step=first)
 
     def _when_stopped(self, number: int, weight: WeightLog) -> Verdict | None:
-        """For a weight that has learnt. Return None unless that has come to an end."""
+        """Return the verdict on a weight that has stopped learning, or None if it still learns."""
         frozen, starving = weight.streak(Condition.FROZEN), _starving(weight)
         if frozen.length:
             return self._when_frozen(weight, frozen)
@@ -342,11 +385,15 @@ class _Judge:
     def _why_starving(
         self, number: int, weight: WeightLog, since: Outcomes, starving: Streak
     ) -> Verdict | None:
-        """`since` are the outcomes of the judged steps that the streak has had."""
+        """Return why a weight no longer gets a gradient, or None if nothing is shown to be wrong.
+
+        `since` has the outcomes of the judged steps within the `starving` streak.
+        """
         verdicts = [outcome.arrival.verdict for outcome in since]
         last_fed = max((s.last for o, s in since.items() if o.arrival.verdict.is_sound), default=0)
         later = (o.arrival.verdict for o in reversed(since) if since[o].last >= last_fed)
-        if cut := next((verdict for verdict in later if verdict.is_cut), None):
+        cut = next((verdict for verdict in later if verdict.is_cut), None)
+        if cut:
             return cut
         zeroed = next((o.arrival.zeroed_at for o in since if o.arrival.zeroed_at), None)
         if zeroed:
@@ -362,13 +409,14 @@ class _Judge:
                 return verdict if verdict.cause else None
         if reached_ones:
             return _stopped(f"{until}, other than zeros.")
-        if idle := next((verdict for verdict in verdicts if verdict.cause in IDLE), None):
-            has_stranger = any(
+        idle = next((verdict for verdict in verdicts if verdict.cause in IDLE), None)
+        if idle:
+            reaches_other_model = any(
                 outside.is_model and span.last_pass >= min(s.last_pass for s in since.values())
                 for outside, span in self._log.seen(Outside).items()
             )
             is_orphan = weight.record.role is Role.LOOSE and self._has_unheld
-            if (has_stranger or is_orphan) and weight.record.optimizer not in self._in_use:
+            if (reaches_other_model or is_orphan) and weight.record.optimizer not in self._in_use:
                 return stand_ins.trains_old_model()
             return _stopped(f"{until}: {idle.cause}{at(idle.site)}.")
         if not any(outcome.arrival.verdict.cause in IDLE for outcome in weight.outcomes):
@@ -376,6 +424,10 @@ class _Judge:
         return _stopped(f"{until}.")
 
     def _when_frozen(self, weight: WeightLog, frozen: Streak) -> Verdict:
+        """Return the verdict on a weight that learnt and was then frozen.
+
+        That is a fault only if its optimizer has nothing left to train.
+        """
         verdicts = [
             outcome.arrival.verdict
             for outcome, span in weight.outcomes.items()
@@ -388,11 +440,10 @@ class _Judge:
         return _stopped(f"It learnt until step {frozen.first_step - 1:,}, and was frozen{where}.")
 
     def _when_unapplied(self, number: int, weight: WeightLog) -> Verdict | None:
-        """Passes still reach it, and it is no longer stepped."""
+        """Return why a weight that passes still reach is no longer stepped, or None if no fault."""
         log, passes = self._log, weight.streak(Condition.UNAPPLIED).length
-        if not weight.streak(Condition.STILL).length or log.seen(
-            NonFiniteEntry
-        ):  # a scaler skips steps
+        # After a NaN or Inf, it may be a loss scaler that skips the steps.
+        if not weight.streak(Condition.STILL).length or log.seen(NonFiniteEntry):
             return None
         left = log.seen(LeftBehind).get(LeftBehind(weight.record.optimizer or 0))
         if left and left.last > weight.steps and passes >= DEFAULT_STEPS:
@@ -400,7 +451,7 @@ class _Judge:
         unstepped = log.seen(Unstepped).get(Unstepped(number))
         if not (unstepped and unstepped.last_pass > weight.stepped_after):
             return None
-        if passes >= max(_LEAST_STEPS, _GOOD_PART * log.passes):
+        if passes >= max(_LEAST_STEPS, _LEAST_SHARE * log.passes):
             return updates.no_longer_stepped(weight.steps + 1, passes)
         return None
 
@@ -410,24 +461,26 @@ def _is_frozen(outcome: Outcome) -> bool:
 
 
 def _starving(weight: WeightLog) -> Streak:
-    """Return the streak for which it has had no gradient, for whatever reason."""
+    """Return the current streak in which the weight has had no gradient, for whatever reason."""
     streaks = map(weight.streak, (Condition.MISSED, Condition.EMPTY, Condition.IDLE))
     found = next((streak for streak in streaks if streak.length), Streak())
-    # The observer sees only the flat parameter that FSDP1 has put it into.
+    # Under FSDP1 the observer sees only the flat parameter that contains the weight. So make a
+    # streak from the judged steps, if the last of them found a cut and every other came before.
     last, span = max(weight.outcomes.items(), key=lambda pair: pair[1].last, default=(None, None))
     if last and span and not found.length and last.is_shared and last.arrival.verdict.is_cut:
         is_first_cut = all(s.last < span.first for o, s in weight.outcomes.items() if o != last)
-        return (
-            Streak(weight.steps + 1 - span.first, first_step=span.first) if is_first_cut else found
-        )
+        if is_first_cut:
+            return Streak(weight.steps + 1 - span.first, first_step=span.first)
     return found
 
 
 def _stopped(note: str) -> Verdict:
+    """Return a verdict that is no fault, with a note on how the weight stopped learning."""
     return dataclasses.replace(REACHED, has_stopped=True).noting(note)
 
 
 def _when_fed(weight: WeightLog, missed: Outcomes) -> Verdict:
+    """Return the verdict on a weight that gets a gradient, with a note if some steps missed it."""
     miss = _most_telling(missed) if missed else None
     # Zeros at the first step are how a weight behind a zero factor begins, as in LoRA.
     if miss is None or (miss.variant is Rule.OPAQUE_NODE and miss.step == 1):
@@ -444,6 +497,7 @@ def _when_fed(weight: WeightLog, missed: Outcomes) -> Verdict:
 
 
 def _most_telling(missed: Outcomes) -> Verdict:
+    """Return the least vague verdict of these outcomes, dated at the first of their steps."""
     best = min(
         missed, key=lambda outcome: (outcome.arrival.verdict.vagueness, missed[outcome].first)
     )

@@ -1,4 +1,4 @@
-"""The list of checks, and the way from their logs to a report."""
+"""List the checks, and run them over logs to make the content of a report."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ from gradwalk._debug.report.content import NOTHING_AUDITED, Content
 from gradwalk._debug.report.finding import Cause
 from gradwalk._debug.report.names import counted
 
-#: They judge in this order. The first gives each weight a verdict, which later ones may overrule.
+#: The checks judge in this order. The first gives each weight a verdict, which later ones may
+#: overrule.
 CHECKS: tuple[type[Check], ...] = (
     Gradient,
     StageEdges,
@@ -78,10 +79,11 @@ _GAPS = {
 
 
 def judged(log: Log, draft: Draft) -> Draft:
+    """Add the log's warnings and every check's judgement to the draft, and return the draft."""
     log = _as_shown(log, draft)
     for warned, span in log.seen(Warned).items():
         draft.warnings.append(dataclasses.replace(warned.verdict, step=log.shown_step(span.first)))
-    # Masks and indices are mostly meant, so they come last.
+    # Cuts at masks and indices are mostly intended, so they come last.
     draft.warnings.sort(key=lambda warning: warning.cause is Cause.NON_DIFFERENTIABLE)
     for check in CHECKS:
         check.judge(log, draft)
@@ -89,6 +91,7 @@ def judged(log: Log, draft: Draft) -> Draft:
 
 
 def of_loop(log: Log, ignore: Iterable[str]) -> Content:
+    """Return the report on one process's training loop."""
     draft = judged(log, Draft(ignore=Ignore(ignore), scope=_scope(log)))
     if WatchGap.NEW_WEIGHTS in log.gaps:
         draft.notes.append(
@@ -97,27 +100,35 @@ def of_loop(log: Log, ignore: Iterable[str]) -> Content:
     is_explained = not log.gaps.keys().isdisjoint(
         (WatchGap.FAULT, WatchGap.LOST_MODEL, WatchGap.CHILD_PROCESS)
     )
-    draft.missing[:0] = gaps_of(log) + [NOTHING_AUDITED] * (draft.is_empty and not is_explained)
+    missing = gaps_of(log)
+    if draft.is_empty and not is_explained:
+        missing.append(NOTHING_AUDITED)
+    draft.missing[:0] = missing
     return dataclasses.replace(draft.finish(), history=history_of({0: log}))
 
 
 def gaps_of(log: Log) -> list[str]:
+    """Return a sentence for each gap in the watch that makes the report incomplete."""
     return [_GAPS[gap].format(detail) for gap, detail in log.gaps.items() if gap in _GAPS]
 
 
 def of_crash(log: Log) -> Content | None:
-    """The diagnosis of the last error, unless the program has run a pass since."""
+    """Return the diagnosis of the last error, or None if there is none or a pass has run since."""
     draft = Draft()
     Errors.judge(log, draft)
     return draft.finish() if draft.failures else log.crash
 
 
 def of_ranks(logs: Mapping[int, Log], ignore: Iterable[str]) -> Content:
-    """Ranks whose logs share their `weights` have seen the same, and are judged only once."""
+    """Return one report on all ranks, from their logs.
+
+    Ranks whose logs share one `weights` object have seen the same, and are judged only once.
+    """
     added = collections.defaultdict[int, list[LogEntry]](list)
-    for check in CHECKS if len(logs) > 1 else ():
-        for rank, entries in check.compare(logs).items():
-            added[rank] += entries
+    if len(logs) > 1:
+        for check in CHECKS:
+            for rank, entries in check.compare(logs).items():
+                added[rank] += entries
     contents: dict[object, Content] = {}
     stages = collections.defaultdict[str, dict[int, Content]](dict)
     for rank, log in logs.items():
@@ -130,9 +141,10 @@ def of_ranks(logs: Mapping[int, Log], ignore: Iterable[str]) -> Content:
 
 
 def _scope(log: Log) -> str:
+    """Return the sentence that says how much of the program was watched."""
     if log.idle_steps and not log.passes:
         return f"Watched {counted(log.idle_steps, 'optimizer step')} and no backward pass."
-    so_far = " so far" * (not log.has_ended)
+    so_far = "" if log.has_ended else " so far"
     if log.steps:
         return f"Watched {counted(log.steps, 'optimizer step')}{so_far}."
     if not log.passes and log.seen(Answer):
@@ -142,7 +154,11 @@ def _scope(log: Log) -> str:
 
 
 def _as_shown(log: Log, draft: Draft) -> Log:
-    """With several models, each name gets its model's in front. The short one stays a spelling."""
+    """Return a copy of the log with the weights and the names that the report shows.
+
+    With several models, each name gets its model's label in front, and the short name is kept among
+    its `spellings`. With one model, that label is taken off the draft's patterns to ignore.
+    """
     weights = _taking_part(log) if log.has_bystanders else log.weights
     numbers = {weight.record.model for weight in weights.values()}
     models = {number: model for number, model in log.models.items() if number in numbers}
@@ -153,11 +169,14 @@ def _as_shown(log: Log, draft: Draft) -> Log:
         name = prefix + own.name
         uses[name] += 1  # the loose tensors of different optimizers may share a name
         if prefix or uses[name] > 1:
+            spellings = [prefix + each for each in own.spellings]
+            if prefix:
+                spellings += own.names
             identity = dataclasses.replace(
                 own,
                 name=name if uses[name] == 1 else f"{name}#{uses[name]}",
                 aliases=[prefix + alias for alias in own.aliases],
-                spellings=[prefix + each for each in own.spellings] + own.names * bool(prefix),
+                spellings=spellings,
             )
             weight = dataclasses.replace(weight, record=weight.record._replace(identity=identity))
         shown[number] = weight
@@ -168,22 +187,33 @@ def _as_shown(log: Log, draft: Draft) -> Log:
 
 
 def _taking_part(log: Log) -> dict[int, WeightLog]:
-    """A weight takes part with all of its model, and with all that its optimizer holds.
+    """Return the weights that take part in the training, by number.
 
-    The others are *bystanders*: the models of earlier cells, or a test's reference.
+    A weight that feeds a loss takes part, and so do all of its model and all that its optimizer
+    holds. The others are *bystanders*: the models of earlier cells, or a test's reference.
     """
 
     def feeds_a_loss(weight: WeightLog) -> bool:
-        miss, model = weight.since_step, log.models.get(weight.record.model or -1)
-        may_feed = model and model.has_run and miss and miss.verdict.cause is Cause.UNDETERMINED
-        return bool(
-            weight.outcomes or weight.was_reached or may_feed or (miss and miss.verdict.is_cut)
-        )
+        if weight.outcomes or weight.was_reached:
+            return True
+        miss = weight.since_step
+        if miss is None:
+            return False
+        model = log.models.get(weight.record.model or -1)
+        if model and model.has_run and miss.verdict.cause is Cause.UNDETERMINED:
+            return True  # its model has run, so it may feed one
+        return miss.verdict.is_cut
 
     own = {number for number, weight in log.weights.items() if feeds_a_loss(weight)}
-    handles = {log.weights[number].record.optimizer for number in own} - {None}
-    own |= {number for number, weight in log.weights.items() if weight.record.optimizer in handles}
-    # If no model feeds the loss, that is the thing to report of those that ran.
-    models = {log.weights[number].record.model for number in own} - {None}
-    models = models if own else {number for number, each in log.models.items() if each.has_run}
+    optimizer_numbers = {log.weights[number].record.optimizer for number in own} - {None}
+    own |= {
+        number
+        for number, weight in log.weights.items()
+        if weight.record.optimizer in optimizer_numbers
+    }
+    if own:
+        models = {log.weights[number].record.model for number in own} - {None}
+    else:
+        # No weight feeds a loss, and that is what to report about the models that ran.
+        models = {number for number, each in log.models.items() if each.has_run}
     return {n: w for n, w in log.weights.items() if n in own or w.record.model in models}

@@ -26,43 +26,56 @@ from gradwalk._walk.load import C, W
 
 
 @dataclasses.dataclass(frozen=True)
-class _Measure:
+class _KeptGraph:
+    """A measurement of the graph that one variable keeps alive."""
+
     graph: C.HeldGraph
     tensors: int
-    slots: int
+    slots: int  # the variable's tensors, with or without a graph
     is_spent: bool
     size: int  # in bytes, with the tensors themselves
 
 
 class KeptGraphs(Check):
-    """A variable leaks if, from one look to the next, its graph grows and keeps its oldest node.
+    """Warns of variables that keep old graphs alive.
 
-    The graph must also be spent: a backward pass has freed some of it, or a step has changed a
-    weight that it leads to. One that is still to be used, as an episode's is, is no leak.
+    A variable leaks if, from one measurement to the next, its graph grows and keeps its oldest
+    node. The graph must also be spent: a backward pass has freed some of it, or a step has changed
+    a weight that it leads to. A graph that is still to be used, as an episode's is, is no leak.
     """
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._found: set[str] = set()
-        self._before: dict[object, tuple[int, dict[str, _Measure]]] = {}  # with the step
+        self._found: set[str] = set()  # the names of the variables already reported
+        #: For each optimizer, the step of the last measurement and its result for each variable.
+        self._before: dict[object, tuple[int, dict[str, _KeptGraph]]] = {}
         self._last_pass = 0
 
     def after_pass(self, running: BackwardPass) -> Iterable[LogEntry]:
-        """The program may update its weights by hand."""
+        """Search for leaks if the program has no optimizer, and so may update weights by hand."""
         log = self.loop.log
         is_by_hand = running.may_read_grads and not log.steps and not self.loop.roster.optimizers()
-        return self._look(None, running.bound, log.passes + 1) if is_by_hand else ()
+        if not is_by_hand:
+            return ()
+        return self._find_leaks(None, running.bound, log.passes + 1)
 
     def after_step(self, step: OptimizerStep) -> Iterable[LogEntry]:
+        """Search for leaks after a step, if tracing is on."""
         first = next(iter(step.bound), None)
-        return self._look(first, step.bound, step.number) if first and self.loop.recorder else ()
+        if not (first and self.loop.recorder):
+            return ()
+        return self._find_leaks(first, step.bound, step.number)
 
     def checkup(self, step: OptimizerStep) -> Iterable[LogEntry]:
         return self.after_step(step)
 
-    def _look(self, optimizer: object, bound: Bound, step: int) -> Iterator[LogEntry]:
-        """Looks at steps 2, 3, 4, 8, 16 and so on, which keeps the total cost linear."""
-        last_step, before = self._before.get(optimizer, (0, {}))
+    def _find_leaks(self, key: object, bound: Bound, step: int) -> Iterator[LogEntry]:
+        """Measure the graph behind each of the program's variables, and warn of those that leak.
+
+        This measures only at steps 2, 3, 4, 8, 16 and so on, which keeps the total cost linear.
+        `key` stands for the optimizer: it is its first weight, or None for updates by hand.
+        """
+        last_step, before = self._before.get(key, (0, {}))
         is_due = step == 3 or (step >= 2 and step.bit_length() > last_step.bit_length())
         if not is_due or self.loop.log.passes == self._last_pass:
             return
@@ -71,9 +84,9 @@ class KeptGraphs(Check):
         stepped = [subject.held for subject in bound.values()]
         found = variables.in_frames(stack, models)
         now = {name: _measure(keeper, stepped) for name, keeper in found.items()}
-        self._before.pop(optimizer, None)
+        self._before.pop(key, None)
         self._before = dict(list(self._before.items())[-7:])  # a loop may make many optimizers
-        self._before[optimizer] = step, now
+        self._before[key] = step, now
         leaks = [found[n] for n in now if n in before and _leaks(before[n], now[n])]
         for related in variables.by_graph(variables.distinct(leaks)):
             verdicts = []
@@ -88,28 +101,35 @@ class KeptGraphs(Check):
                 yield Warned(suspicious.as_one(verdicts).stripped())
 
 
-def _measure(keeper: variables.Keeper, stepped: list[Endpoint]) -> _Measure:
+def _measure(keeper: variables.Keeper, stepped: list[Endpoint]) -> _KeptGraph:
+    """Measure the graph that a variable keeps. It is spent too if it leads to a stepped weight."""
     graph = C.HeldGraph(keeper.tensors)
     plain = {id(t): t for t in keeper.tensors if not t.is_nested and t.layout == torch.strided}
     size = sum(tensor.numel() * tensor.element_size() for tensor in plain.values())
     is_spent = graph.is_spent or any(W.reach([*keeper.tensors], [*stepped], None)[0])
-    return _Measure(graph, len(keeper.tensors), keeper.slots, is_spent, graph.bytes + size)
+    return _KeptGraph(graph, len(keeper.tensors), keeper.slots, is_spent, graph.bytes + size)
 
 
-def _leaks(before: _Measure, now: _Measure) -> bool:
-    is_filling_up = now.tensors > before.tensors and now.slots == before.slots  # a bounded set
+def _leaks(before: _KeptGraph, now: _KeptGraph) -> bool:
+    """Return whether a spent graph has grown between two measurements and kept its oldest node."""
+    # A container of fixed size that is still filling up will stop growing.
+    is_filling_up = now.tensors > before.tensors and now.slots == before.slots
     has_grown = now.graph.nodes > before.graph.nodes and not is_filling_up
     return before.is_spent and has_grown and now.graph.oldest == before.graph.oldest
 
 
-class _Look(NamedTuple):
+class _GrowingGraph(NamedTuple):
+    """A measurement of one variable's graph, taken while forward passes run with no backward."""
+
     graph: C.HeldGraph
     tensors: int
     leaves: set[int]  # the ids of those that are Parameters
-    growths: int  # in a row
+    growths: int  # how often it has grown with the same oldest node and the same leaves
 
 
 class _Suspect(NamedTuple):
+    """A variable whose graph keeps growing, and that no backward pass has used so far."""
+
     verdict: Verdict
     leaves: set[int]
     newest: int  # the sequence number of the next node, when it was found
@@ -117,22 +137,26 @@ class _Suspect(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Unused(UrgentEntry):
-    pass
+    """A variable gathers graphs that no backward pass uses."""
 
 
 class UnusedGraphs(Check):
-    """A variable outside any module's forward is suspect if its graph grows twice, keeps its oldest
+    """Warns of variables that gather graphs which no backward pass uses.
+
+    A variable outside any module's forward is suspect if its graph grows twice, keeps its oldest
     node and gains no weight: the program runs one model again and again.
 
-    An episode does that too. So it is cleared by any backward pass that reaches back so far, and
-    is a leak only once one of its weights is stepped, or the program ends.
+    An episode does that too. So a suspect is cleared by any backward pass that reaches back that
+    far, and is a leak only once one of its weights is stepped, or the program ends.
     """
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._looks: dict[str, _Look] = {}
+        self._graphs: dict[str, _GrowingGraph] = {}
         self._suspects: dict[str, _Suspect] = {}
-        self._used: set[str] = set()  # the program may stop in the middle of a later episode
+        #: The variables that a pass has cleared. They stay cleared, since the program may stop in
+        #: the middle of a later episode.
+        self._used: set[str] = set()
 
     def begin(self, hooks: Hooks) -> None:
         self._long_forwards = LongForwards(self.loop, hooks.guarded(self._in_long_forward))
@@ -140,7 +164,11 @@ class UnusedGraphs(Check):
         self.loop.events.traced_call.append(self._long_forwards.begin_again)
 
     def at_end(self, has_died: bool) -> Iterator[LogEntry]:
-        """A program that has died in the middle of training may have meant to use them."""
+        """Report the remaining suspects.
+
+        A program that has died in the middle of training may have meant to use them, so none is
+        reported then.
+        """
         if self.loop.observer:
             self._long_forwards.close()
         models = self.loop.roster.models().values()
@@ -148,29 +176,32 @@ class UnusedGraphs(Check):
             yield from (Unused(suspect.verdict) for suspect in self._suspects.values())
 
     def _in_long_forward(self, recorder: C.Recorder) -> None:
-        stack, before, self._looks = frames.stack(), self._looks, {}
+        """Measure the variables outside any module's forward, and suspect those that grow."""
+        stack, before, self._graphs = frames.stack(), self._graphs, {}
         calls = [n for n, frame in enumerate(stack) if frame.f_code is nn.Module.__call__.__code__]
-        stack = stack[calls[-1] + 1 :] if calls else stack
+        if calls:
+            stack = stack[calls[-1] + 1 :]
         found = variables.in_frames(stack)
         for name, keeper in found.items():
             with contextlib.suppress(ValueError):  # inside a transform, which hides the graph
-                self._looks[name] = _look_at(keeper, before.get(name))
-        growing = [found[name] for name, look in self._looks.items() if look.growths >= 2]
+                self._graphs[name] = _measure_growth(keeper, before.get(name))
+        growing = [found[name] for name, each in self._graphs.items() if each.growths >= 2]
         newest = torch._C._autograd._get_sequence_nr()
         for related in variables.by_graph(variables.distinct(growing)):
             if any(before[each.name].growths >= 2 or each.name in self._used for each in related):
                 continue
             verdicts = []
             for keeper in related:
-                look, last = self._looks[keeper.name], before[keeper.name]
-                path, site = keeper.culprit(look.tensors > last.tensors, stack, recorder)
-                verdicts.append(suspicious.unused(path, site, look.graph.nodes, look.graph.bytes))
+                now, last = self._graphs[keeper.name], before[keeper.name]
+                path, site = keeper.culprit(now.tensors > last.tensors, stack, recorder)
+                verdicts.append(suspicious.unused(path, site, now.graph.nodes, now.graph.bytes))
             name, verdict = related[0].name, suspicious.as_one(verdicts).stripped()
-            self._suspects[name] = _Suspect(verdict, self._looks[name].leaves, newest)
+            self._suspects[name] = _Suspect(verdict, self._graphs[name].leaves, newest)
             self.loop.events.each_call.add(self._at_each_call)
             self.loop.events.each_step.add(self._at_each_step)
 
     def _at_each_call(self, call: BackwardCall) -> None:
+        """Clear the suspects that this call of the engine reaches back to."""
         tensors = [each for each in find_endpoints(call.outputs) if isinstance(each, torch.Tensor)]
         try:
             oldest = C.HeldGraph(tensors).oldest if tensors else 0
@@ -180,6 +211,7 @@ class UnusedGraphs(Check):
         self._suspects = {n: each for n, each in self._suspects.items() if n not in self._used}
 
     def _at_each_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
+        """Report the suspects whose graphs lead to a weight that this step has a gradient for."""
         held = optimizers.held_by(step.optimizer)
         fed = {id(each) for each in held if grad_of(each) is not None}
         for name in [name for name, each in self._suspects.items() if each.leaves & fed]:
@@ -190,7 +222,11 @@ class UnusedGraphs(Check):
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
-        """Behind a cut, a graph is unused because of that."""
+        """Warn of unused graphs, unless another warning already names their variables.
+
+        Say nothing if the run has crashed or has a cut, since a graph behind a cut is unused
+        because of that.
+        """
         verdicts = (draft.verdict_on(weight.record.identity) for weight in log.weights.values())
         if not (log.crash or any(verdict and verdict.is_cut for verdict in verdicts)):
             for unused in log.seen(Unused):
@@ -199,46 +235,57 @@ class UnusedGraphs(Check):
                     draft.warnings.append(unused.verdict)
 
 
-def _look_at(keeper: variables.Keeper, last: _Look | None) -> _Look:
+def _measure_growth(keeper: variables.Keeper, last: _GrowingGraph | None) -> _GrowingGraph:
+    """Measure a variable's graph, and count whether it has grown since the `last` measurement."""
     graph = C.HeldGraph(keeper.tensors)
     found = C.GraphQuery([*keeper.tensors]).leaves()
-    leaves, growths = {id(each) for each in found if isinstance(each, nn.Parameter)}, 0
+    leaves = {id(each) for each in found if isinstance(each, nn.Parameter)}
+    growths = 0
     if last and (last.graph.oldest, last.leaves) == (graph.oldest, leaves) and not graph.is_spent:
-        growths = last.growths + (graph.nodes > last.graph.nodes)
-    return _Look(graph, len(keeper.tensors), leaves, growths)
+        growths = last.growths
+        if graph.nodes > last.graph.nodes:
+            growths += 1
+    return _GrowingGraph(graph, len(keeper.tensors), leaves, growths)
 
 
 _FIRST_NODES = 8
-#: Of a trace that a call of eval() opens while tracing is off.
+#: The most ops in a trace that a call of eval() opens while tracing is off.
 _MOST_OPS = 50_000
 
 
 class LongForwards:
-    """It calls `look` with the trace after 8 nodes, then after 12 more, 18 more and so on.
+    """Calls `inspect` with the trace, ever more rarely, while nodes are made and no pass runs.
 
-    A pass begins the count again and leaves the distance as it is, so a loop's own
-    forward passes are soon too short. The 1st, 2nd, 3rd, 4th, 6th, 8th eval() and so on reset it.
+    The first call comes after 8 nodes, the next after 12 more, then 18 more and so on. A pass
+    begins the count again and leaves the distance as it is, so a loop's own forward passes are soon
+    too short. The 1st, 2nd, 3rd, 4th, 6th, 8th eval() and so on reset the distance.
     """
 
-    def __init__(self, loop: Loop, look: Callable[[C.Recorder], None]) -> None:
-        self._loop, self._look, self._nodes = loop, look, _FIRST_NODES
+    def __init__(self, loop: Loop, inspect: Callable[[C.Recorder], None]) -> None:
+        self._loop, self._inspect, self._nodes = loop, inspect, _FIRST_NODES
         self._eval_after = -1  # the pass that the last call of eval() followed
-        #: The module of the call that has reset the distance, and the distance before.
+        #: The module whose eval() has reset the distance, and the distance before that.
         self._before_eval: tuple[weakref.ref[nn.Module], int] | None = None
         self._own: RollingTrace | None = None
         self.begin_again()
 
     def begin_again(self, call: BackwardCall | None = None) -> None:
+        """Count the nodes from zero again, if tracing is on."""
         if recorder := self._loop.recorder:
-            self._look_later(recorder)
+            self._schedule(recorder)
 
     def close(self, call: BackwardCall | None = None) -> None:
+        """End the trace that `on_eval` has opened, if there is one."""
         self._loop.events.each_call.discard(self.close)
         if self._own:
             self._own.__exit__()
             self._own = None
 
     def on_eval(self, module: nn.Module) -> None:
+        """Reset the distance if this eval() is due, and open a trace if tracing is off.
+
+        Only the first eval() after each pass counts.
+        """
         loop, recorder = self._loop, self._loop.recorder
         if self._eval_after == loop.log.passes:
             return
@@ -251,16 +298,18 @@ class LongForwards:
                 loop.events.each_call.add(self.close)
             self._before_eval = weakref.ref(module), self._nodes
             self._nodes = _FIRST_NODES
-            self._look_later(recorder)
+            self._schedule(recorder)
 
-    def _look_later(self, recorder: C.Recorder) -> None:
+    def _schedule(self, recorder: C.Recorder) -> None:
+        """Have the recorder call back after the current distance, and then again and again."""
+
         def callback() -> None:
             if self._before_eval and getattr(self._before_eval[0](), "training", False):
                 # The evaluation is over, and these nodes are those of a training step.
                 self._nodes, self._before_eval = max(self._nodes, self._before_eval[1]), None
             else:
                 self._nodes += self._nodes // 2
-                self._look(recorder)
-            self._look_later(recorder)
+                self._inspect(recorder)
+            self._schedule(recorder)
 
         recorder.call_after(self._nodes, callback)

@@ -1,6 +1,7 @@
 """Keep the history of the loss and of each module's gradient norm. This check finds no fault.
 
-The observer does the work at each step; see csrc/observe/history.h. Here its weights get names.
+The native observer does the work at each step; see csrc/observe/history.h. This module tells it
+which weights make up each module, and combines the histories of several ranks.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ from gradwalk._debug.torch_ import patches
 
 @dataclasses.dataclass
 class RankHistory:
+    """One rank's history, with what is needed to combine it with those of other ranks."""
+
     history: History
     #: For each module whose gradient is split over the ranks, how many ranks have this part of it.
     #: The key "" stands for flat masters, which have no modules.
@@ -32,11 +35,13 @@ class RankHistory:
 
 
 class Norms(Check):
+    """Groups the weights by module for the observer, and copies its history into the log."""
+
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._numbers: dict[tuple[Model | None, str], int] = {}  # by the model and the module
         self._names: dict[int, str] = {}
-        self._timelines: dict[Weight, object] = {}  # that the observer has been given
+        self._timelines: dict[Weight, object] = {}  # as last given to the observer
         self._copies: dict[int, int] = {}  # by the number of each module that is split
         self._has_flat_masters = False
 
@@ -44,7 +49,10 @@ class Norms(Check):
         hooks.listen(patches.after_scaling, self._note_scaler)
 
     def _note_scaler(self, scaler: GradScaler) -> None:
-        """The observer must know before the very first pass that it is to divide by a scale."""
+        """Tell the observer that the loss is scaled.
+
+        It must know before the very first pass that it is to divide by a scale.
+        """
         if self.loop.observer and scaler.is_enabled():
             self.loop.observer.is_scaled = True
 
@@ -57,6 +65,7 @@ class Norms(Check):
         return ()
 
     def _name_modules(self, bound: Bound) -> None:
+        """Give the observer each module's name and timelines, if any timeline in `bound` is new."""
         observer, log = self.loop.observer, self.loop.log
         if observer is None or all(self._timelines.get(w) is w.timeline for w in bound):
             return
@@ -76,6 +85,7 @@ class Norms(Check):
                 self._copies[number] = copies
 
     def copy_to_log(self) -> None:
+        """Copy the observer's history into the log, with the modules' names for their numbers."""
         assert self.loop.observer is not None
         steps, loss, total, by_number = self.loop.observer.history.points()
         if not steps:
@@ -86,13 +96,18 @@ class Norms(Check):
             if not all(map(math.isnan, points))
         }
         copies = {self._names[number]: count for number, count in self._copies.items()}
-        copies |= {"": 1} if self._has_flat_masters else {}
+        if self._has_flat_masters:
+            copies[""] = 1
         history = History(steps, rounded(loss), rounded(total), norms)
         self.loop.log.of_rank[__name__] = RankHistory(history, copies)
 
 
 def _by_module(bound: Bound) -> dict[tuple[Model | None, str], list[Weight]]:
-    """Under FSDP1 one flat tensor holds many modules' weights, and goes by what they are all in."""
+    """Group the weights by their model and the name of their module.
+
+    Under FSDP1 one flat tensor holds many modules' weights. It is listed once, under the innermost
+    module that contains them all.
+    """
     sharers = collections.defaultdict[int, list[Weight]](list)
     for weight in bound:
         sharers[id(weight.timeline)].append(weight)
@@ -114,7 +129,7 @@ def _by_module(bound: Bound) -> dict[tuple[Model | None, str], list[Weight]]:
 
 
 def _copies_of_shard(weights: Iterable[Weight], bound: Bound, ranks: int) -> int:
-    """Return how many ranks have this rank's part of their gradient, or 0 if it has all of it."""
+    """Return how many ranks have this rank's shard of the weights' gradient, or 0 if unsharded."""
     for weight in weights:
         held = bound[weight].held
         if placement.is_dtensor(held):
@@ -127,22 +142,25 @@ def _copies_of_shard(weights: Iterable[Weight], bound: Bound, ranks: int) -> int
 
 
 def history_of(logs: Mapping[int, Log]) -> History | None:
-    """Return that of the whole model, from the logs of its ranks."""
+    """Return the history of the whole model from the logs of its ranks, or None if none has one."""
     ranks: list[RankHistory] = [
         log.of_rank[__name__] for log in logs.values() if __name__ in log.of_rank
     ]
-    if len(ranks) < 2:
-        return ranks[0].history if ranks else None
+    if not ranks:
+        return None
+    if len(ranks) == 1:
+        return ranks[0].history
     # While a run goes on, its ranks have reported at different steps.
     steps = min((rank.history.steps for rank in ranks), key=lambda own: own[-1])
     ranks = [rank for rank in ranks if rank.history.steps[0] == steps[0]]
     stages = len({log.stage for log in logs.values()})
 
     def whole(series: Sequence[tuple[list[float], int]]) -> list[float]:
-        if not series[0][1]:  # each has all of it
-            return [_largest(own) for own in zip(*(points for points, _ in series), strict=False)][
-                : len(steps)
-            ]
+        """Combine the ranks' norms, each given with the number of copies of its shard."""
+        is_sharded = series[0][1] != 0
+        if not is_sharded:  # each rank has the whole gradient
+            by_step = zip(*(points for points, _ in series), strict=False)
+            return [_largest(own) for own in by_step][: len(steps)]
         shares = (
             [value * math.sqrt(stages / max(stages, copies)) for value in points]
             for points, copies in series
@@ -164,6 +182,7 @@ def history_of(logs: Mapping[int, Log]) -> History | None:
 
 
 def _known(values: Iterable[float]) -> list[float]:
+    """Return the values that are not NaN."""
     return [value for value in values if not math.isnan(value)]
 
 

@@ -15,41 +15,45 @@ from gradwalk._debug.torch_ import frames
 
 @dataclasses.dataclass(frozen=True)
 class OldCast(UrgentEntry):
-    pass
+    """Passes still go through a cast of these weights that was made before their last step."""
 
 
 class OldCasts(Check):
+    """Finds a cast node that is still in the graph after its weight has been stepped."""
+
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        #: The cast's node, and the steps that the weight had taken when that was first seen.
+        #: For each weight, the thread and sequence number of its cast's node, and the steps that
+        #: the weight had taken when that node was first seen.
         self._casts: dict[Weight, tuple[tuple[int, int], int]] = {}
 
     def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
+        """Log the weights whose newest use is the same cast node as before an optimizer step."""
         if not (self.loop.observer and running.recording and running.is_scanned):
             return
         users = running.evidence.graph.newest_users(running.evidence.inputs)
         before, self._casts, old = self._casts, {}, []
         for weight, user in zip(running.bound, users, strict=True):
-            if (
-                user is None
-                or not weight.optimizer_handle
-                or not user.name.startswith("ToCopyBackward")
-            ):
+            handle = weight.optimizer_handle
+            if user is None or not handle or not user.name.startswith("ToCopyBackward"):
                 continue
             node = user.thread_id, user.sequence_nr
-            is_known = weight in before and before[weight][0] == node
-            self._casts[weight] = (
-                before[weight] if is_known else (node, weight.optimizer_handle.steps)
-            )
-            if self._casts[weight][1] < weight.optimizer_handle.steps:
+            if weight in before and before[weight][0] == node:
+                steps_at_first = before[weight][1]
+            else:
+                steps_at_first = handle.steps
+            self._casts[weight] = node, steps_at_first
+            if steps_at_first < handle.steps:
                 old.append((weight.number, user))
         if old:
             op, block = running.recording.op_of(old[0][1]), _autocast_around_caller()
-            verdict = stand_ins.old_cast(block or (op.site if op else Site()), block is not None)
+            site_of_cast = op.site if op else Site()
+            verdict = stand_ins.old_cast(block or site_of_cast, block is not None)
             yield OldCast(verdict.stripped(), frozenset(number for number, _ in old))
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
+        """Overrule the verdict on each weight that is used through an old cast."""
         for cast, span in log.seen(OldCast).items():
             for identity in log.identities(cast.weights):
                 draft.overrule(identity, log.dated(cast.verdict, span))

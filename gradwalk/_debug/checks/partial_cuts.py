@@ -1,4 +1,4 @@
-"""A gradient may arrive and not be whole: list the cuts between the weights and the loss."""
+"""List the cuts between the weights and the loss, since a gradient may arrive and not be whole."""
 
 from collections.abc import Iterator
 
@@ -11,19 +11,24 @@ from gradwalk._debug.log.log import LogEntry, Warned
 from gradwalk._walk.arguments import requires_grad
 from gradwalk._walk.load import C
 
-#: Those that write into a tensor which has a graph, and leave that graph as it was.
+#: The collectives that write into a tensor which has a graph, and leave that graph as it was.
 _IN_PLACE = ("allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_")
 _OPENING = "The loss depends on trained weights in a way that no gradient follows."
 
 
 class PartialCuts(Check):
-    """All of them on request. An in-place collective always, since nobody means that."""
+    """Warns of cuts that leave out part of a gradient.
+
+    All cuts are listed only on request. An in-place collective always is, since nobody intends that
+    cut.
+    """
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._named: set[object] = set()
+        self._named: set[object] = set()  # the sites already reported
 
     def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
+        """Warn of in-place collectives and, with `all_cuts`, of every other cut, once a site."""
         log, recording = self.loop.log, running.recording
         if recording is None:
             return

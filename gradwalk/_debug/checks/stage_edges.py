@@ -1,4 +1,4 @@
-"""In a pipeline, a cut at a stage's input leaves the stages before it with zeros."""
+"""Find a cut at the input of a pipeline stage, which leaves the stages before it with zeros."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,15 +26,21 @@ class EdgeCut(LogEntry):
 
 
 class StageEdges(Check):
+    """Finds a cut on one rank, and blames it for the empty gradients on the others."""
+
     def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
+        """Name this rank's stage in the log, and log each input of the stage that is cut off."""
         log, evidence, recording = self.loop.log, running.evidence, running.recording
-        world = frameworks.world() if log.ranks > 1 and is_milestone(log.passes + 1) else None
+        if log.ranks <= 1 or not is_milestone(log.passes + 1):
+            return
+        world = frameworks.world()
         if not (world and recording and frameworks.passes_tensors(recording.recorder)):
             return
         variables, kinds = Variables(frames.stack()), frameworks.stage_classes()
         stages = [each for each in variables.of_type(object) if objects.is_a(each, kinds)]
         indices = [vars(stage)["stage_index"] for stage in stages]
-        log.stage = log.stage or (f"stage{min(indices)}" if indices else f"rank{world.rank}")
+        if not log.stage:
+            log.stage = f"stage{min(indices)}" if indices else f"rank{world.rank}"
         subjects = [
             Subject.of("input", tensor)
             for tensor in frameworks.inputs_of_stage() or variables.of_type(Tensor)
@@ -47,14 +53,18 @@ class StageEdges(Check):
 
     @staticmethod
     def compare(logs: Mapping[int, Log]) -> Mapping[int, Iterable[LogEntry]]:
+        """Give every rank the last of the cuts that the ranks have logged."""
         cuts = list(dict.fromkeys(cut for log in logs.values() for cut in log.seen(EdgeCut)))
         return dict.fromkeys(logs, cuts[-1:])
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
-        for cut in list(log.seen(EdgeCut))[-1:]:
-            verdict = cut.verdict.noting("That is the input of a later stage of the pipeline.")
-            for weight in log.weights.values():
-                is_empty = weight.outcomes and all(o.grad < Grad.UNREAD for o in weight.outcomes)
-                if is_empty and weight.was_reached:
-                    draft.add(weight.record.identity, verdict)
+        """Blame the last cut for each weight that passes reached, but that never got values."""
+        cuts = list(log.seen(EdgeCut))
+        if not cuts:
+            return
+        verdict = cuts[-1].verdict.noting("That is the input of a later stage of the pipeline.")
+        for weight in log.weights.values():
+            is_empty = all(outcome.grad < Grad.UNREAD for outcome in weight.outcomes)
+            if weight.outcomes and is_empty and weight.was_reached:
+                draft.add(weight.record.identity, verdict)

@@ -19,26 +19,34 @@ from gradwalk._walk.load import C
 
 #: The ops that take a stack apart, or use each of its matrices by itself.
 _UNSTACKS = re.compile("(Index|IndexSelect|Select|Unbind|Bmm|Baddbmm|GroupedMm)Backward")
-#: Up to here each step is looked at, since an expert may get its first token at any.
+#: Every step up to this one is checked, since an expert may get its first token at any of them.
 _STEPS_OF_GRACE = 100
+#: A weight must have taken this many steps before its experts are reported.
 _LEAST_STEPS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Starved(LogEntry):
+    """The experts of one stacked weight that have had no gradient so far, out of `total`."""
+
     weight: int
     experts: tuple[int, ...]  # those that have had only zeros so far
     total: int
 
 
 class StarvedExperts(Check):
+    """Follows each stack of experts until every one of them has had a gradient."""
+
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._known: set[Weight] = set()
         self._starved: dict[Weight, Starved] = {}
 
     def after_pass(self, running: BackwardPass) -> Iterable[LogEntry]:
-        for weight in running.bound.keys() - self._known if running.may_read_grads else ():
+        """Start to follow each new 3-D weight that is taken apart, in a model that has a router."""
+        if not running.may_read_grads:
+            return ()
+        for weight in running.bound.keys() - self._known:
             tensor = running.bound[weight].value
             is_stack = isinstance(tensor, Tensor) and tensor.dim() == 3 and not tensor.is_nested
             if not (is_stack and min(tensor.shape) > 1):  # type: ignore[union-attr]
@@ -53,6 +61,7 @@ class StarvedExperts(Check):
         return ()
 
     def _at_each_step(self, step: OptimizerStep) -> Iterable[LogEntry]:
+        """Queue a read of the gradient of each expert that has had only zeros, if one is due."""
         is_due = step.number <= _STEPS_OF_GRACE or is_milestone(step.number)
         if not self._starved:
             self.loop.events.each_step.discard(self._at_each_step)
@@ -68,15 +77,23 @@ class StarvedExperts(Check):
         return ()
 
     def _narrow(self, weight: Weight, asked: Starved, checks: C.ValueChecks) -> Iterator[LogEntry]:
-        if before := self._starved.pop(weight, None):
-            idle = {e for n, e in enumerate(asked.experts) if checks.is_nonzero(n) is False}
-            now = dataclasses.replace(before, experts=tuple(e for e in before.experts if e in idle))
-            yield now
-            if now.experts:
-                self._starved[weight] = now
+        """Keep only the experts whose gradient was zeros again, and log those."""
+        before = self._starved.pop(weight, None)
+        if before is None:
+            return
+        idle = {
+            expert
+            for index, expert in enumerate(asked.experts)
+            if checks.is_nonzero(index) is False
+        }
+        now = dataclasses.replace(before, experts=tuple(e for e in before.experts if e in idle))
+        yield now
+        if now.experts:
+            self._starved[weight] = now
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
+        """Warn once of all stacks in which some experts, but not all, never got a gradient."""
         latest = {each.weight: each for each in log.seen(Starved) if each.weight in log.weights}
         # If all get zeros, the fault is the whole weight's.
         found = [each for each in latest.values() if 0 < len(each.experts) < each.total]

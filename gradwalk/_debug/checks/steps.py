@@ -11,18 +11,24 @@ from gradwalk._debug.log.log import Condition, Log, LogEntry, Warned
 
 @dataclasses.dataclass(frozen=True)
 class Stale(LogEntry):
+    """The step at this site found in .grad what the step before it had already applied."""
+
     weights: frozenset[int]
     site: Site
 
 
 class BadSteps(Check):
-    """The observer finds both faults. The first judged step after that gives the line."""
+    """Reports stale gradients and negative learning rates.
+
+    The native observer finds both faults. The first judged step after that gives the line.
+    """
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._known: set[tuple[int, Condition]] = set()
 
     def after_step(self, step: OptimizerStep) -> LogEntries:
+        """Log each fault once for each weight, with the line that called this step."""
         log, streaks = self.loop.log, {weight.number: weight.streaks() for weight in step.bound}
         for condition in (Condition.STALE, Condition.NEGATIVE_RATE):
             first_steps = {
@@ -42,6 +48,7 @@ class BadSteps(Check):
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
+        """Warn of the weights whose gradient was stale more than once."""
         for stale, span in log.seen(Stale).items():
             # A gradient that is carried over just once may have been changed through .data.
             numbers = stale.weights & log.weights.keys()

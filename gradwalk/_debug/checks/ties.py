@@ -17,7 +17,7 @@ from gradwalk._debug.torch_ import patches
 _MOST_SLOTS = 100_000
 
 
-class _Slot(NamedTuple):
+class _ParameterSlot(NamedTuple):
     """A name under which a module keeps a parameter."""
 
     module: weakref.ref[nn.Module]
@@ -25,25 +25,32 @@ class _Slot(NamedTuple):
     name: str
 
     @classmethod
-    def of(cls, module: nn.Module, name: str) -> "_Slot":
+    def of(cls, module: nn.Module, name: str) -> "_ParameterSlot":
         return cls(weakref.ref(module), id(module), name)
 
     def parameter(self) -> Tensor | None:
+        """Return the parameter that is in this slot now, or None if it or the module is gone."""
         module = self.module()
         return None if module is None else module._parameters.get(self.name)
 
 
 @dataclasses.dataclass
 class _Tie:
-    slots: tuple[_Slot, _Slot]
-    parted_at: Site | None = None
+    """Two slots that once held the same Parameter."""
+
+    slots: tuple[_ParameterSlot, _ParameterSlot]
+    parted_at: Site | None = None  # the line that made them differ; None while they are tied
 
 
 class LostTies(Check):
+    """Follows tied parameters through registrations, and conversions such as Module.to()."""
+
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._slots: dict[int, _Slot] = {}  # where each parameter was last registered, by its id
-        self._ties: dict[tuple[int, str], list[_Tie]] = {}  # by each slot's module and name
+        #: Where each parameter was last registered, by its id.
+        self._slots: dict[int, _ParameterSlot] = {}
+        #: The ties of each slot, by its module's id and its name. That key is `slot[1:]`.
+        self._ties: dict[tuple[int, str], list[_Tie]] = {}
 
     def begin(self, hooks: Hooks) -> None:
         hooks.listen(patches.before_registration, self._before_registration)
@@ -52,12 +59,13 @@ class LostTies(Check):
             self._find_ties(model)
 
     def _find_ties(self, model: nn.Module) -> None:
-        """Find those that were made before the watch began."""
+        """Record the model's ties, which may have been made before the watch began."""
         for module in model.modules():
             for name, parameter in list(module._parameters.items()):
-                self._note_slot(_Slot.of(module, name), parameter)
+                self._note_slot(_ParameterSlot.of(module, name), parameter)
 
-    def _note_slot(self, slot: _Slot, parameter: Tensor | None) -> None:
+    def _note_slot(self, slot: _ParameterSlot, parameter: Tensor | None) -> None:
+        """Record that the slot holds the parameter, and a tie if another slot holds it too."""
         if parameter is None:
             return
         other = self._slots.get(id(parameter))
@@ -75,40 +83,44 @@ class LostTies(Check):
         self._slots[id(parameter)] = slot
 
     def _before_registration(self, module: nn.Module, name: str, parameter: Tensor) -> None:
-        self._note_slot(_Slot.of(module, name), parameter)
+        self._note_slot(_ParameterSlot.of(module, name), parameter)
         self._note_parting((id(module), name), parameter)
 
     def _after_conversion(self, module: nn.Module) -> None:
         for name, parameter in list(module._parameters.items()):
-            self._note_slot(_Slot.of(module, name), parameter)
+            self._note_slot(_ParameterSlot.of(module, name), parameter)
             self._note_parting((id(module), name), parameter)
 
     def _note_parting(self, key: tuple[int, str], parameter: Tensor | None) -> None:
+        """Record the line at which a slot's new parameter breaks a tie, or that it restores one."""
         for tie in self._ties.get(key, ()):
             other = next(slot for slot in tie.slots if slot[1:] != key)
-            is_tied = other.parameter() is parameter
-            tie.parted_at = None if is_tied else tie.parted_at or Site.of_user()
+            if other.parameter() is parameter:
+                tie.parted_at = None
+            else:
+                tie.parted_at = tie.parted_at or Site.of_user()
 
     def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
+        """Record the ties of the models that the passes of the first step reach."""
         if self.loop.observer and running.step == 1 and running.is_scanned:
             for model in running.evidence.models:
                 self._find_ties(model)
         yield from ()
 
     def after_step(self, step: OptimizerStep) -> Iterator[LogEntry]:
+        """Warn of each broken tie whose two weights are in one model and are both trained."""
         parted = {id(tie): tie for ties in self._ties.values() for tie in ties if tie.parted_at}
         for tie in parted.values():
             first, second = (self.loop.roster.weight_of(slot.parameter()) for slot in tie.slots)
             if not (first and second and first is not second and first.model is second.model):
                 continue
-            if tie.parted_at and all(
-                each.optimizer_handle and each.is_fed() for each in (first, second)
-            ):
-                names = [
-                    each.name for each in self.loop.log.identities([first.number, second.number])
-                ]
+            both_train = all(each.optimizer_handle and each.is_fed() for each in (first, second))
+            if tie.parted_at and both_train:
+                identities = self.loop.log.identities([first.number, second.number])
+                names = [identity.name for identity in identities]
                 yield Warned(updates.lost_tie(names, tie.parted_at))
 
 
 def _are_alive(ties: list[_Tie]) -> bool:
+    """Return whether both modules of any of these ties still exist."""
     return any(all(slot.module() is not None for slot in tie.slots) for tie in ties)

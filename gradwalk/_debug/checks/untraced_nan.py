@@ -1,4 +1,4 @@
-"""Find the line of a NaN in a step that was not traced, by a step of the same shape that was."""
+"""Find the line of a NaN in an untraced step, from a traced step whose graph has the same shape."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ _SHAPES_KEPT = 8
 
 
 class UntracedNan:
+    """Keeps the traces of a few recent graphs, to look up the nodes of untraced ones in them."""
+
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._shapes: dict[int, tuple[C.GraphShape, Recording]] = {}  # by the graph's signature
 
     def remember(self, running: BackwardPass) -> None:
+        """Keep the shape and the trace of this pass's graph, and forget the oldest if too many."""
         observer = self._loop.observer
         if observer and running.recording and running.is_scanned:
             self._shapes.pop(observer.signature, None)
@@ -33,30 +36,30 @@ class UntracedNan:
     def verdict(
         self, event: C.NonFiniteEvent | None, call: BackwardCall | None
     ) -> tuple[Verdict, frozenset[int]]:
-        """Return it with the weights whose gradients are spoilt.
+        """Return the verdict on a NaN or Inf, and the weights whose gradients it has reached.
 
         Without `call` the graph is gone, and without `event` its pass has yet to run.
         """
-        loop, is_in_loss = self._loop, event is None or event.where == C.Where.IN_LOSS
+        loop = self._loop
+        is_in_loss = event is None or event.where == C.Where.IN_LOSS
         timelines = set(event.timelines if event else ())
-        spoilt = frozenset(w.number for w in loop.roster.observed() if w.timeline in timelines)
-        names = [identity.name for identity in loop.log.identities(spoilt)]
+        affected = frozenset(w.number for w in loop.roster.observed() if w.timeline in timelines)
+        names = [identity.name for identity in loop.log.identities(affected)]
         every = (weight.record.identity.name for weight in loop.log.weights.values())
         near = f"It reaches the gradients of {Folder(every).summary(names)}." if names else ""
         if call is None or (event and is_in_loss):
-            return non_finite.in_untraced_step(is_in_loss, False, near, None), spoilt
+            return non_finite.in_untraced_step(is_in_loss, False, near, None), affected
 
         graph = C.GraphQuery(find_endpoints(call.outputs))
         suspects = C.suspects_for_loss(graph) if is_in_loss else C.suspects_for_gradients(graph)
         if maker := self._one_line(graph, suspects.makers):
-            return non_finite.by_traced_twin(maker, is_in_loss), spoilt
+            return non_finite.by_traced_twin(maker, is_in_loss), affected
         if weight := loop.roster.weight_of(suspects.nearest_leaf):
             name = loop.log.weights[weight.number].record.identity.name
             near += f" The last weight that was used before it is {name}."
         seen = self._one_line(graph, [suspects.seen_at] if suspects.seen_at else [])
-        return non_finite.in_untraced_step(
-            is_in_loss, suspects.is_in_data, near.strip(), seen
-        ), spoilt
+        verdict = non_finite.in_untraced_step(is_in_loss, suspects.is_in_data, near.strip(), seen)
+        return verdict, affected
 
     def _one_line(self, graph: C.GraphQuery, nodes: list[C.NodeInfo]) -> Op | None:
         """Return an op that made one of these nodes, if one line has made them all."""
@@ -66,6 +69,10 @@ class UntracedNan:
         shape, recording = self._shapes[self._loop.observer.signature]
         ops: list[Op | None] = []
         for node in nodes:
-            ops += [recording.op_of(each) for each in shape.counterparts(graph, node)] or [None]
-        lines = {op and (op.site.place, op.site.library, op.name) for op in ops}
+            found = [recording.op_of(each) for each in shape.counterparts(graph, node)]
+            if found:
+                ops += found
+            else:
+                ops.append(None)  # the line of this node is unknown
+        lines = {(op.site.place, op.site.library, op.name) if op else None for op in ops}
         return ops[0] if len(lines) == 1 else None

@@ -20,16 +20,20 @@ from gradwalk._debug.torch_ import frames, patches
 
 @dataclasses.dataclass(frozen=True)
 class Unverified(LogEntry):
+    """The backward of a custom Function could not be verified, for the reason in `why`."""
+
     function: str
     why: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Recomputed(UrgentEntry):
-    pass
+    """The recomputation of a checkpoint gave other values than its forward pass did."""
 
 
 class Verified(Check):
+    """Runs the checks of `verify=True`."""
+
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._tried: set[type] = set()
@@ -41,6 +45,7 @@ class Verified(Check):
     def _before_function(
         self, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Iterator[LogEntry]:
+        """Compare a custom Function's backward with its forward, at its first checkable call."""
         if function in self._tried or not is_checkable(function, (*arguments, *keywords.values())):
             return
         self._tried.add(function)
@@ -57,11 +62,11 @@ class Verified(Check):
                 yield Unverified(name, result.unverified)
 
     def after_pass(self, running: BackwardPass) -> Iterator[LogEntry]:
+        """Log the checkpoints whose recomputation differs in value, unless some already are."""
         evidence = running.evidence
         if self.loop.log.extras.verify and evidence.recorder and not self.loop.log.seen(Recomputed):
-            for first, second, in_value in Recording(
-                evidence.recorder, evidence.outputs
-            ).partings():
+            recording = Recording(evidence.recorder, evidence.outputs)
+            for first, second, in_value in recording.partings():
                 # Other ops may give the same result, as when the first run has filled a cache.
                 if in_value:
                     verdict = errors.recomputed(first, second, in_value).stripped()
@@ -69,6 +74,7 @@ class Verified(Check):
 
     @staticmethod
     def judge(log: Log, draft: Draft) -> None:
+        """Report wrong recomputations as failures, and say which Functions were not verified."""
         draft.failures += (each.verdict for each in log.seen(Recomputed))
         for why in dict.fromkeys(each.why for each in log.seen(Unverified)):
             names = ", ".join(each.function for each in log.seen(Unverified) if each.why == why)
@@ -76,7 +82,7 @@ class Verified(Check):
 
 
 def is_checkable(function: Any, arguments: Sequence[object]) -> bool:
-    """Whether it is the program's own, and this call of it will be differentiated."""
+    """Return whether the Function is the program's own, and this call will be differentiated."""
     codes = [
         getattr(inspect.unwrap(f), "__code__", None) for f in (function.forward, function.backward)
     ]
