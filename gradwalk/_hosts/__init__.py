@@ -1,1 +1,1 @@
-"""What starts a watch or an audit: the command line, launchers, pytest and IPython."""
+"""The hosts that start a watch or an audit: the command line, trainers, pytest and IPython."""

@@ -1,4 +1,4 @@
-"""`gradwalk audit`: from the options to the printed report."""
+"""The `gradwalk audit` command, from its parsed options to the printed report."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from gradwalk._walk.load import extension
 
 
 def audit_command(options: argparse.Namespace) -> int:
+    """Audit the model and print the report. Return 0 if it passes, and 1 if it does not."""
     dtype = getattr(torch, options.dtype) if options.dtype else None
     autocast = getattr(torch, options.autocast) if options.autocast else None
     setup = _setup(options)
@@ -45,12 +46,17 @@ def audit_command(options: argparse.Namespace) -> int:
     output.show(report._content, sys.stdout)
     if errors:
         raise CannotRun(" ".join(errors))
-    return 0 if report.ok and not (options.fail_on_warnings and report.warnings) else 1
+    if not report.ok or (options.fail_on_warnings and report.warnings):
+        return 1
+    return 0
 
 
 @contextlib.contextmanager
 def _without_collection(options: argparse.Namespace) -> Iterator[None]:
-    """So that the peak does not depend on when Python collects cycles. It is faster too."""
+    """Turn the garbage collector off while memory is measured on the meta device.
+
+    The peak then does not depend on when Python collects cycles. It is faster too.
+    """
     with contextlib.ExitStack() as stack:
         if options.memory and not options.weights and gc.isenabled():
             gc.disable()
@@ -59,10 +65,13 @@ def _without_collection(options: argparse.Namespace) -> Iterator[None]:
 
 
 def _setup(options: argparse.Namespace) -> Setup | None:
-    """None unless some option asks for a plan."""
+    """Return the training setup to plan memory for, or None if no option asks for a plan."""
     given = {name: value for name in Setup._fields if (value := getattr(options, name))}
-    flag = next(iter(given), "gpu-memory" if options.gpu_memory else None)
-    if flag is None:
+    if given:
+        flag = next(iter(given))
+    elif options.gpu_memory:
+        flag = "gpu-memory"
+    else:
         return None
     if not options.memory:
         raise CannotRun(f"--{flag} is for a plan of the memory. Add --memory.")
@@ -74,6 +83,7 @@ def _setup(options: argparse.Namespace) -> Setup | None:
 
 
 def _refuse_flags_for_configs(options: argparse.Namespace) -> None:
+    """Raise CannotRun if a flag was given that applies only to a Hugging Face config."""
     for flag in ("task", "lora", "checkpointing", "base"):
         if getattr(options, flag):
             raise CannotRun(
@@ -83,12 +93,16 @@ def _refuse_flags_for_configs(options: argparse.Namespace) -> None:
 
 
 def _plan(options: argparse.Namespace, dtype: torch.dtype | None) -> pretrained.Plan:
+    """Read the config and any adapter, and return the plan for building the model."""
     adapter = pretrained.find(options.model, options.base)
     if options.base and not adapter:
         raise CannotRun(f"--base is for an adapter, and {options.model} is none. Leave it out.")
     if adapter and options.lora:
         raise CannotRun(f"{options.model} is an adapter already. Leave --lora out.")
-    for package in ("transformers", *(["peft"] if options.lora or adapter else [])):
+    packages = ["transformers"]
+    if options.lora or adapter:
+        packages.append("peft")
+    for package in packages:
         if importlib.util.find_spec(package) is None:
             raise CannotRun(
                 f"this needs {package}, from the `models` extra. Run: pip install {package}"

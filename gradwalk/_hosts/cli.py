@@ -1,4 +1,7 @@
-"""Arguments in, exit code out. Nothing here imports torch."""
+"""Parse the command line, run the command and return its exit code.
+
+This module does not import torch.
+"""
 
 import argparse
 import contextlib
@@ -16,6 +19,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` gives, and return its exit code."""
     given = _parser().parse_args(argv)
     try:
         if given.command == "run":
@@ -41,14 +45,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BuildError as error:
         print(error, file=sys.stderr)
         return 2
-    except Exception as error:  # never 1, which means findings
+    except Exception as error:  # Uncaught, it would exit with 1, which means findings.
         sentence = str(error) if isinstance(error, CannotRun) else first_line(error)
         print(f"gradwalk: {printable_lines(sentence)}", file=sys.stderr)
         return 2
+    # This is outside the `try`, so that the program's own errors are not taken for gradwalk's.
     return launch.run()
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Build the parser for `gradwalk` and all its subcommands."""
     summary = (gradwalk.__doc__ or "").partition("\n")[0]
     parser = argparse.ArgumentParser(prog="gradwalk", description=summary)
     parser.add_argument("--version", action="version", version=f"gradwalk {gradwalk.__version__}")
@@ -122,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
         help="audit a model, without its weights",
         epilog="Exit codes: 0 clean, 1 findings, 2 could not run.",
     )
-    # One line, without the ten of the usage.
+    # Print a mistake in the arguments as one line, without the ten lines of the usage.
     audit.error = lambda message: audit.exit(2, f"gradwalk: {message}. See gradwalk audit -h.\n")  # type: ignore[method-assign]
     audit.add_argument(
         "model",
@@ -175,12 +181,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _count(text: str) -> int:
+    """Parse a whole number of at least 1."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
 
 
 def _renaming(text: str) -> tuple[str, str]:
+    """Parse `OLD=NEW` into its two sides."""
     old, sign, new = text.partition("=")
     if not sign:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form OLD=NEW, as in fc2=down")
@@ -188,7 +196,7 @@ def _renaming(text: str) -> tuple[str, str]:
 
 
 def _gibibytes(text: str) -> int:
-    """In bytes."""
+    """Parse a positive number of GiB, and return it in bytes."""
     with contextlib.suppress(ValueError, OverflowError):
         if (size := math.floor(float(text) * 2**30)) > 0:
             return size

@@ -1,4 +1,4 @@
-"""`gradwalk compare`."""
+"""The `gradwalk compare` command, which reports where two recorded runs first differ."""
 
 import argparse
 import sys
@@ -9,6 +9,10 @@ from gradwalk._hosts import output
 
 
 def compare_command(given: argparse.Namespace) -> int:
+    """Compare two records, print the report and return the exit code.
+
+    The code is 0 if the runs agree, 1 if they differ and 2 if the comparison is incomplete.
+    """
     output.prepare_files(
         {"--json": given.json, "--html": given.html}, [given.reference, given.candidate]
     )

@@ -18,6 +18,8 @@ _PATHS = ("json", "html", "record", "tensorboard")
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The user's choices of how to watch a program, and how to report on it."""
+
     steps: int | None
     ignore: list[str]
     json: str | None
@@ -34,17 +36,24 @@ class Options:
     fail_fast: bool | None = False
 
     def as_flags(self) -> list[str]:
+        """Return the flags that would give `gradwalk run` these options."""
         flags = [f"--steps={self.steps or 'all'}", *(f"--ignore={each}" for each in self.ignore)]
         flags += [f"--{name}={path}" for name in _PATHS if (path := getattr(self, name))]
         flags += [f"--ignore-cause={cause}" for cause in self.ignore_cause]
-        flags += ["--fail-fast"] if self.fail_fast else []
+        if self.fail_fast:
+            flags.append("--fail-fast")
         return flags + [f"--{name.replace('_', '-')}" for name in SWITCHES if getattr(self, name)]
 
     def applied_to(self, content: Content) -> Content:
+        """Return the report without the ignored causes, and as verbose as was asked."""
         content = content.ignoring(self.ignore_cause)
         return dataclasses.replace(content, shows_inventory=self.verbose)
 
     def exit_code(self, content: Content) -> int:
+        """Return 1 for problems that these options fail on, 2 for an incomplete report, or 0.
+
+        An incomplete report fails only under `strict`.
+        """
         fails_on_groups = self.strict or self.fail_fast
         if (fails_on_groups and content.groups) or (self.fail_on_warnings and content.warnings):
             return 1
@@ -63,12 +72,17 @@ class Fate(enum.Enum):
 
     @classmethod
     def after(cls, error: BaseException | None) -> Fate:
+        """Return the fate of code that raised `error`, or that ended normally if it is None."""
         if error is None:
             return cls.DONE
         return cls.INTERRUPTED if isinstance(error, KeyboardInterrupt) else cls.DIED
 
     def applied_to(self, content: Content, crash: Content | None) -> Content:
-        """`crash` explains the last error of a backward pass."""
+        """Return the report to show for code that has ended in this way.
+
+        That is `content`, marked as incomplete if need be, or else `crash`, which explains the last
+        error of a backward pass.
+        """
         # An error that the program caught and survived is its own business.
         if crash and (self is Fate.DIED or not content.findings):
             return crash
@@ -82,7 +96,10 @@ class Fate(enum.Enum):
 
 
 def add_for_reports(add: Callable[..., object], prefix: str = "--") -> None:
-    """`add` is argparse's `add_argument`, or pytest's `addoption`."""
+    """Declare the options that decide what a report fails on.
+
+    `add` is argparse's `add_argument`, or pytest's `addoption`.
+    """
     add(
         f"{prefix}ignore",
         action="append",
@@ -94,11 +111,13 @@ def add_for_reports(add: Callable[..., object], prefix: str = "--") -> None:
 
 
 def add_for_files(add: Callable[..., object]) -> None:
+    """Declare the options that write the report to a file."""
     add("--json", metavar="FILE", help="write the report as JSON")
     add("--html", metavar="FILE", help="write the report as one web page")
 
 
 def add_for_watching(add: Callable[..., object], prefix: str = "--") -> None:
+    """Declare the options for watching a training loop."""
     add(
         f"{prefix}steps",
         type=_steps,
@@ -125,12 +144,14 @@ def add_for_watching(add: Callable[..., object], prefix: str = "--") -> None:
 
 
 def _cause(text: str) -> str:
+    """Check that the text is the name of a cause, and return it."""
     if text not in list(Cause):
         raise argparse.ArgumentTypeError(f"{text!r} is no cause. Choose from {', '.join(Cause)}")
     return text
 
 
 def _steps(text: str) -> int | None:
+    """Parse a number of steps. Return None for "all"."""
     if text == "all":
         return None
     if not text.isdecimal() or int(text) < 1:
@@ -141,6 +162,7 @@ def _steps(text: str) -> int | None:
 
 
 def options_of(given: argparse.Namespace, prefix: str = "") -> Options:
+    """Collect the Options from parsed arguments, whose names begin with `prefix`."""
     values = {name: getattr(given, prefix + name, None) for name in Options.__dataclass_fields__}
     # The paths are made absolute, since the program may change folder.
     values |= {name: os.path.abspath(path) for name in _PATHS if (path := values[name])}

@@ -1,4 +1,4 @@
-"""What the commands show, and the files that they write. None replaces a file of the user's."""
+"""Print reports and write them to files, without ever replacing a file of the user's."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from gradwalk._hosts import shadowing
 
 
 def _is_styled(stream: TextIO) -> bool:
+    """Return whether the stream is a terminal on which colour is wanted."""
     return stream.isatty() and not os.environ.get("NO_COLOR")
 
 
 def show(content: Content, stream: TextIO, prefix: str = "") -> None:
+    """Print the report after `prefix`, in colour if the stream is a terminal."""
     lines = text.lines(content)
     if _is_styled(stream):
         with shadowing.own_imports():
@@ -33,7 +35,7 @@ def show(content: Content, stream: TextIO, prefix: str = "") -> None:
         Console(file=stream, soft_wrap=True).print(Text(prefix) + Text("\n").join(styled))
     else:
         encoding = stream.encoding or "utf-8"
-        # One write, so that another process's output cannot land in the middle.
+        # Write it all at once, so that another process's output cannot land in the middle.
         stream.write(
             f"{prefix}{text.plain(lines)}\n".encode(encoding, "backslashreplace").decode(encoding)
         )
@@ -41,7 +43,7 @@ def show(content: Content, stream: TextIO, prefix: str = "") -> None:
 
 
 class ErrorStream:
-    """Standard error as the process began with it, whatever later becomes of sys.stderr."""
+    """A writer to the process's original standard error, whatever becomes of sys.stderr."""
 
     def __init__(self) -> None:
         self._encoding = getattr(sys.__stderr__, "encoding", None) or "utf-8"
@@ -51,13 +53,17 @@ class ErrorStream:
             self._copy = descriptor, os.fstat(descriptor)
 
     def say(self, sentence: str) -> None:
+        """Print one line, marked as gradwalk's."""
         self._write(lambda stream: stream.write(f"gradwalk: {printable(sentence)}\n"))
 
     def show(self, content: Content) -> None:
+        """Print a whole report, marked as gradwalk's."""
         self._write(lambda stream: show(content, stream, "gradwalk: "))
 
     def _write(self, write: Callable[[TextIO], object]) -> None:
-        with contextlib.suppress(Exception):  # so that what the program said before comes before
+        """Call `write` with a stream on standard error, and ignore any OSError."""
+        # Flush first, so that the program's earlier output comes before ours.
+        with contextlib.suppress(Exception):
             sys.stderr.flush()
         with contextlib.suppress(OSError):
             descriptor = self._descriptor()
@@ -67,7 +73,10 @@ class ErrorStream:
                 write(stream)
 
     def _descriptor(self) -> int:
-        """A program may close every descriptor, and open a file of its own under that number."""
+        """Return our copy of standard error's descriptor if it is still valid, or else 2.
+
+        A program may close every descriptor, and open a file of its own under the copy's number.
+        """
         with contextlib.suppress(OSError):
             if self._copy and os.path.samestat(os.fstat(self._copy[0]), self._copy[1]):
                 return self._copy[0]
@@ -76,7 +85,7 @@ class ErrorStream:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """Gives a function that says what is happening, if someone is there to see it."""
+    """Yield a function that shows a status message, if standard error is a terminal."""
     if _is_styled(sys.stderr):
         from rich.console import Console
         from rich.text import Text
@@ -89,7 +98,7 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield lambda words: None
 
 
-#: How the JSON and the pages of every release begin.
+#: This matches the start of a JSON or HTML report from any release.
 _REPORT = re.compile(
     rb'\{\n "schema_version": \d+,\n "ok": |<!doctype html><html lang="en">.*<title>gradwalk: ',
     re.DOTALL,
@@ -109,16 +118,19 @@ def prepare_files(outputs: Mapping[str, str | None], inputs: Iterable[str] = ())
     for flag, path in paths.items():
         if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
             raise CannotRun(f"cannot write {path}. Name a file in a folder that exists.")
-        noun, example = (
-            ("record", "run.gw") if flag == "--record" else ("report", f"report.{flag[2:]}")
-        )
-        if is_foreign(path, _RECORD if flag == "--record" else _REPORT):
+        if flag == "--record":
+            noun, example, opening = "record", "run.gw", _RECORD
+        else:
+            noun, example, opening = "report", f"report.{flag[2:]}", _REPORT
+        if is_foreign(path, opening):
             raise CannotRun(
                 f"{flag} would overwrite {path}, which gradwalk did not write as a {noun}. Did you "
                 f"leave out the {noun}'s name, as in `{flag} {example} {path}`?"
             )
-        if user := taken.get(_identity(path)):
-            raise CannotRun(f"{flag} names {path}, which {user}. Give {flag} a file of its own.")
+        if conflict := taken.get(_identity(path)):
+            raise CannotRun(
+                f"{flag} names {path}, which {conflict}. Give {flag} a file of its own."
+            )
         taken[_identity(path)] = f"{flag} names too"
     # If this run is killed, the last one's report must not pass for its own.
     for path in paths.values():

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
-#: gradwalk's modules that a module of the program's hides.
+#: The standard modules that gradwalk has imported and that the program's own modules hide.
 _ours: dict[str, ModuleType] = {}
 
 
 def _hidden_names() -> set[str]:
-    """The standard modules that a file beside the program would be imported in the place of."""
+    """Return the names of the standard modules that files beside the program would hide."""
     folder = sys.path[0] or os.curdir
     try:
         files = os.listdir(folder)
@@ -28,18 +28,22 @@ def _hidden_names() -> set[str]:
 
 
 def _take_out(names: set[str]) -> dict[str, ModuleType]:
+    """Remove these modules and their submodules from sys.modules, and return them."""
     keys = [key for key in sys.modules if key.partition(".")[0] in names]
     return {key: sys.modules.pop(key) for key in keys}
 
 
 def make_way() -> None:
-    """Call once sys.path is the program's, and before it runs."""
+    """Unload the standard modules that the program hides, so that it can import its own.
+
+    Call this once sys.path is the program's, and before the program runs.
+    """
     _ours.update(_take_out(_hidden_names()))
 
 
 @contextlib.contextmanager
 def own_imports() -> Iterator[None]:
-    """Inside, an import finds the standard module, whatever the program has of that name."""
+    """Make imports in the block find standard modules, even those that the program hides."""
     names = _hidden_names()
     if not names:
         yield

@@ -30,7 +30,7 @@ from gradwalk._models.peak import Passes
 
 _OWN_BATCH = "Pass FILE.py:FUNCTION, with a batch of your own."
 _ABOUT_INPUTS = re.compile("features and .*tokens")
-_NO_LOSS = re.compile("not support training")  # so no other labels would do
+_NO_LOSS = re.compile("not support training")  # After this error, no other labels would do.
 _ABOUT_DTYPES = re.compile("bfloat16|same dtype|scalar type", re.IGNORECASE)
 
 
@@ -39,13 +39,16 @@ class _NeedsFloat32(Exception):
 
 
 def audit_plan(plan: Plan, request: Request) -> Audited:
+    """Build the model and audit it. If it refuses the default bfloat16, try again in float32."""
     try:
-        return _Search(plan, request).run()
+        return _BatchSearch(plan, request).run()
     except _NeedsFloat32:
-        return _Search(plan._replace(dtype=torch.float32), request).run()
+        return _BatchSearch(plan._replace(dtype=torch.float32), request).run()
 
 
-class _Search:
+class _BatchSearch:
+    """A model built from a plan, and the search for a made-up batch that it accepts."""
+
     def __init__(self, plan: Plan, request: Request) -> None:
         self._plan, self._request = plan, request
         self._values = None if plan.weights else MetaValues()
@@ -60,6 +63,7 @@ class _Search:
         self._has_loss = False
 
     def run(self) -> Audited:
+        """Return the audit of the first batch that the model accepts, or raise CannotRun."""
         form = self._form
         if self._request.tokens and not form.takes("input_ids", "decoder_input_ids"):
             raise CannotRun(f"{form.name} takes no tokens. Leave --tokens out.")
@@ -89,7 +93,10 @@ class _Search:
         ) from errors[0]
 
     def _check_nothing_is_unused(self, audited: Audited, missing: str, error: Exception) -> None:
-        """What only the missing input would use must not be reported as a fault of the model."""
+        """Raise CannotRun if parameters are unused in a batch that lacks the `missing` input.
+
+        What only the missing input would use must not be reported as a fault of the model.
+        """
         problem = f"{self._form.name} took no made-up {missing}"
         if any(group.cause == "unused" for group in audited.report.groups):
             raise CannotRun(
@@ -97,16 +104,19 @@ class _Search:
             ) from error
 
     def _with_placeholders(self, inputs: batch.BatchRecipe) -> Audited:
+        """Audit this batch, correcting its counts of placeholders from the model's errors."""
         for _ in inputs.media:
             try:
                 return self._with_targets(inputs)
             except ForwardFailed as failure:
-                if (corrected := inputs.corrected(self._form, failure.error)) is None:
+                corrected = inputs.corrected(self._form, failure.error)
+                if corrected is None:
                     raise
                 inputs = corrected
         return self._with_targets(inputs)
 
     def _with_targets(self, inputs: batch.BatchRecipe) -> Audited:
+        """Audit this batch with the first labels that the model accepts, or else with none."""
         with keeping(self._values):
             arguments = inputs.arguments(self._form, self._request.tokens)
             targets = text.likeliest(self._form, arguments)
@@ -131,6 +141,7 @@ class _Search:
         return bare
 
     def _attempt(self, arguments: Arguments) -> Audited:
+        """Audit one forward pass on these arguments. Raise ForwardFailed if the model raises."""
         compute = functools.partial(self._compute, self._model, arguments)
         try:
             audited = audit_pass(self._model, compute, self._values, self._request)
@@ -147,25 +158,29 @@ class _Search:
         )
 
     def _compute(self, model: torch.nn.Module, arguments: Arguments) -> object:
+        """Run the model, and return its loss or, if it gives none, its floating-point outputs."""
         result = model(**arguments)
         entries = result if isinstance(result, Mapping) else {}
         self._logits = getattr(entries.get("logits"), "shape", None)
         self._has_loss = isinstance(entries.get("loss"), torch.Tensor)
         if self._has_loss:
-            return entries["loss"]  # alone, so that the logits are freed as in a training step
+            return entries["loss"]  # Only the loss, so that the logits are freed as in training.
         results = [result, *(model(**other) for other in batch.counterparts(arguments))]
         return [tensor for tensor in batch.tensors_in(results) if tensor.is_floating_point()]
 
     def _measured(self, model: torch.nn.Module, arguments: Arguments) -> Measured:
+        """Run a forward and a backward pass, and return the model with its memory profile."""
         compute = functools.partial(self._compute, model, arguments)
         return model, Passes(model, compute, self._values, self._request.autocast).run()
 
     def _at_batch(self, arguments: Arguments, rows: int) -> Measured:
+        """Measure the memory again, with the batch resized to `rows` samples."""
         with keeping(self._values):
             arguments = batch.resized(arguments, self._form.rows, rows)
         return self._measured(self._model, arguments)
 
     def _variants(self, arguments: Arguments) -> dict[str, Callable[[], Measured]]:
+        """Return functions that measure the model with checkpointing or LoRA, by their flags."""
         plan, plans = self._plan, {}
         if not plan.checkpointing and self._form.model.supports_gradient_checkpointing:
             plans["--checkpointing"] = plan._replace(checkpointing=True)
@@ -186,6 +201,10 @@ class _Search:
     def _noted(
         self, audited: Audited, arguments: Arguments, refusal: Exception | None = None
     ) -> Audited:
+        """Return the audit with notes on the model and the batch.
+
+        `refusal` is the error that the model raised when it was given labels, if any.
+        """
         where = "with its weights" if self._plan.weights else "on the meta device"
         notes = [
             f"{self._form.name}, {where}, in {str(self._form.dtype).removeprefix('torch.')}, in "
@@ -205,9 +224,12 @@ class _Search:
 
 
 def _with_stored_weights(audited: Audited) -> Audited:
-    """A quantized weight takes less than the tensor that stands for it."""
+    """Return the audit with each quantized weight counted at its stored size.
+
+    A quantized weight takes less than the tensor that stands for it.
+    """
     content = audited.report._content
     assert content.memory is not None
-    spared = sum(p.nbytes - quantization.stored_bytes(p) for p in audited.model.parameters())
-    memory = dataclasses.replace(content.memory, weights=content.memory.weights - spared)
+    saved_bytes = sum(p.nbytes - quantization.stored_bytes(p) for p in audited.model.parameters())
+    memory = dataclasses.replace(content.memory, weights=content.memory.weights - saved_bytes)
     return audited._replace(report=Report(dataclasses.replace(content, memory=memory)))

@@ -31,7 +31,10 @@ _MASK_ALIGNMENT = 8
 
 @contextlib.contextmanager
 def assumed() -> Iterator[dict[str, None]]:
-    """Gives the names of the kernels that have stood in, which grow until the block ends."""
+    """Make meta tensors use stand-ins for CUDA's fused kernels inside the block.
+
+    Yield a dict whose keys name the kernels that were used. It grows until the block ends.
+    """
     global _assumed
     with _lock, torch.library._scoped_library("aten", "IMPL") as library:
         _assumed = {}
@@ -55,6 +58,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    """Run scaled_dot_product_attention so that it saves what the kernel on CUDA would."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, query.new_zeros(()), float("-inf"))
     kernel = _attention_kernel(query, key, value, attn_mask)
@@ -64,7 +68,8 @@ def _attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
     if attn_mask is not None:
-        attn_mask = _aligned(attn_mask) if kernel == "memory-efficient" else attn_mask
+        if kernel == "memory-efficient":
+            attn_mask = _aligned(attn_mask)
         attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
     # The fused kernels all save their arguments, their result and one float32 for each query.
     if query.shape[1] != key.shape[1]:  # the efficient op's backward takes no grouped queries
@@ -77,7 +82,10 @@ def _attention(
 
 
 def _aligned(mask: Tensor) -> Tensor:
-    """A mask whose rows are not aligned is padded, and so copied, at every call."""
+    """Return the mask with aligned rows, as the memory-efficient kernel needs.
+
+    A mask whose rows are not aligned is padded, and so copied, at every call.
+    """
     *outer, inner = mask.stride()
     if inner == 1 and not any(stride % _MASK_ALIGNMENT for stride in outer):
         return mask
@@ -87,7 +95,10 @@ def _aligned(mask: Tensor) -> Tensor:
 
 
 def _attention_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str:
-    """As torch chooses on such a card, within what sdpa_kernel() allows."""
+    """Return the name of the kernel that torch would choose on compute capability 9.0.
+
+    Only those that sdpa_kernel() allows are considered.
+    """
     backends, widths = torch.backends.cuda, (query.shape[-1], value.shape[-1])
     if any(each.dim() != 4 or each.stride(-1) != 1 for each in (query, key, value)):
         return "math"
@@ -97,12 +108,14 @@ def _attention_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
             return "cuDNN"
         if backends.flash_sdp_enabled() and mask is None and widths[0] == widths[1]:
             return "flash"
-    is_aligned = not any(width % (8 if is_half else 4) for width in widths)
+    alignment = 8 if is_half else 4
+    is_aligned = not any(width % alignment for width in widths)
     fits = is_aligned and query.shape[1] == key.shape[1] and query.dtype != torch.float64
     return "memory-efficient" if fits and backends.mem_efficient_sdp_enabled() else "math"
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    """Run dropout as CUDA's fused kernel does, which saves a mask of bools."""
     if not train or p == 0:
         return input
     _assumed["fused dropout"] = None
@@ -110,6 +123,8 @@ def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
 
 
 class _FusedRmsNorm(torch.autograd.Function):
+    """A stand-in that saves what CUDA's fused RMS norm does, and computes only shapes."""
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor | None, dimensions: int) -> Tensor:
         inverse_deviations = input.new_empty(input.shape[:-dimensions], dtype=torch.float32)
@@ -125,7 +140,8 @@ class _FusedRmsNorm(torch.autograd.Function):
 def _rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: Any = None
 ) -> Any:
-    if weight is not None and weight.dtype != input.dtype:  # which the fused kernel does not take
+    """Run RMS norm through the fused stand-in, where CUDA would use its fused kernel."""
+    if weight is not None and weight.dtype != input.dtype:  # The fused kernel needs one dtype.
         return _aten.rms_norm.default.decompose(input, normalized_shape, weight, eps)
     _assumed["fused RMS norm"] = None
     return _FusedRmsNorm.apply(input.contiguous(), weight, len(normalized_shape))  # type: ignore[no-untyped-call]
@@ -155,13 +171,18 @@ _IN_THE_WIDEST = (
 
 
 class Autocast:
+    """An imitation of CUDA's autocast for meta tensors."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._copies: dict[tuple[Tensor, bool], Tensor] | None = None
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
-        """As under torch's, the copy of a trained weight is kept until the block ends."""
+        """Cast the ops of a forward pass inside the block.
+
+        As under torch's autocast, the cast copy of a trained weight is kept until the block ends.
+        """
         self._copies = {}
         try:
             with self.backward(), torch.autocast("cpu", self._dtype):
@@ -171,7 +192,10 @@ class Autocast:
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        """Only what a checkpoint runs again is cast."""
+        """Install the casting kernels inside the block, without switching them on.
+
+        In a backward pass, only the ops that a checkpoint runs again are then cast.
+        """
         policies = {
             _IN_LOW_PRECISION: self._dtype,
             _IN_FLOAT32: torch.float32,
@@ -190,21 +214,26 @@ class Autocast:
             yield
 
     def _kernel(self, op: Any, dtype: torch.dtype | None) -> Callable[..., Any]:
+        """Return a kernel that casts the op's arguments to `dtype`, or to the widest if None."""
+
         def kernel(*args: Any, **kwargs: Any) -> Any:
             with torch._C._SetExcludeDispatchKeyGuard(_KEY, True):
                 has_dtype = any(isinstance(a, torch.dtype) for a in (*args, *kwargs.values()))
                 if has_dtype or not torch.is_autocast_enabled("cpu"):
                     return op(*args, **kwargs)
-                is_wide = any(_is_cast(a) and a.dtype == torch.float32 for a in args)
-                target = dtype or (torch.float32 if is_wide else self._dtype)
+                is_wide = any(_is_castable(a) and a.dtype == torch.float32 for a in args)
+                target = dtype
+                if target is None:
+                    target = torch.float32 if is_wide else self._dtype
                 return op(*(self._cast(each, target) for each in args), **kwargs)
 
         return kernel
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+        """Cast a tensor or a list of tensors, reusing the copy of a trained weight."""
         if isinstance(value, list):
             return [self._cast(each, dtype) for each in value]
-        if not _is_cast(value) or value.dtype == dtype:
+        if not _is_castable(value) or value.dtype == dtype:
             return value
         is_trained = value.is_leaf and value.requires_grad and value.dtype == torch.float32
         if self._copies is None or not is_trained:
@@ -215,14 +244,18 @@ class Autocast:
         return self._copies[key]
 
 
-def _is_cast(value: Any) -> bool:
+def _is_castable(value: Any) -> bool:
+    """Return whether autocast applies to the value: a floating meta tensor, but not float64."""
     is_meta = isinstance(value, Tensor) and value.is_meta
     return is_meta and value.is_floating_point() and value.dtype != torch.float64
 
 
 @functools.cache
 def _overloads(names: str) -> list[Any]:
-    """Those that this torch casts on CUDA. Some of the others only TorchScript has."""
+    """Return the overloads of the named ops that this version of torch autocasts on CUDA.
+
+    Some of the other overloads exist only in TorchScript.
+    """
     packets = [getattr(torch.ops.aten, name) for name in names.split()]
     ops = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     return [

@@ -1,4 +1,4 @@
-"""One audited forward pass of `gradwalk audit`, and the user's function that may provide it."""
+"""Audit one forward pass for `gradwalk audit`, and load the user's function that provides it."""
 
 from __future__ import annotations
 
@@ -52,6 +52,8 @@ Measured = tuple[nn.Module, Profile]
 
 
 class Audited(NamedTuple):
+    """The result of an audit, with what a plan of the memory needs to measure the model again."""
+
     report: Report
     model: nn.Module
     outputs: Any
@@ -59,12 +61,12 @@ class Audited(NamedTuple):
     profile: Profile | None = None
     rows: int | None = None
     at_batch: Callable[[int], Measured] | None = None
-    #: The same job with a further option, by the flags that ask for it.
+    #: This returns functions that measure the same job with a further option, by its flags.
     variants: Callable[[], Mapping[str, Callable[[], Measured]]] = dict
 
 
 class ForwardFailed(Exception):
-    """The model raised `error`. A fault of gradwalk's own is never one of these."""
+    """The model raised `error`. A fault of gradwalk's defined_functions is never one of these."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(str(error))
@@ -72,23 +74,31 @@ class ForwardFailed(Exception):
 
 
 def keeping(values: MetaValues | None) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which `values` tracks meta tensors. For None, it does nothing."""
     return values or contextlib.nullcontext()
 
 
 def needs_values(error: BaseException, values: MetaValues | None) -> bool:
+    """Return whether the error seems to come from running on meta tensors, which have no data."""
     return values is not None and any(words in str(error) for words in _NEEDS_VALUES)
 
 
 def audit_pass(
     model: nn.Module, compute: Callable[[], object], values: MetaValues | None, request: Request
 ) -> Audited:
+    """Audit the forward pass that `compute` runs, or raise ForwardFailed if it raises.
+
+    If a guessed value has made one of the model's checks raise, try again with the other guess.
+    """
     outputs = []
-    predicts = request.memory and any(parameter.is_meta for parameter in model.parameters())
+    predicts_memory = request.memory and any(parameter.is_meta for parameter in model.parameters())
 
     def forward() -> object:
         try:
-            # Passes, which counts the memory, sees to both of these itself.
-            with contextlib.nullcontext() if predicts else _running(values, request.autocast):
+            # Passes, which counts the memory, applies the autocast and tracks the values itself.
+            with (
+                contextlib.nullcontext() if predicts_memory else _running(values, request.autocast)
+            ):
                 outputs.append(compute())
         except Exception as error:
             raise ForwardFailed(error) from error
@@ -100,24 +110,27 @@ def audit_pass(
         if values:
             values.forget(model.parameters())
             values.guesses.clear()
-        passes = Passes(model, forward, values, request.autocast) if predicts else None
+        passes = Passes(model, forward, values, request.autocast) if predicts_memory else None
         try:
             report = audit(model, passes or forward, ignore=request.ignore, memory=request.memory)
         except ForwardFailed as failure:
             if not (values and values.revise(failure.error)):
                 raise
         else:
-            return Audited(report, model, outputs[0], values, passes.profile if passes else None)
+            profile = passes.profile if passes else None
+            return Audited(report, model, outputs[0], values, profile)
 
 
 @contextlib.contextmanager
 def _running(values: MetaValues | None, autocast: torch.dtype | None) -> Iterator[None]:
-    with Autocast(autocast).forward() if autocast else contextlib.nullcontext(), keeping(values):
+    """Apply the autocast and track the values of meta tensors inside the block, if asked to."""
+    casting = Autocast(autocast).forward() if autocast else contextlib.nullcontext()
+    with casting, keeping(values):
         yield
 
 
 def noting(audited: Audited, *notes: str) -> Audited:
-    """With these notes, and one on any guesses."""
+    """Return the audit with these notes added, and one more if any values were guessed."""
     if audited.values and audited.values.guesses:
         guesses = list(audited.values.guesses)[:4]
         places = ", ".join(f"{os.path.basename(file)}:{line}" for file, line in guesses)
@@ -129,11 +142,15 @@ def noting(audited: Audited, *notes: str) -> Audited:
 
 
 def is_function(model: str) -> bool:
-    """No name on the Hub has a colon, but a path may."""
+    """Return whether the MODEL argument names Python code, and not a config or a Hub model.
+
+    No name on the Hub has a colon, but a path may.
+    """
     return model.endswith(".py") or (":" in model and not os.path.exists(model))
 
 
 def load(target: str) -> Callable[..., Any]:
+    """Import and return the function that FILE.py:FUNCTION or MODULE:FUNCTION names."""
     source, _, name = target.rpartition(":")
     if not source or not re.fullmatch(r"\w+(\.\w+)*", name):
         raise CannotRun(
@@ -153,7 +170,7 @@ def load(target: str) -> Callable[..., Any]:
         ) from error
     except Exception as error:
         raise CannotRun(f"{source} could not be imported. ({first_line(error)})") from error
-    own = [
+    defined_functions = [
         key
         for key, value in vars(found).items()
         if inspect.isfunction(value) and value.__module__ == found.__name__
@@ -161,11 +178,13 @@ def load(target: str) -> Callable[..., Any]:
     for attribute in name.split("."):
         found = getattr(found, attribute, None)
     if not callable(found) or isinstance(found, nn.Module):
-        raise CannotRun(f"{source} has no function {name}. It has {', '.join(own[:20]) or 'none'}.")
+        available = ", ".join(defined_functions[:20]) or "none"
+        raise CannotRun(f"{source} has no function {name}. It has {available}.")
     return found  # type: ignore[no-any-return]
 
 
 def _from_file(path: Path) -> ModuleType:
+    """Import a file as a module, under another name if its own is already taken."""
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_audited"
     spec = importlib.util.spec_from_file_location(name, path.absolute())
     if spec is None or spec.loader is None:
@@ -176,7 +195,10 @@ def _from_file(path: Path) -> ModuleType:
 
 
 def check_arguments(target: str, function: Callable[..., Any], given: dict[str, Any]) -> None:
-    """`given` holds the flags that go to the function, under their own names."""
+    """Raise CannotRun unless the function can be called with just these keyword arguments.
+
+    `given` holds the flags that go to the function, under their defined_functions names.
+    """
     signature = inspect.signature(function)
     for name, value in given.items():
         try:
@@ -192,10 +214,12 @@ def check_arguments(target: str, function: Callable[..., Any], given: dict[str, 
 
 
 def checked_result(target: str, result: Any) -> tuple[nn.Module, Callable[[], object]]:
+    """Check what the user's function returned, and return its model and loss function."""
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if is_pair and isinstance(result[0], nn.Module) and _takes_nothing(result[1]):
         return result[0], result[1]
-    kinds = ", ".join(type(member).__name__ for member in (result if is_pair else [result]))
+    members = result if is_pair else [result]
+    kinds = ", ".join(type(member).__name__ for member in members)
     raise CannotRun(
         f"{target} returned ({kinds}). Return the model and a function of no arguments that "
         "computes the loss, as in: return model, lambda: model(batch).sum()"
@@ -203,6 +227,7 @@ def checked_result(target: str, result: Any) -> tuple[nn.Module, Callable[[], ob
 
 
 def _takes_nothing(function: Any) -> bool:
+    """Return whether this can be called with no arguments, and is not a module."""
     try:
         inspect.signature(function).bind()
     except (TypeError, ValueError):
@@ -213,6 +238,10 @@ def _takes_nothing(function: Any) -> bool:
 def audit_function(
     target: str, weights: bool, dtype: torch.dtype | None, request: Request
 ) -> Audited:
+    """Audit the model and the loss function that the user's function `target` returns.
+
+    They are made on the meta device, unless `weights` is set.
+    """
     request.say(f"Importing {target}")
     function = load(target)
     flags = {"batch": request.rows, "tokens": request.tokens, "dtype": dtype}
@@ -224,6 +253,7 @@ def audit_function(
         return contextlib.nullcontext() if weights else torch.device("meta")
 
     def built(**changes: int) -> tuple[torch.nn.Module, Callable[[], object]]:
+        """Call the user's function, with `changes` overriding its arguments."""
         try:
             with keeping(values), device():
                 result = function(**given | changes)
@@ -238,6 +268,7 @@ def audit_function(
         return model, compute
 
     def at_batch(rows: int) -> Measured:
+        """Build the model again for a batch of `rows`, and measure its memory."""
         model, compute = built(batch=rows)
         if values:
             values.forget(model.parameters())
@@ -250,20 +281,19 @@ def audit_function(
     except ForwardFailed as failure:
         raise _failure(f"the loss function of {target}", failure.error, values) from failure.error
     is_meta = any(parameter.is_meta for parameter in model.parameters())
-    rows = request.rows or getattr(
-        inspect.signature(function).parameters.get("batch"), "default", 0
-    )
+    rows = request.rows
+    if not rows:
+        batch_parameter = inspect.signature(function).parameters.get("batch")
+        rows = getattr(batch_parameter, "default", 0)
     if isinstance(rows, int) and rows > 0:
         audited = audited._replace(rows=rows, at_batch=at_batch)
-    return noting(
-        audited,
-        f"{type(model).__name__}, from {target}, "
-        f"{'on the meta device' if is_meta else 'on real tensors'}, "
-        f"in {'training' if model.training else 'evaluation'} mode.",
-    )
+    where = "on the meta device" if is_meta else "on real tensors"
+    mode = "training" if model.training else "evaluation"
+    return noting(audited, f"{type(model).__name__}, from {target}, {where}, in {mode} mode.")
 
 
 def _failure(what: str, error: BaseException, values: MetaValues | None) -> CannotRun:
+    """Return a CannotRun that says where `what` raised, and whether --weights may help."""
     lines = dict(reversed(list(traceback.walk_tb(error.__traceback__))))
     users, libraries = frames.users_first(lines)
     frame = next(iter(users + libraries), None)

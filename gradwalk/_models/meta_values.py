@@ -1,4 +1,4 @@
-"""Real values for those meta tensors that do not depend on the weights, and cached shapes.
+"""Compute real values for meta tensors that do not depend on the weights, and cache shapes.
 
 Most of torch's meta kernels are written in Python, and take a few hundred microseconds. A model
 repeats its layers, so nearly every call has been made before with arguments of the same shapes.
@@ -24,12 +24,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradwalk._debug.torch_.frames import calling_line
 
-_MOST_CALLS = 100_000
+_MAX_CACHED_CALLS = 100_000
 _SEQUENCES = (list, tuple)
 _PLAIN = (int, float, bool, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 class _Layout(NamedTuple):
+    """The shape, strides and dtype from which a meta tensor can be made again."""
+
     shape: torch.Size
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -38,82 +40,93 @@ class _Layout(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
 
-class _Outcome(NamedTuple):
-    """With no layouts, the op wrote to its first argument and returned it."""
+class _CachedResult(NamedTuple):
+    """The layouts of an op's outputs, from which its result can be made without running it.
+
+    With no layouts, the op wrote to its first argument and returned it.
+    """
 
     layouts: tuple[_Layout | None, ...] = ()
     is_tuple: bool = False
 
 
-class _Unusual(Exception):
-    """An argument that its shape does not describe."""
+class _Uncacheable(Exception):
+    """An argument cannot be described by its shape, so the call must not be cached."""
 
 
-_outcomes: dict[Hashable, _Outcome] = {}
+_cached_results: dict[Hashable, _CachedResult] = {}
 
 
 def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any], metas: list[Tensor]) -> Any:
-    """What `func(*args, **kwargs)` returns. `metas` are the meta tensors among the arguments."""
+    """Return `func(*args, **kwargs)`, from the cache if a call of the same shapes was made.
+
+    `metas` are the meta tensors among the arguments.
+    """
     if not metas or func.namespace != "aten":
         return func(*args, **kwargs)
     try:
         key = func, _described(args), _described(list(kwargs.items())), torch.get_default_dtype()
-    except _Unusual:
+    except _Uncacheable:
         return func(*args, **kwargs)
-    if (known := _outcomes.get(key)) is not None:
+    known = _cached_results.get(key)
+    if known is not None:
         if not known.layouts:
             return args[0]
-        made = tuple(layout and layout.new() for layout in known.layouts)
+        made = tuple(None if layout is None else layout.new() for layout in known.layouts)
         return made if known.is_tuple else made[0]
     result = func(*args, **kwargs)
-    if len(_outcomes) < _MOST_CALLS and (outcome := _outcome(func, args, result, metas)):
-        _outcomes[key] = outcome
+    if len(_cached_results) < _MAX_CACHED_CALLS:
+        cacheable = _cacheable_result(func, args, result, metas)
+        if cacheable is not None:
+            _cached_results[key] = cacheable
     return result
 
 
 def _described(value: Any) -> tuple[Any, ...]:
+    """Return a hashable description of an argument for the cache, or raise _Uncacheable."""
     if isinstance(value, Tensor):
         if type(value) not in (Tensor, torch.nn.Parameter) or not _is_dense_meta(value):
-            raise _Unusual
+            raise _Uncacheable
         return value.shape, value.stride(), value.dtype
     if isinstance(value, _SEQUENCES):
         return tuple(map(_described, value))
     if value is None or isinstance(value, _PLAIN):
         return type(value), value  # 1 equals 1.0, but gives a result of another dtype
-    raise _Unusual
+    raise _Uncacheable
 
 
 def _is_dense_meta(tensor: Tensor) -> bool:
     return tensor.is_meta and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _outcome(func: Any, args: Sequence[Any], result: Any, metas: list[Tensor]) -> _Outcome | None:
-    """How to make the result again; None unless that gives just what the op gave."""
+def _cacheable_result(
+    func: Any, args: Sequence[Any], result: Any, metas: list[Tensor]
+) -> _CachedResult | None:
+    """Return how to make the op's result again, or None if that would not give just the same."""
     if func._schema.is_mutable:
         only_writes = torch.Tag.inplace_view not in func.tags and func.__name__.count("_.") == 1
-        return _Outcome() if only_writes and result is args[0] else None
+        return _CachedResult() if only_writes and result is args[0] else None
     taken = {tensor.untyped_storage()._cdata for tensor in metas}
     layouts: list[_Layout | None] = []
-    for output in result if isinstance(result, tuple) else [result]:
+    outputs = result if isinstance(result, tuple) else [result]
+    for output in outputs:
         if output is None:
             layouts.append(None)
             continue
         if not isinstance(output, Tensor) or not _is_dense_meta(output) or output.storage_offset():
             return None
-        layout, storage = (
-            _Layout(output.shape, output.stride(), output.dtype),
-            output.untyped_storage(),
-        )
+        layout = _Layout(output.shape, output.stride(), output.dtype)
+        storage = output.untyped_storage()
         if storage._cdata in taken or storage.nbytes() != layout.new().untyped_storage().nbytes():
             return None
         taken.add(storage._cdata)
         layouts.append(layout)
-    return _Outcome(tuple(layouts), isinstance(result, tuple)) if layouts else None
+    return _CachedResult(tuple(layouts), isinstance(result, tuple)) if layouts else None
 
 
 aten = torch.ops.aten
 
-_LARGEST = 32 << 20  # bytes
+_MAX_TWIN_BYTES = 32 << 20
 _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 _SELECTIONS = (aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min)
 _COPIES = (aten._to_copy.default, aten.copy_.default)
@@ -124,13 +137,18 @@ _CHECK_LINES = 3  # how far below its test a check may raise
 
 
 class _Twin(NamedTuple):
+    """The CPU storage that holds the values of a meta storage."""
+
     meta: weakref.ref[torch.UntypedStorage]  # removes the twin before the address is used again
     real: torch.UntypedStorage
     is_guess: bool
 
 
 class _Literals(TorchFunctionMode):
-    """Where no op is asked: torch.tensor(data, device="meta"), and f"{index}" for a meta tensor."""
+    """A function mode for the two uses of values that reach no dispatch mode.
+
+    They are torch.tensor(data, device="meta"), and f"{index}" for a meta tensor.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__format__ and args[0].is_meta and args[0].dim() == 0:
@@ -141,12 +159,15 @@ class _Literals(TorchFunctionMode):
             tensors = [leaf for leaf in tree_leaves(data) if isinstance(leaf, Tensor)]
             are_lengths = all(t.dim() == 0 and not t.is_floating_point() for t in tensors)
             if are_lengths and not isinstance(data, Tensor) and not result.requires_grad:
-                data = tree_map_only(Tensor, Tensor.item, data) if tensors else data
+                if tensors:
+                    data = tree_map_only(Tensor, Tensor.item, data)
                 return torch.tensor(data, dtype=result.dtype, device="cpu").to("meta")
         return result
 
 
 class MetaValues(TorchDispatchMode):
+    """A dispatch mode that keeps CPU twins of meta tensors, so that their values can be read."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._twins: dict[int, _Twin] = {}
@@ -165,11 +186,15 @@ class MetaValues(TorchDispatchMode):
         self.literals.__exit__(*exception)
 
     def forget(self, weights: Iterable[Tensor]) -> None:
+        """Drop the twins of these tensors, so that their values count as unknown."""
         for weight in weights:
             self._twins.pop(_key(weight), None)
 
     def revise(self, error: BaseException) -> bool:
-        """If a guessed test made a check raise `error`, guess the opposite there from now on."""
+        """If a guessed test made a check raise `error`, guess the opposite there from now on.
+
+        Return whether a guess was changed, so that the pass is worth running again.
+        """
         if self._last_test is None or self._last_test in self._true_tests:
             return False
         file, line = self._last_test
@@ -180,17 +205,18 @@ class MetaValues(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view:  # it shares its base's twin
+        if func.is_view:  # A view shares its base's twin.
             return func(*args, **(kwargs or {}))
         return self.run(func, args, kwargs or {})
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """An op that is no view."""
+        """Run an op that is not a view, and give its outputs twins if all its inputs have them."""
         if func in _FILLS and args[0].is_meta:  # a GPU takes the value from the CPU; meta does not
             args = (*args[:2], args[2].to("meta"))
         if func is _GROUPED_MM and args[0].is_meta and args[0].dtype != torch.bfloat16:
-            halves = (args[0].bfloat16(), args[1].bfloat16(), *args[2:])  # meta takes no other
-            return self.run(func, halves, kwargs).to(args[0].dtype)
+            # The meta kernel takes only bfloat16.
+            in_bfloat16 = (args[0].bfloat16(), args[1].bfloat16(), *args[2:])
+            return self.run(func, in_bfloat16, kwargs).to(args[0].dtype)
         metas = metas_in((*args, *kwargs.values()))
         try:
             result = call(func, args, kwargs, metas)
@@ -203,12 +229,12 @@ class MetaValues(TorchDispatchMode):
         sources = set(map(_key, metas))
         outputs = metas_in([result])
         if not func._schema.is_mutable and all(_key(output) in sources for output in outputs):
-            return result  # a view in all but name
+            return result  # The outputs share the inputs' storages, as a view's would.
         twins = [self._twins.get(key) for key in sources]
         if (
             all(twins)
             and not _is_arbitrary(func)
-            and all(t.untyped_storage().nbytes() <= _LARGEST for t in outputs)
+            and all(t.untyped_storage().nbytes() <= _MAX_TWIN_BYTES for t in outputs)
         ):
             try:
                 real = self._on_cpu(func, args, kwargs)
@@ -221,9 +247,12 @@ class MetaValues(TorchDispatchMode):
         return result
 
     def _guess_indices(self, func: Any, args: Any, kwargs: Any, indices: Tensor) -> None:
-        """Each row prefers the next column, so that every expert of a mixture gets some token."""
+        """Make up the indices that an op such as topk selects from unknown scores.
+
+        Each row prefers the next column, so that every expert of a mixture gets some token.
+        """
         scores = args[0]
-        if scores.numel() * 4 <= _LARGEST and scores.numel():
+        if scores.numel() * 4 <= _MAX_TWIN_BYTES and scores.numel():
             width = scores.shape[-1] if scores.dim() else 1
             rows = torch.arange(scores.numel() // width, device="cpu")[:, None]
             made_up = ((rows - 1 - torch.arange(width, device="cpu")) % width).float()
@@ -237,13 +266,14 @@ class MetaValues(TorchDispatchMode):
         twins = [self._twins.get(_key(tensor)) for tensor in deciding]
         is_guess = not all(twin and not twin.is_guess for twin in twins)
         # An unknown test is false, as checks for NaN are; an unknown mask selects everything.
-        unknown = torch.Tag.dynamic_output_shape in func.tags
+        fill_value = int(torch.Tag.dynamic_output_shape in func.tags)
         if is_guess and reads:
-            self.guesses[place := calling_line()] = None
+            place = calling_line()
+            self.guesses[place] = None
             if func is aten._local_scalar_dense.default and metas[0].dtype == torch.bool:
                 self._last_test = place
                 return place in self._true_tests
-        real = self._on_cpu(func, args, kwargs, int(unknown))
+        real = self._on_cpu(func, args, kwargs, fill_value)
         if func in _COPIES:
             return real
         result = tree_map_only(
@@ -253,6 +283,8 @@ class MetaValues(TorchDispatchMode):
         return self._adopt(result, real, is_guess) if is_known else result
 
     def _on_cpu(self, func: Any, args: Any, kwargs: Any, unknown: int = 0) -> Any:
+        """Run the op on the twins. A meta tensor that has none is filled with `unknown`."""
+
         def real(tensor: Tensor) -> Tensor:
             if not tensor.is_meta:
                 return tensor
@@ -261,11 +293,12 @@ class MetaValues(TorchDispatchMode):
             return torch.full((), unknown, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
         args, kwargs = tree_map_only(Tensor, real, (args, kwargs))
-        return func(
-            *args, **(kwargs | {"device": torch.device("cpu")} if kwargs.get("device") else kwargs)
-        )
+        if kwargs.get("device"):
+            kwargs = kwargs | {"device": torch.device("cpu")}
+        return func(*args, **kwargs)
 
     def _adopt(self, result: Any, real: Any, is_guess: bool) -> Any:
+        """Give each meta tensor in `result` a twin with the values in `real`; return `result`."""
         for meta, values in zip(tree_leaves(result), tree_leaves(real), strict=True):
             if not isinstance(meta, Tensor) or not meta.is_meta:
                 continue
@@ -281,18 +314,25 @@ class MetaValues(TorchDispatchMode):
         return result
 
     def _watched(self, storage: torch.UntypedStorage) -> weakref.ref[torch.UntypedStorage]:
-        """A strong reference would make the storage count as memory that the graph holds."""
+        """Return a weak reference to the storage, which drops its twin when it is freed.
+
+        A strong reference would make the storage count as memory that the graph holds.
+        """
         twins, key = self._twins, storage._cdata
         return weakref.ref(storage, lambda _: twins.pop(key, None))
 
 
 def _is_arbitrary(func: Any) -> bool:
-    """Random floats are how weights begin, but random integers are ids and labels."""
+    """Return whether the op gives uninitialised or random values, which get no twin.
+
+    Random floats are how weights begin. Random integers are ids and labels, so they do get one.
+    """
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     return (is_random and func.overloadpacket not in _RANDOM_INDICES) or "empty" in func.__name__
 
 
 def metas_in(values: Iterable[Any]) -> list[Tensor]:
+    """Return the meta tensors among the values, including those in lists and tuples."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -304,9 +344,11 @@ def metas_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def _key(tensor: Tensor) -> int:
+    """Return the address that identifies the tensor's storage, or 0 if it is not strided."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
 
 
 def _viewed_as(meta: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    """Return a CPU tensor on `storage` with the meta tensor's dtype, shape, strides and offset."""
     view = torch.empty(0, dtype=meta.dtype, device="cpu")
     return view.set_(storage, meta.storage_offset(), meta.shape, meta.stride())

@@ -1,4 +1,4 @@
-"""How much memory do a forward and a backward pass take at most? From meta tensors."""
+"""Measure the peak memory of a forward and a backward pass, on meta tensors."""
 
 from __future__ import annotations
 
@@ -30,7 +30,9 @@ _BLOCK = 512  # CUDA's allocator rounds every request up to a multiple of this
 
 
 class LiveBytes(TorchDispatchMode):
-    """Enter it for the forward pass, call `turn`, and enter it again for the backward pass.
+    """A dispatch mode that counts the bytes of the meta storages that are alive after each op.
+
+    Enter it for the forward pass, call `turn`, and enter it again for the backward pass.
 
     It runs each op through `values` itself, which is faster than a stack of two modes.
     """
@@ -57,7 +59,7 @@ class LiveBytes(TorchDispatchMode):
         self.autocast_line: tuple[str, int] | None = None
         self._autocasts = 0
         for weight in metas_in(weights):
-            self._first_sight(weight, is_counted=False)
+            self._track_storage(weight, is_counted=False)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -68,23 +70,22 @@ class LiveBytes(TorchDispatchMode):
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def turn(self) -> None:
+        """Mark the end of the forward pass."""
         self.forward = len(self.sizes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Else a function mode would see each attribute that is read here, which is slow.
+        # Otherwise a function mode would see each attribute that is read here, which is slow.
         with torch._C.DisableTorchFunction():
             return self._counted(func, args, kwargs or {})
 
     def _counted(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run the op, count the storages that it has made, and return its result."""
         line = None
         # In backward, grad mode is on only while a checkpoint runs its function again.
         if not self.forward or torch.is_grad_enabled():
             line = calling_line()
             self._lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
-        is_plain = isinstance(
-            func, torch._ops.OpOverload
-        )  # and not, as torch.cond is, of higher order
-        if not is_plain:
+        if not isinstance(func, torch._ops.OpOverload):  # a higher-order op, such as torch.cond
             result = func(*args, **kwargs)
         elif func.is_view:
             return func(*args, **kwargs)
@@ -93,16 +94,20 @@ class LiveBytes(TorchDispatchMode):
         else:
             result = meta_values.call(func, args, kwargs, metas_in((*args, *kwargs.values())))
         for tensor in metas_in(args):
-            if size := self._first_sight(tensor, is_counted=False):
+            if size := self._track_storage(tensor, is_counted=False):
                 self.inputs += size
                 base = tensor if tensor._base is None else tensor._base
                 self.extends_a_graph |= base.grad_fn is not None
-        if size := sum(self._first_sight(each, is_counted=True) for each in metas_in([result])):
+        size = sum(self._track_storage(each, is_counted=True) for each in metas_in([result]))
+        if size:
             self._allocated(size, line)
         return result
 
-    def _first_sight(self, tensor: Tensor, is_counted: bool) -> int:
-        """The bytes of its storage, or 0 if that has been seen."""
+    def _track_storage(self, tensor: Tensor, is_counted: bool) -> int:
+        """Start tracking the tensor's storage, and return its bytes, or 0 if it is already known.
+
+        If it `is_counted`, its bytes are taken off the live total when it is freed.
+        """
         if tensor.layout != torch.strided:
             return 0
         storage = tensor.untyped_storage()
@@ -112,12 +117,14 @@ class LiveBytes(TorchDispatchMode):
 
         def freed(_: object) -> None:
             del self._known[key]
-            self._live -= size if is_counted else 0
+            if is_counted:
+                self._live -= size
 
         self._known[key] = weakref.ref(storage, freed)
         return size
 
     def _allocated(self, size: int, line: tuple[str, int] | None) -> None:
+        """Add an allocation to the live total, and update the peak."""
         self._live += size
         self.sizes.append(self._live)
         if self._live > self.peak:
@@ -126,12 +133,16 @@ class LiveBytes(TorchDispatchMode):
             self.autocast_line = line
 
     def _line_of_running_node(self) -> tuple[str, int] | None:
+        """Return the forward line that made the node which backward is now running."""
         node = torch._C._current_autograd_node()
         return self._lines.get(node._sequence_nr()) if node else None
 
 
 def _open_autocasts() -> int:
-    """Whether enabled or not: without a GPU, torch.autocast("cuda") disables itself."""
+    """Return how many torch.autocast blocks are open, whether they are enabled or not.
+
+    Without a GPU, torch.autocast("cuda") disables itself.
+    """
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
@@ -147,11 +158,14 @@ class Profile(NamedTuple):
     sizes: list[int]  # after each op that allocated
     forward: int  # how many of those are the forward pass's
     arrivals: list[tuple[int, Tensor]]  # a parameter, and how many sizes came before its gradient
-    inputs: int
+    inputs: int  # the bytes that were there before the pass, besides the weights, and were read
 
 
 class Passes:
-    """A call runs the forward pass of a meta model, and `backward` the other. Both are counted."""
+    """The forward and backward passes of a meta model, with their memory counted.
+
+    Calling the object runs the forward pass, and `backward` runs the other.
+    """
 
     def __init__(
         self,
@@ -169,7 +183,10 @@ class Passes:
 
     @classmethod
     def of(cls, model: nn.Module, function: Callable[[], object]) -> Passes:
-        """The command makes its own, to set the options and to read the profile afterwards."""
+        """Wrap the function in a Passes, unless it is one already.
+
+        `gradwalk audit` makes its own, to set the options and to read the profile afterwards.
+        """
         return function if isinstance(function, cls) else cls(model, function)
 
     def __call__(self) -> object:
@@ -177,7 +194,7 @@ class Passes:
             return self._function()
 
     def run(self) -> Profile:
-        """Both passes, with no audit."""
+        """Run both passes with no audit, and return their profile."""
         with undisturbed(self.model), cuda_kernels.assumed():
             outputs = self()
             if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
@@ -185,6 +202,7 @@ class Passes:
             return self.backward(flatten_outputs(outputs))
 
     def backward(self, outputs: list[Endpoint]) -> Profile:
+        """Run the backward pass, and return the profile of both. Each `.grad` is restored."""
         live, arrivals = self._live, list[tuple[int, Tensor]]()
         roots = [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
         if not roots:
@@ -212,7 +230,10 @@ class Passes:
         return self.profile
 
     def with_peak(self, kept: Memory, outputs: list[Endpoint]) -> Memory:
-        """Runs the backward pass, which frees the graph."""
+        """Return `kept` with the peak added, or with a note on why the peak is unknown.
+
+        This runs the backward pass, which frees the graph.
+        """
         live, notes = self._live, (*kept.notes, *self._notes_on_autocast())
         try:
             profile = self.backward(outputs)
@@ -236,6 +257,7 @@ class Passes:
     def _counting(
         self, casting: Callable[[Autocast], contextlib.AbstractContextManager[None]]
     ) -> Iterator[None]:
+        """Count memory in the block. `casting` is the method of Autocast for this pass."""
         with (
             casting(self._autocast) if self._autocast else contextlib.nullcontext(),
             self._values.literals if self._values else contextlib.nullcontext(),
@@ -244,13 +266,13 @@ class Passes:
             yield
 
     def _notes_on_autocast(self) -> Iterator[str]:
+        """Yield a note if the program has its own autocast block, which meta tensors ignore."""
         if self._live.autocast_line:
             file, line = self._live.autocast_line
-            remedy = (
-                "--autocast held there too."
-                if self._autocast
-                else "If it turns autocast on, use `gradwalk audit --autocast DTYPE`."
-            )
+            if self._autocast:
+                remedy = "--autocast held there too."
+            else:
+                remedy = "If it turns autocast on, use `gradwalk audit --autocast DTYPE`."
             yield (
                 f"The torch.autocast block round {os.path.basename(file)}:{line} has no effect on "
                 f"the meta device. {remedy}"

@@ -1,4 +1,4 @@
-"""Will it fit? From one measured pass to the bytes on each GPU, and the largest batch."""
+"""Work out, from one measured pass, the bytes on each GPU and the largest batch that fits."""
 
 from __future__ import annotations
 
@@ -23,21 +23,26 @@ _MOMENTS = {"adamw": 2, "sgd": 1}
 
 
 class Setup(NamedTuple):
+    """The optimizer, the number of GPUs and the sharding of a training run."""
+
     optimizer: str = "adamw"
     gpus: int = 1
     shard: str = "none"
 
     def shards(self, what: str) -> bool:
+        """Return whether this setup shards at least as much as the stage `what` of SHARDS."""
         return self.gpus > 1 and SHARDS.index(self.shard) >= SHARDS.index(what)
 
     def share(self, size: int, what: str) -> int:
+        """Return one GPU's part of `size` bytes, which are sharded from the stage `what` on."""
         return -(-size // self.gpus) if self.shards(what) else size
 
 
 class Budget:
-    """Sharded weights and gradients are gathered and reduced a layer at a time, as under FSDP2.
+    """The bytes that one GPU holds during a training step, under a given setup.
 
-    What is in no layer, such as an embedding, is whole until backward ends.
+    Sharded weights and gradients are gathered and reduced a layer at a time, as under FSDP2. What
+    is in no layer, such as an embedding, is whole until backward ends.
     """
 
     def __init__(self, model: nn.Module, profile: Profile, setup: Setup) -> None:
@@ -65,42 +70,61 @@ class Budget:
         elif setup.gpus > 1:  # DDP reduces a copy of the gradients
             self._buckets = _bytes(trained)
         in_flight = min(self._unreduced, _bytes(trained & self._in_layers)) + self._last_reduction
-        self.communication = self._gathered + self._buckets + in_flight * setup.shards("gradients")
+        self.communication = self._gathered + self._buckets
+        if setup.shards("gradients"):
+            self.communication += in_flight
 
         self._resident = self.weights + self.optimizer + self._buckets + profile.inputs
         self.in_optimizer = self._resident + self.gradients + self.temporaries
-        self._stretches = list(self._between_gradients())
-        self.activations = profile.inputs + max(max(s.sizes) - s.made for s in self._stretches)
+        self._segments = list(self._between_gradients())
+        self.activations = profile.inputs + max(
+            max(segment.sizes) - segment.made for segment in self._segments
+        )
 
     def over_the_passes(self) -> list[int]:
-        return [size + stretch.added for stretch in self._stretches for size in stretch.sizes]
+        """Return the bytes on the GPU after each allocation of the forward and backward passes."""
+        return [size + segment.added for segment in self._segments for size in segment.sizes]
 
     def peaks(self) -> list[int]:
-        """The most in each part of the step. With the batch, each grows nearly in a line."""
-        return [self.in_optimizer, *(max(s.sizes) + s.added for s in self._stretches)]
+        """Return the peak of each part of the step. Each grows almost linearly with the batch."""
+        return [
+            self.in_optimizer,
+            *(max(segment.sizes) + segment.added for segment in self._segments),
+        ]
 
     def peaks_without_a_batch(self) -> list[int]:
-        peaks = [self.in_optimizer, *(s.made + s.added for s in self._stretches)]
+        """Return what `peaks` would be with no inputs and no activations."""
+        peaks = [self.in_optimizer, *(segment.made + segment.added for segment in self._segments)]
         return [peak - self._profile.inputs for peak in peaks]
 
     def total(self) -> int:
+        """Return the peak of the whole step."""
         return max(self.peaks())
 
     def total_accumulating(self) -> int:
-        """With all the gradients of an earlier pass still there."""
-        passes = (max(s.sizes) + s.added - s.kept + self.gradients for s in self._stretches)
+        """Return the step's peak when all the gradients of an earlier pass are still there."""
+        passes = (
+            max(segment.sizes) + segment.added - segment.kept + self.gradients
+            for segment in self._segments
+        )
         return max(self.in_optimizer, *passes)
 
     def total_under_deepspeed(self) -> int | None:
-        """It keeps masters of float32 weights too and, at stage 3, the gradients between passes."""
+        """Return the step's peak under DeepSpeed, or None unless the gradients are sharded.
+
+        DeepSpeed keeps master copies of float32 weights too and, at stage 3, keeps the gradients
+        between passes.
+        """
         if not self._setup.shards("gradients"):
             return None
         total = self.total_accumulating() if self._setup.shards("full") else self.total()
         return total + self._setup.share(self._without_masters, "optimizer")
 
-    def _between_gradients(self) -> Iterator[_Stretch]:
+    def _between_gradients(self) -> Iterator[_PassSegment]:
+        """Split the profile at each arrival of a gradient, and yield the segments."""
         setup, sizes = self._setup, self._profile.sizes
-        start = inside = outside = 0
+        start = 0
+        inside = outside = 0  # the bytes of the gradients so far, inside and outside the layers
         seen: set[Tensor] = set()
         for end, parameter in (*self._profile.arrivals, (len(sizes), None)):
             made = kept = held = inside + outside
@@ -108,45 +132,57 @@ class Budget:
                 kept = setup.share(inside, "gradients")
                 held = kept + min(inside, self._unreduced) + outside
             added = self._resident + self._gathered + held - made
-            yield _Stretch(sizes[start:end] or [made], made, kept, added)
+            yield _PassSegment(sizes[start:end] or [made], made, kept, added)
             if parameter is not None and parameter not in seen:
                 seen.add(parameter)
-                inside += parameter.nbytes * (parameter in self._in_layers)
-                outside += parameter.nbytes * (parameter not in self._in_layers)
+                if parameter in self._in_layers:
+                    inside += parameter.nbytes
+                else:
+                    outside += parameter.nbytes
             start = end
         if setup.shards("gradients"):  # those outside the layers are copied, and reduced last
             added = self._resident + self.gradients + 2 * self._last_reduction
-            yield _Stretch([0], 0, self.gradients, added)
+            yield _PassSegment([0], 0, self.gradients, added)
 
 
-class _Stretch(NamedTuple):
+class _PassSegment(NamedTuple):
     """A part of the passes in which no parameter gets its gradient."""
 
-    sizes: list[int]  # as measured
-    made: int  # the gradients in each of those
-    kept: int  # what this GPU keeps of them
-    added: int  # to each size, to give what this GPU holds
+    sizes: list[int]  # the live bytes after each allocation, as measured
+    made: int  # the bytes of gradients that each of those sizes includes
+    kept: int  # the bytes of those gradients that this GPU keeps
+    added: int  # what to add to each size, to get the bytes that this GPU holds
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
+    """Return the total size of the tensors, with quantized weights at their stored size."""
     return sum(map(stored_bytes, tensors))
 
 
 def _has_master(parameter: Tensor) -> bool:
+    """Return whether the optimizer is assumed to keep a float32 copy of the parameter."""
     return parameter.element_size() < 4
 
 
 def _state(parameter: Tensor, setup: Setup) -> int:
-    return (_MOMENTS[setup.optimizer] + _has_master(parameter)) * _in_full_precision(parameter)
+    """Return the bytes of the parameter's moments and master copy in the optimizer."""
+    copies = _MOMENTS[setup.optimizer]
+    if _has_master(parameter):
+        copies += 1
+    return copies * _in_full_precision(parameter)
 
 
 def _temporary(parameter: Tensor, setup: Setup) -> int:
-    """A master's gradient, or else the square root of Adam's second moment."""
-    has_one = _has_master(parameter) or setup.optimizer == "adamw"
-    return _in_full_precision(parameter) if has_one else 0
+    """Return the bytes that the optimizer needs for the parameter only during its step.
+
+    They hold a master's gradient, or else the square root of Adam's second moment.
+    """
+    has_temporary = _has_master(parameter) or setup.optimizer == "adamw"
+    return _in_full_precision(parameter) if has_temporary else 0
 
 
 def _in_full_precision(parameter: Tensor) -> int:
+    """Return the parameter's bytes in float32, or in its own dtype if that is wider."""
     return parameter.numel() * max(parameter.element_size(), 4)
 
 
@@ -160,6 +196,11 @@ _OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD with momentum"}
 def with_plan(
     audited: Audited, setup: Setup, gpu_memory: int | None, say: Callable[[str], None]
 ) -> Report:
+    """Return the audit's report with a plan of each GPU's memory.
+
+    Given `gpu_memory` in bytes, the plan also says whether the step fits, the largest batch that
+    does, and what else to try if it does not.
+    """
     content, profile = audited.report._content, audited.profile
     assert content.memory is not None
     if profile is None:
@@ -199,12 +240,14 @@ def with_plan(
 
 
 def _described(setup: Setup, rows: int | None) -> str:
+    """Describe the batch and the setup in words, for the report."""
     batch = f"a batch of {rows:,}, " if rows else ""
     shard = f" under --shard {setup.shard}" if setup.gpus > 1 else ""
     return f"{batch}{_OPTIMIZERS[setup.optimizer]} and {counted(setup.gpus, 'GPU')}{shard}"
 
 
 def _assumptions(budget: Budget, setup: Setup) -> tuple[str, ...]:
+    """Return notes on what the plan assumes about the optimizer and the sharding."""
     notes = []
     if budget.has_masters:
         notes.append(
@@ -222,6 +265,7 @@ def _assumptions(budget: Budget, setup: Setup) -> tuple[str, ...]:
 def _with_largest_batch(
     plan: MemoryPlan, audited: Audited, budget: Budget, setup: Setup, say: Callable[[str], None]
 ) -> MemoryPlan:
+    """Return the plan with the largest batch that fits, or a note on why that is unknown."""
     rows, at_batch, limit = audited.rows, audited.at_batch, plan.limit or 0
     unknown = "The largest batch is unknown"
     if rows is None or at_batch is None:
@@ -244,9 +288,10 @@ def _with_largest_batch(
 def largest_batch(
     peaks_at: Callable[[int], list[int]], measured: dict[int, list[int]], limit: int
 ) -> int | None:
-    """A batch that was measured to fit, where the next one was measured not to.
+    """Return a batch size that was measured to fit, where the next one was measured not to.
 
-    `measured` begins with the peaks of two batches, of which one is 0.
+    Return 0 if nothing fits, and None if the search finds no such size. `measured` begins with the
+    peaks of two batches, of which one is 0, and gains each batch that is tried.
     """
     if max(measured[0]) > limit:
         return 0
@@ -261,7 +306,10 @@ def largest_batch(
 
 
 def _extrapolated(measured: dict[int, list[int]], limit: int) -> int:
-    """Where the first peak meets the limit, on the lines through the last two batches."""
+    """Estimate the batch at which a peak first meets the limit.
+
+    Each peak is taken to lie on the line through the last two batches that were measured.
+    """
     (small, before), (large, after) = sorted(list(measured.items())[-2:])
     if len(before) != len(after):
         before, after = [max(before)], [max(after)]
@@ -276,6 +324,7 @@ def _extrapolated(measured: dict[int, list[int]], limit: int) -> int:
 def _with_alternatives(
     plan: MemoryPlan, audited: Audited, setup: Setup, say: Callable[[str], None]
 ) -> MemoryPlan:
+    """Return the plan with the totals under other flags that might make the step fit."""
     totals = {}
     for flags, measure in audited.variants().items():
         say(f"Trying {flags}")

@@ -1,1 +1,1 @@
-"""`%%gradwalk`."""
+"""The `%%gradwalk` cell magic for IPython and notebooks."""

@@ -19,7 +19,10 @@ from gradwalk._hosts.options import Fate, Options
 
 
 class Cell:
-    """Not by the shell's run_cell, which would keep an error from failing the real cell."""
+    """The compiled body of a cell.
+
+    It is not run by the shell's run_cell, which would keep an error from failing the real cell.
+    """
 
     def __init__(self, shell: Any, body: str) -> None:
         __tracebackhide__ = True
@@ -30,12 +33,13 @@ class Cell:
         number = getattr(shell.displayhook.exec_result, "execution_count", None)
         name = compiler.cache(source, number or shell.execution_count)
         tree = shell.transform_ast(compiler.ast_parse(source, filename=name))
+        # A final expression is compiled by itself, so that its value can be shown.
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         self._statements = compiler(tree, name, "exec")
         self._value = compiler(ast.Expression(last.value), name, "eval") if last else None
 
     def run(self) -> object:
-        """Returns the value of the last line, for IPython to show."""
+        """Run the body, and return the value of its last line for IPython to show."""
         __tracebackhide__ = True
         scopes = self._shell.user_global_ns, self._shell.user_ns
         exec(self._statements, *scopes)
@@ -43,17 +47,21 @@ class Cell:
 
 
 def with_cell_names(content: Content, shell: Any) -> Content:
-    """With `Cell In[3]` in the place of a made-up file, such as /tmp/ipykernel_7/2954.py."""
+    """Return the report with names such as `Cell In[3]` in the place of made-up files.
+
+    IPython compiles each cell under a file name such as /tmp/ipykernel_7/2954.py.
+    """
     names: dict[str, str] = {}
     for file in list(linecache.cache):
         if label := shell.compile.format_code_name(file):
-            # A sentence gives a file relative to the current folder.
+            # The report's sentences name a file by its path from the current folder.
             names[file] = names[file.removeprefix(os.path.join(os.getcwd(), ""))] = " ".join(label)
     if not names:
         return content
     files = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
 
     def renamed(value: Any) -> Any:
+        """Replace the file names in every string of a JSON value."""
         if isinstance(value, dict):
             return {key: renamed(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
@@ -68,32 +76,38 @@ _SECONDS_BEFORE_PREVIEW = 5.0
 
 
 class CellWatch(Listener):
+    """A watch on one cell, which displays its report in the notebook."""
+
     def __init__(self, shell: Any, options: Options) -> None:
         self._block, self._options = Block(options, self, shares_trace=True), options
         self.session = self._block.session
         self._shell = shell
-        self._preview: Any = None  # IPython's handle on it
+        self._preview: Any = None  # IPython's display handle, once a preview is shown
         self._wait = _SECONDS_BEFORE_PREVIEW
-        self._next_look = time.monotonic() + self._wait
+        self._next_preview = time.monotonic() + self._wait
 
     def begin(self) -> None:
         self._block.begin()
 
     def on_step(self) -> None:
-        if self._preview or time.monotonic() < self._next_look:
+        """Show a preview of the report, once, if a long-running cell has problems.
+
+        The wait doubles each time that the log is judged.
+        """
+        if self._preview or time.monotonic() < self._next_preview:
             return
         if self.session.clock.is_judging:
             return
         self.session.update_log()
         log = self.session.log
         self._wait *= 2
-        self._next_look = time.monotonic() + self._wait
+        self._next_preview = time.monotonic() + self._wait
         content = self._options.applied_to(judgement.of_loop(log, self._options.ignore))
         if content.groups or content.warnings:
             self._preview = display(Report(with_cell_names(content, self._shell)), display_id=True)
 
     def report_on(self, error: BaseException | None) -> Content:
-        """Ends the watch and shows the report. `error` is what the cell raised."""
+        """End the watch, and show and return the report. `error` is what the cell raised."""
         if isinstance(error, SystemExit) and error.code in (None, 0):
             error = None
         found, crash = self._block.finish(error)
@@ -102,7 +116,7 @@ class CellWatch(Listener):
         # beside the diagnosis of an error, which says nothing of the steps before.
         if self._preview and not crash:
             self._preview.update({"text/plain": ""}, raw=True)
-        # Of a cell that raised before it began to train, the traceback says all.
+        # If the cell raised before it began to train, its traceback is enough.
         if error is None or self.session.log.passes or self._block.has_fault or content.groups:
             display(Report(content))
         return content

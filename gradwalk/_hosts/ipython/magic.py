@@ -21,18 +21,25 @@ from gradwalk._walk.build import BuildError
 
 
 class ReportFailed(AssertionError):
-    """Stops "Run all" and nbconvert. The report is on show, so it needs no traceback."""
+    """The error that stops "Run all" and nbconvert when the report fails.
+
+    The report is already displayed, so IPython shows this without a traceback.
+    """
 
     def _render_traceback_(self) -> list[str]:
         return [f"gradwalk: {self}"]
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises CannotRun on a mistake, where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise CannotRun(f"{message}. To see the options, run %%gradwalk?")
 
 
 def register(shell: Any) -> None:
+    """Add the `%%gradwalk` magic to the shell."""
+
     def gradwalk(line: str, cell: str) -> object:
         __tracebackhide__ = True
         return _run(shell, _options(line), cell)
@@ -50,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _options(line: str) -> Options:
+    """Parse the magic's line and prepare the files that it names, or raise UsageError."""
     try:
         given = _parser().parse_args(shlex.split(line, comments=True))
         output.prepare_files({"--json": given.json, "--html": given.html})
@@ -59,8 +67,9 @@ def _options(line: str) -> Options:
 
 
 def _run(shell: Any, options: Options, source: str) -> object:
+    """Run the cell under a watch, show the report, and return the cell's value."""
     __tracebackhide__ = True
-    from gradwalk._hosts.ipython.cell import Cell, CellWatch  # which imports torch
+    from gradwalk._hosts.ipython.cell import Cell, CellWatch  # This imports torch.
 
     cell = Cell(shell, source)
     try:
@@ -83,5 +92,6 @@ def _run(shell: Any, options: Options, source: str) -> object:
 
 
 def _write_files(content: Content, options: Options) -> list[str]:
+    """Write the report's files, and return a message for each that could not be written."""
     errors = output.write_files(content, options.json, options.html)
     return [f"%%gradwalk {error}" for error in errors]

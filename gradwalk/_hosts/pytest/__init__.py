@@ -1,1 +1,1 @@
-"""`pytest --gradwalk`."""
+"""The pytest plugin behind `pytest --gradwalk`."""

@@ -14,6 +14,7 @@ _MARKER = (
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Declare --gradwalk and the options that go with it."""
     add = parser.getgroup("gradwalk", "missing gradients and failed backward passes").addoption
     add(
         "--gradwalk",
@@ -25,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Declare the marker and, under --gradwalk, register the plugins that do the work."""
     config.addinivalue_line("markers", _MARKER)
     if not config.getoption("gradwalk"):
         return

@@ -26,19 +26,21 @@ _IF_MEANT = (
 
 
 @dataclasses.dataclass
-class _Test:
-    """One watch covers the fixtures and the test, so that it sees a forward pass in a fixture.
+class _WatchedTest:
+    """The watch on the current test, and the reports that it has given so far.
 
-    If the fixtures train, the test gets another: they would have used up its steps.
+    One watch covers the fixtures and the test, so that it sees a forward pass in a fixture. If the
+    fixtures train, the test gets a new watch, since they would have used up its traced steps.
     """
 
     item: pytest.Item
     options: Options
     watch: Block | None = None
     contents: list[Content] = dataclasses.field(default_factory=list)
-    is_running: bool = False  # so a report that is made now is a subtest's
+    is_running: bool = False  # While this is set, any report from pytest is a subtest's.
 
     def begin(self) -> None:
+        """Start a new watch."""
         from gradwalk._hosts.block import Block
 
         watch = Block(self.options, None, shares_trace=False)
@@ -46,7 +48,7 @@ class _Test:
         self.watch = watch
 
     def end(self, error: BaseException | None, *notes: str) -> None:
-        """Keeps the report, unless there was no training to report on."""
+        """End the watch and keep its report, unless there was no training to report on."""
         from gradwalk._debug.log.log import WatchGap
 
         watch, self.watch = self.watch, None
@@ -69,29 +71,37 @@ class _Test:
 
 
 class WatchPlugin:
+    """The hooks that watch each test, and add the diagnosis to its result."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._options = options_of(config.option, "gradwalk_")
-        self._test: _Test | None = None
+        self._test: _WatchedTest | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        if session.config.pluginmanager.has_plugin("dsession"):  # before xdist starts its workers
+        """Under xdist, build the extension before the workers start."""
+        if session.config.pluginmanager.has_plugin("dsession"):
             _load_extension()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """By now the tests have set the variables that torch reads, and no time limit runs yet."""
+        """Load the extension, if any test is going to run.
+
+        By now the tests have set the variables that torch reads, and no time limit runs yet.
+        """
         if session.items and not session.config.option.collectonly:
             _load_extension()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        """Make sure that no watch outlives its test."""
         try:
             return (yield)
-        finally:  # an interrupt, or pytest.exit(), makes no report
+        finally:  # After an interrupt or pytest.exit(), pytest makes no report.
             self._drop_test()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Start watching before the fixtures run, and fail the test if its marker is wrong."""
         __tracebackhide__ = True
         self._drop_test()
         try:
@@ -99,14 +109,15 @@ class WatchPlugin:
         except CannotRun as error:
             options, mistake = None, f"@pytest.mark.gradwalk: {error}"
         if options:
-            self._test = _Test(item, options)
+            self._test = _WatchedTest(item, options)
             self._test.begin()
-        yield  # even after a mistake, since other plugins' teardown counts on their setup
+        yield  # Set up even after a mistake, since other plugins' teardown counts on their setup.
         if mistake:
             _fail(mistake)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Run the body of the test, under a new watch if its fixtures have trained."""
         __tracebackhide__ = True
         if not (test := self._test):
             return (yield)
@@ -123,7 +134,10 @@ class WatchPlugin:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """Only here is a unittest's error known, and xfail has yet to look at the outcome."""
+        """End the watch, and fail the test or add the diagnosis to its failure.
+
+        Only in this hook is a unittest's error known, and xfail has yet to look at the outcome.
+        """
         report = yield
         test = self._test
         if not test or test.item is not item or (call.when == "setup" and report.passed):
@@ -146,12 +160,14 @@ class WatchPlugin:
         return report
 
     def _drop_test(self) -> None:
+        """End any watch that is still open, and discard its report."""
         test, self._test = self._test, None
         if test:
             test.end(None)
 
 
 def _load_extension() -> None:
+    """Build and load the C++ extension, or stop pytest with a usage error."""
     from gradwalk._walk.load import extension
 
     try:
@@ -161,11 +177,16 @@ def _load_extension() -> None:
 
 
 def _shown(contents: list[Content]) -> str:
+    """Render the reports as plain text."""
     return "\n\n".join(f"gradwalk: {text.plain(text.lines(content))}" for content in contents)
 
 
 def _attach(report: pytest.TestReport, diagnosis: str) -> None:
-    """To the error itself if it can, since --show-capture and JUnit files leave sections out."""
+    """Add the diagnosis to the report of a failed test.
+
+    It goes on the error itself if possible, since --show-capture and JUnit files leave the report's
+    sections out.
+    """
     if add := getattr(report.longrepr, "addsection", None):
         add("gradwalk", diagnosis)
     else:
@@ -173,12 +194,12 @@ def _attach(report: pytest.TestReport, diagnosis: str) -> None:
 
 
 def _fail(message: str) -> None:
-    """From a frame that is not hidden, since pytest complains if all are."""
+    """Fail the test from a frame that is not hidden, since pytest complains if all are."""
     pytest.fail(message, pytrace=False)
 
 
 def _failed(item: pytest.Item, call: pytest.CallInfo[None], diagnosis: str) -> pytest.TestReport:
-    """The report that the test would have got by calling pytest.fail itself."""
+    """Return the report that the test would have got by calling pytest.fail itself."""
     try:
         _fail(diagnosis)
     except pytest.fail.Exception:
@@ -190,7 +211,10 @@ _USAGE = 'Pass enabled=False, ignore="pooler.*", steps=10, strict=True or fail_o
 
 
 def of_test(item: pytest.Item, common: Options) -> Options | None:
-    """None if it has opted out. The nearest marker wins, except that patterns add up."""
+    """Return the options for a test after its markers, or None if it has opted out.
+
+    The nearest marker wins, except that the patterns in `ignore` add up.
+    """
     chosen: dict[str, Any] = {}
     ignore = list(common.ignore)
     for marker in item.iter_markers("gradwalk"):
@@ -206,6 +230,7 @@ def of_test(item: pytest.Item, common: Options) -> Options | None:
 
 
 def _patterns(value: object) -> list[str]:
+    """Check a marker's `ignore` argument, and return it as a list of patterns."""
     patterns = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise CannotRun(f'ignore is {value!r}. Pass name patterns, as in ignore=["pooler.*"].')
@@ -213,6 +238,7 @@ def _patterns(value: object) -> list[str]:
 
 
 def _checked(name: str, value: object) -> object:
+    """Check any other argument of a marker, and return the value for its option."""
     if name in ("enabled", *SWITCHES):
         if not isinstance(value, bool):
             raise CannotRun(f"{name} is {value!r}. Pass True or False.")
@@ -239,31 +265,44 @@ _NAMED_TESTS = 5
 
 
 def record(report: pytest.TestReport, contents: Sequence[Content]) -> None:
-    """As plain strings on the report, which xdist then carries from its workers."""
+    """Store the test's worst result, and the diagnoses not yet shown, for the summary.
+
+    They go on the report as plain strings, which xdist then carries from its workers.
+    """
     result = min(map(_result, contents), key=_RESULTS.index)
-    if result == _CLEAN and report.failed:  # it may have stopped short of its training
+    if result == _CLEAN and report.failed:  # It may have stopped short of its training.
         result = _INCOMPLETE
-    unsaid = [c for c in contents if report.passed and _result(c) != _CLEAN]
-    vars(report)["gradwalk"] = [result, *(text.plain(text.lines(c)) for c in unsaid)]
+    unshown = [c for c in contents if report.passed and _result(c) != _CLEAN]
+    vars(report)["gradwalk"] = [result, *(text.plain(text.lines(c)) for c in unshown)]
 
 
 def _result(content: Content) -> str:
+    """Return the category of `_RESULTS` that the report falls in."""
     if content.groups:
         return _FINDINGS
-    return _INCOMPLETE if content.missing else _WARNINGS if content.warnings else _CLEAN
+    if content.missing:
+        return _INCOMPLETE
+    if content.warnings:
+        return _WARNINGS
+    return _CLEAN
 
 
 class Summary:
+    """The hooks that print gradwalk's section at the end of a pytest run."""
+
     def __init__(self) -> None:
-        self._records: dict[str, list[str]] = {}  # by test; of one that is run again, the last
+        #: What `record` has stored, by test. If a test is run again, its last run counts.
+        self._records: dict[str, list[str]] = {}
         self._tests: set[str] = set()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Count the test, and collect what `record` has stored on its report."""
         self._tests.add(report.nodeid)
         if found := getattr(report, "gradwalk", None):
             self._records[report.nodeid] = found
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        """Print each distinct diagnosis once, under the names of its tests, and then the totals."""
         if not self._tests:
             return
         tests_by_text: dict[str, list[str]] = {}
@@ -273,12 +312,16 @@ class Summary:
         terminalreporter.section("gradwalk")
         for each, tests in tests_by_text.items():
             more = len(tests) - _NAMED_TESTS
-            for name in tests[:_NAMED_TESTS] + [f"and {counted(more, 'more test')}"] * (more > 0):
+            names = tests[:_NAMED_TESTS]
+            if more > 0:
+                names.append(f"and {counted(more, 'more test')}")
+            for name in names:
                 terminalreporter.line(name, bold=True)
             terminalreporter.line(f"{each}\n")
         terminalreporter.line(self._totals())
 
     def _totals(self) -> str:
+        """Return a sentence that counts the audited tests by their results."""
         if not self._records:
             return "Nothing was audited, since no watched test ran backward() through a model."
         counts = collections.Counter(found[0] for found in self._records.values())

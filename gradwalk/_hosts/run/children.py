@@ -17,7 +17,7 @@ _cancels: list[Callable[[], None]] = []
 
 def lead(folder: str) -> None:
     """Make this process the root of a run, and those that it starts its children."""
-    for cancel in _cancels:  # it was itself started under another run
+    for cancel in _cancels:  # There are some if this process was started under another run.
         cancel()
     others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != _STARTUP]
     os.environ.update({_FOLDER: folder, _ROOT: str(os.getpid()), _PREFIX: sys.prefix})
@@ -25,6 +25,7 @@ def lead(folder: str) -> None:
 
 
 def follow() -> None:
+    """Arrange for this process to join the run as a child, once it has imported torch."""
     folder = os.environ[_FOLDER]
     if os.environ.get(_ROOT) == str(os.getpid()) and sys.argv[0] not in ("", "-c"):
         _take_over(folder)
@@ -41,7 +42,10 @@ def follow() -> None:
 
 
 def _take_over(folder: str) -> None:
-    """The root has replaced itself by exec, so nothing would report. Start it under a new root."""
+    """Replace this process with a new `gradwalk run` of the same program.
+
+    This is for a root that has replaced itself by exec, after which nothing would report.
+    """
     import json
     import shutil
 
@@ -54,6 +58,7 @@ def _take_over(folder: str) -> None:
     target = [program]
     if sys.argv[0] == "-m":
         target = ["-m", program.removeprefix("-m")]
-        options = options[:-1] if options[-1:] == ["-m"] else options
+        if options[-1:] == ["-m"]:
+            options = options[:-1]
     command = [sys.executable, *options, "-m", "gradwalk", "run", *flags, *target, *sys.argv[1:]]
     os.execv(sys.executable, command)

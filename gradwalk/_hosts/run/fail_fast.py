@@ -34,6 +34,7 @@ def end_process() -> NoReturn:
 
 
 def _exit_at_once() -> NoReturn:
+    """Flush the standard streams, and exit with 1 without unwinding the stack."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()

@@ -24,6 +24,11 @@ _PACKAGE = os.path.join(gradwalk.__path__[0], "")
 
 
 class Launch:
+    """A program to run in this process, which becomes the root of the run.
+
+    The constructor checks the arguments and makes the run's folder.
+    """
+
     def __init__(self, given: argparse.Namespace) -> None:
         # argparse hands what follows a `--` to the positional argument.
         words = [*(given.module or ()), *given.script]
@@ -32,8 +37,8 @@ class Launch:
         outputs = {"--json": given.json, "--html": given.html, "--record": given.record}
         if not self._argv:
             usage = "name a program: gradwalk run train.py, or gradwalk run -m package."
-            slips = [f"{flag} took {path} as its file." for flag, path in outputs.items() if path]
-            raise CannotRun(" ".join([usage, *slips]))
+            hints = [f"{flag} took {path} as its file." for flag, path in outputs.items() if path]
+            raise CannotRun(" ".join([usage, *hints]))
         if not self._is_module and not os.path.exists(self._argv[0]):
             raise CannotRun(f"there is no file {self._argv[0]!r}. To run a module, use -m.")
         if given.tensorboard is not None:
@@ -45,6 +50,10 @@ class Launch:
         children.lead(str(folder.path))
 
     def run(self) -> int:
+        """Run the program, report on it, and return gradwalk's exit code.
+
+        If the program fails, its exception is raised again after the report.
+        """
         # Importing torch first would ignore the variables that the program sets for it.
         after_import("torch", self._process.on_torch)
         try:
@@ -64,6 +73,7 @@ class Launch:
         return self._end(None)
 
     def _end(self, error: BaseException | None) -> int:
+        """Wait for the program's threads, then report and return gradwalk's exit code."""
         try:
             # Python would now wait for the program's threads, and the loop may run on one.
             threading._shutdown()  # type: ignore[attr-defined]
@@ -73,6 +83,7 @@ class Launch:
         return self._process.end(error, failed=error is not None)
 
     def _execute(self) -> None:
+        """Run the script, module, folder or zip file as `__main__`, as python would."""
         target = self._argv[0]
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
@@ -94,12 +105,14 @@ class Launch:
 
 
 def _search_first(folder: str) -> None:
+    """Make `folder` the first entry of sys.path, unless Python runs with a safe path (-P)."""
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = folder
         shadowing.make_way()
 
 
 def _without_our_frames(traceback: types.TracebackType | None) -> types.TracebackType | None:
+    """Unlink gradwalk's own frames from the traceback, and return what is left."""
     entries = []
     while traceback:
         entries.append(traceback)

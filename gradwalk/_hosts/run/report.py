@@ -1,4 +1,4 @@
-"""One report and one exit code, from all the processes of a run."""
+"""Combine the logs of all the processes of a run into one report, and show and write it."""
 
 import collections
 import dataclasses
@@ -14,7 +14,10 @@ from gradwalk._hosts.run.folder import RunFolder, State, Status
 
 
 def jobs(statuses: Sequence[Status]) -> list[dict[int, Status]]:
-    """A job is a process by itself, or the nth process of each rank. It goes by rank."""
+    """Group the statuses into jobs, and return each job's statuses by rank.
+
+    A job is a process by itself, or the nth process of each rank.
+    """
     found: dict[object, dict[int, Status]] = {}
     seen = collections.Counter[tuple[int, int]]()
     for status in statuses:
@@ -24,14 +27,20 @@ def jobs(statuses: Sequence[Status]) -> list[dict[int, Status]]:
 
 
 def unheard_ranks(job: dict[int, Status], is_over: bool = False) -> list[int]:
-    """Once the run `is_over`, a report from the middle of it vouches for nothing."""
+    """Return the ranks of the job that have not reported.
+
+    Once the run `is_over`, only a final report counts: one from the middle vouches for nothing.
+    """
     heard = (State.ENDED,) if is_over else (State.ONGOING, State.ENDED)
     size = next(iter(job.values())).size
     return [rank for rank in range(size) if rank not in job or job[rank].state not in heard]
 
 
 def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate | None) -> Content:
-    """`fate` is None while the program runs."""
+    """Judge the logs of all these processes, and return one report.
+
+    `fate` is None while the program runs.
+    """
     contents, missing = [], [status.fault for status in statuses if status.fault]
     for job in jobs([status for status in statuses if not status.fault]):
         unheard = unheard_ranks(job, is_over=fate is Fate.DONE)
@@ -42,28 +51,31 @@ def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate | None) -
                 f"No report came from {who}, which may have been killed, or have run no backward "
                 "pass. Each process must run under `gradwalk run`, and end by itself."
             )
-    fate = fate or Fate.DONE
+    if fate is None:
+        fate = Fate.DONE
     if fate is Fate.DONE and any(status.has_died for status in statuses):
         fate = Fate.DIED
     crash = None
-    if reported := [status for status in statuses if status.log]:
+    reported = [status for status in statuses if status.log]
+    if reported:
         # These import torch, which a run that has no log may never have done.
         from gradwalk._debug.checks import judgement
         from gradwalk._debug.log import log
 
-        part = functools.cache(lambda key: log.load(folder.get(key)))
+        load_part = functools.cache(lambda key: log.load(folder.get(key)))
         logs = {
-            s.name: dataclasses.replace(part(s.log[0]), of_rank=part(s.log[1])) for s in reported
+            s.name: dataclasses.replace(load_part(s.log[0]), of_rank=load_part(s.log[1]))
+            for s in reported
         }
         for job in jobs(reported):
             by_rank = {rank: logs[job[rank].name] for rank in sorted(job)}
             contents.append(judgement.of_ranks(by_rank, folder.options.ignore))
+        # Prefer the crash of a process that died, and then that of the lowest rank.
         reported.sort(key=lambda status: (not status.has_died, status.rank))
         crash = next(filter(None, (judgement.of_crash(logs[s.name]) for s in reported)), None)
         # The exit code of pytest says only that some test failed.
-        if fate is Fate.DIED and any(
-            log.WatchGap.RUNS_TESTS in each.gaps for each in logs.values()
-        ):
+        runs_tests = any(log.WatchGap.RUNS_TESTS in each.gaps for each in logs.values())
+        if fate is Fate.DIED and runs_tests:
             fate = Fate.DONE
     by_name = {f"process{number}": content for number, content in enumerate(contents, 1)}
     content = grouping.side_by_side(by_name) if contents else Content((), "parameter")
@@ -74,31 +86,32 @@ def combined(folder: RunFolder, statuses: Sequence[Status], fate: Fate | None) -
 def announce(
     folder: RunFolder, content: Content, stream: output.ErrorStream, is_last: bool = True
 ) -> None:
-    """Show what no process of the run has shown yet."""
+    """Print whatever part of the report no process of the run has shown yet."""
     problems = [
         (g.cause, g.file, g.line, len(g.findings)) for g in content.groups + content.warnings
     ]
     had_doubts = folder.has_mark("doubts")
     # Later steps may refute almost any finding: a gradient that had stopped may come back.
-    doubts = any(group.findings for group in content.groups)
+    has_doubts = any(group.findings for group in content.groups)
+    # With no problems, `is_last` tells the final all-clear apart from one during the run.
     is_new = folder.swap_mark("shown", repr(problems or is_last))
-    lacks = [sentence for sentence in content.missing if folder.claim(sentence)]
-    if doubts:
+    new_gaps = [sentence for sentence in content.missing if folder.claim(sentence)]
+    if has_doubts:
         folder.swap_mark("doubts", "")
     if is_new and had_doubts and (problems or not content.missing):
         stream.say("later steps have changed the report. This one withdraws the earlier.")
     if is_new and (problems or (folder.options.verbose and content.findings)):
         stream.show(content)
-    elif lacks:
-        stream.say(" ".join(lacks))
+    elif new_gaps:
+        stream.say(" ".join(new_gaps))
     elif is_new and not content.missing:
         notes = len(content.remarks()) - bool(content.scope)
-        hint = f" --verbose shows {counted(notes, 'note')}." * (notes > 0)
+        hint = f" --verbose shows {counted(notes, 'note')}." if notes > 0 else ""
         stream.say(f"{content.headline}. {content.scope}{hint}")
 
 
 def write_files(folder: RunFolder, content: Content, stream: output.ErrorStream) -> bool:
-    """Returns whether the files that were asked for hold this report."""
+    """Write the files that were asked for, and return whether they now hold this report."""
     options = folder.options
     if not (options.json or options.html):
         return True
@@ -108,5 +121,5 @@ def write_files(folder: RunFolder, content: Content, stream: output.ErrorStream)
     for error in filter(folder.claim, errors):
         stream.say(error)
     if errors:
-        folder.swap_mark("written", "")
+        folder.swap_mark("written", "")  # The next call will try again.
     return not errors

@@ -10,7 +10,7 @@ from gradwalk._hosts import shadowing
 
 
 def check(folder: str) -> None:
-    """Refuse now what would otherwise fail after the program has started."""
+    """Check that TensorBoard is installed and make the folder, before the program starts."""
     if importlib.util.find_spec("tensorboard") is None:
         raise CannotRun("--tensorboard needs TensorBoard. Run `pip install tensorboard`.")
     try:
@@ -23,6 +23,8 @@ def check(folder: str) -> None:
 
 
 class Board:
+    """A writer of TensorBoard events for one process."""
+
     def __init__(self, folder: str) -> None:
         with shadowing.own_imports():
             from torch.utils.tensorboard import SummaryWriter
@@ -31,12 +33,14 @@ class Board:
         self._writer: Any = SummaryWriter(folder, max_queue=100_000, flush_secs=10)
 
     def add_step(self, step: int, values: dict[str, float]) -> None:
+        """Write each of the step's values as a scalar."""
         for key, value in values.items():
             self._writer.add_scalar(key, value, step)
 
     def add_finding(self, group: Group) -> None:
+        """Write a finding and its fix as text, at the step that it names."""
         lines = f"{group.message}\nfix: {group.fix}".splitlines()
-        as_code = "\n".join(f"    {line}" for line in lines)  # in Markdown
+        as_code = "\n".join(f"    {line}" for line in lines)  # Markdown's code block
         self._writer.add_text(f"gradwalk/{group.cause}", as_code, group.step or 0)
 
     def close(self) -> None:

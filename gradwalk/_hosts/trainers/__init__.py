@@ -1,1 +1,1 @@
-"""The callbacks that gradwalk.callbacks offers."""
+"""The trainer callbacks that gradwalk.callbacks exports."""

@@ -19,9 +19,11 @@ class LightningCallback(WatchingCallback, Callback):
     """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Start watching the trainer's model."""
         self._begin(trainer.model, _steps_of(trainer))
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        """Give the last step's norms to the loggers, if this is a step that Lightning logs."""
         values, step, every = self._take_values(), _steps_of(trainer), trainer.log_every_n_steps
         if values and every and (step + 1) % every == 0:
             for logger in trainer.loggers:

@@ -21,6 +21,7 @@ class TrainerCallback(WatchingCallback, transformers.TrainerCallback):  # type: 
     @property
     def report(self) -> Report:
         """The findings on the last training run, or on the one that is under way."""
+        # No callback is told when train() raises, so the watch may have been left open.
         if self._is_open and not any(self in own.callback_handler.callbacks for own in _trainers()):
             self._end(RuntimeError("train() has raised, of which no callback is told"))
         return super().report
@@ -28,6 +29,7 @@ class TrainerCallback(WatchingCallback, transformers.TrainerCallback):  # type: 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any
     ) -> None:
+        """Start watching the wrapped model, and move this callback ahead of the loggers."""
         for trainer in (own for own in _trainers() if own.state is state):
             handler, model = trainer.callback_handler, trainer.model_wrapped
             handler.callbacks = sorted(handler.callbacks, key=self._place_of)
@@ -36,7 +38,8 @@ class TrainerCallback(WatchingCallback, transformers.TrainerCallback):  # type: 
     def on_log(
         self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any
     ) -> None:
-        if "loss" in logs:  # and so not an evaluation's
+        """Add the last step's norms to a training log."""
+        if "loss" in logs:  # An evaluation's logs have no such key.
             values = self._take_values()
             logs.update(values)
             state.log_history[-1].update(values)
@@ -45,7 +48,10 @@ class TrainerCallback(WatchingCallback, transformers.TrainerCallback):  # type: 
         self._end()
 
     def _place_of(self, callback: object) -> int:
-        """The loggers must come after this callback, to get its values. The console need not."""
+        """Return the key by which the trainer's callbacks are sorted.
+
+        The loggers must come after this callback, to get its values. The console need not.
+        """
         early = (
             transformers.DefaultFlowCallback,
             transformers.ProgressCallback,
@@ -57,7 +63,10 @@ class TrainerCallback(WatchingCallback, transformers.TrainerCallback):  # type: 
 
 
 def _trainers() -> Iterator[Any]:
-    """Yield those that are running on any thread. A callback is not given its trainer."""
+    """Yield the trainers that are in `train()` on any thread.
+
+    They are found on the stacks, since a callback is not given its trainer.
+    """
     for innermost in sys._current_frames().values():
         for frame, _ in traceback.walk_stack(innermost):
             if frame.f_code.co_name == "train":

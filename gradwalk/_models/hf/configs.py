@@ -14,6 +14,7 @@ _PLAIN_ATTENTION = (None, "eager", "sdpa")
 
 
 def load_config(model: str, trust_remote_code: bool) -> Any:
+    """Read the config from a file, a folder or the Hub, or raise CannotRun with the reason."""
     from transformers import AutoConfig
 
     path = Path(model, "config.json") if os.path.isdir(model) else Path(model)
@@ -26,15 +27,17 @@ def load_config(model: str, trust_remote_code: bool) -> Any:
         )
     try:
         with tempfile.TemporaryDirectory() as folder:
-            source = str(path.parent if path.name == "config.json" else path) if is_local else model
+            source = model
             if is_local:
+                source = str(path.parent if path.name == "config.json" else path)
                 stored = path.read_bytes()
-                settings = json.loads(stored)  # knows byte-order marks, as transformers does not
+                settings = json.loads(stored)  # Unlike transformers, it accepts a byte-order mark.
                 if not isinstance(settings, dict) or "model_type" not in settings:
                     raise CannotRun(f'{path} is not a model\'s config: it has no "model_type".')
                 if not isinstance(settings.get("architectures") or [], list):
                     raise CannotRun(f'"architectures" in {path} is no list. Put it in brackets.')
-                if not (trust_remote_code and "auto_map" in settings):  # that code lies beside it
+                # Load a clean copy, unless the model's own code is needed from beside the original.
+                if not (trust_remote_code and "auto_map" in settings):
                     Path(folder, "config.json").write_text(json.dumps(settings))
                     source = folder
             return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
@@ -44,9 +47,10 @@ def load_config(model: str, trust_remote_code: bool) -> Any:
         if "trust_remote_code" in str(error):
             raise CannotRun(needs_trust(model)) from error
         if "does not recognize this architecture" in str(error):
-            kind = re.findall(r"model type `([^`]*)`", str(error))
+            match = re.search(r"model type `([^`]*)`", str(error))
+            model_type = match[1] if match else "?"
             raise CannotRun(
-                f"transformers knows no model type {(kind or ['?'])[0]!r}. Check {model}, or "
+                f"transformers knows no model type {model_type!r}. Check {model}, or "
                 "upgrade transformers."
             ) from error
         if is_local:
@@ -58,11 +62,12 @@ def load_config(model: str, trust_remote_code: bool) -> Any:
 
 
 def needs_trust(model: str) -> str:
+    """Return the message that asks for --trust-remote-code."""
     return f"{model} comes with code of its own. If you trust it, pass --trust-remote-code."
 
 
 def parts(config: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The config and all those inside it, each with the attributes that lead to it."""
+    """Yield the config and all those inside it, each after the attribute path that leads to it."""
     yield path, config
     for name, value in vars(config).items():
         if hasattr(value, "model_type") and hasattr(value, "to_dict"):
@@ -70,27 +75,39 @@ def parts(config: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class Settings:
-    """The settings for one modality: those of the parts that `pattern` finds, and then the rest."""
+    """A view of the settings for one modality, such as text or vision.
+
+    It searches the parts of the config whose path matches `pattern` first, and then the rest.
+    """
 
     def __init__(self, config: Any, pattern: str) -> None:
         ranked = sorted(parts(config), key=lambda part: not re.search(pattern, part[0]))
         self._configs = [part for _, part in ranked]
 
     def all(self, *names: str) -> list[Any]:
+        """Return every value other than None that is set under these names, in search order."""
         values = (getattr(config, name, None) for config in self._configs for name in names)
         return [value for value in values if value is not None]
 
     def get(self, *names: str, default: Any = None) -> Any:
+        """Return the first value that is set under any of these names, or else `default`."""
         return next(iter(self.all(*names)), default)
 
     def size(self, *names: str, default: int) -> int:
-        """The first positive setting. Of a pair of sides, that is the first."""
-        values = (v[0] if isinstance(v, list | tuple) and v else v for v in self.all(*names))
-        return next((v for v in values if isinstance(v, int) and v > 0), default)
+        """Return the first positive integer that is set under these names, or else `default`.
+
+        For a setting that is a pair of sides, the first side counts.
+        """
+        for value in self.all(*names):
+            if isinstance(value, list | tuple) and value:
+                value = value[0]
+            if isinstance(value, int) and value > 0:
+                return value
+        return default
 
 
 def set_for_training(config: Any) -> list[str]:
-    """Change the settings that would only get in the way. Returns notes for the report."""
+    """Change the settings that would hinder an audit, and return notes for the report."""
     kernels = {part._attn_implementation for _, part in parts(config)}.difference(_PLAIN_ATTENTION)
     for _, part in parts(config):
         part.return_dict = True
@@ -131,12 +148,17 @@ _LIKELIEST = (
 
 
 class Choice(NamedTuple):
+    """A model class, with notes for the report on how it was chosen."""
+
     cls: Any
     notes: tuple[str, ...] = ()
 
 
 def choose(config: Any, task: str | None, trusted: bool, head: str | None = None) -> Choice:
-    """The class for `task`, or else for an adapter's `head`, or else the one that is named."""
+    """Choose the class for `task`, or else for an adapter's `head`, or else the config's own.
+
+    If the config names no class, take the likeliest head that its model type has.
+    """
     named = next(iter(config.architectures or ()), None)
     if task:
         choice = _first_head(config, TASK_HEADS[task], trusted)
@@ -150,9 +172,9 @@ def choose(config: Any, task: str | None, trusted: bool, head: str | None = None
     is_own_head = head == "AutoModelForCausalLM" and str(named).endswith("Generation")
     if head and not is_own_head and (choice := _first_head(config, (head,), trusted)):
         reason = f"The adapter's task calls for {choice.cls.__name__}, in place of {named}."
-        return Choice(
-            choice.cls, choice.notes + (reason,) * (named not in (None, choice.cls.__name__))
-        )
+        if named in (None, choice.cls.__name__):
+            return choice
+        return Choice(choice.cls, (*choice.notes, reason))
     if named:
         return _named(config, named, trusted)
     first = ("AutoModelForCausalLM",) if getattr(config, "is_decoder", False) else ()
@@ -167,9 +189,10 @@ def choose(config: Any, task: str | None, trusted: bool, head: str | None = None
 
 
 def _named(config: Any, name: str, trusted: bool) -> Choice:
+    """Return the class of this name, from the model's own code if trusted or from transformers."""
     import transformers
 
-    references = [r for r in _own_code(config).values() if r.rpartition(".")[2] == name]
+    references = [r for r in _remote_classes(config).values() if r.rpartition(".")[2] == name]
     if references and trusted:
         return Choice(_imported(config, references[0]))
     cls = getattr(transformers, name, None)
@@ -184,10 +207,11 @@ def _named(config: Any, name: str, trusted: bool) -> Choice:
 
 
 def _first_head(config: Any, heads: tuple[str, ...], trusted: bool) -> Choice | None:
+    """Return the class for the first of these auto classes that supports the config, or None."""
     import transformers
 
     for head in heads:
-        reference = _own_code(config).get(head)
+        reference = _remote_classes(config).get(head)
         if reference and trusted:
             return Choice(_imported(config, reference))
         mapping = getattr(transformers, head)._model_mapping
@@ -201,12 +225,14 @@ def _first_head(config: Any, heads: tuple[str, ...], trusted: bool) -> Choice | 
     return None
 
 
-def _own_code(config: Any) -> dict[str, str]:
+def _remote_classes(config: Any) -> dict[str, str]:
+    """Return references to the model classes that come with the config, by their auto class."""
     entries = (getattr(config, "auto_map", None) or {}).items()
     return {auto: reference for auto, reference in entries if auto.startswith("AutoModel")}
 
 
 def _imported(config: Any, reference: str) -> Any:
+    """Import a class from the code that comes with the model."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     try:
@@ -219,6 +245,7 @@ def _imported(config: Any, reference: str) -> Any:
 
 
 def _not_run(cls: type, reference: str) -> str:
+    """Return a note that transformers' class was audited, and not the model's own code."""
     return (
         f"This is transformers' own {cls.__name__}, not the {reference} that comes with the "
         "model. To audit that, pass --trust-remote-code."

@@ -16,6 +16,7 @@ Arguments = dict[str, Any]
 
 
 def arguments_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Return the function's parameters by name, without *args and **kwargs."""
     every = inspect.signature(function).parameters.items()
     return {name: p for name, p in every if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
 
@@ -35,36 +36,47 @@ class Form:
         self.device = weights[0].device
         self.dtype = max(weights, key=Tensor.numel).dtype
         # An expert that is a module of its own is unused unless some token goes to it.
-        lists = (module for name, module in self.model.named_modules() if name.endswith("experts"))
-        self.experts = max((len(list(module.children())) for module in lists), default=0)
+        expert_lists = (
+            module for name, module in self.model.named_modules() if name.endswith("experts")
+        )
+        self.experts = max((len(list(module.children())) for module in expert_lists), default=0)
         # Batch norm and contrastive losses need two samples. Language models have neither.
         is_language_model = self.takes("input_ids") and not self.takes("return_loss")
         self.rows = rows or (1 if is_language_model else 2)
 
     def takes(self, *names: str) -> bool:
+        """Return whether forward has an argument of any of these names."""
         return any(name in self.arguments for name in names)
 
     def needs(self, name: str) -> bool:
+        """Return whether forward has an argument of this name with no default."""
         return name in self.arguments and self.arguments[name].default is inspect.Parameter.empty
 
     def taken(self, **candidates: Any) -> Arguments:
-        """Those of the candidates that forward has an argument for."""
+        """Return those of the candidates that forward has an argument for."""
         return {name: value for name, value in candidates.items() if name in self.arguments}
 
     def does(self, *tasks: str) -> bool:
-        """transformers names a class after its task, as in `...ForTokenClassification`."""
+        """Return whether the name of the model's class, or of its first base, has any such task.
+
+        transformers names a class after its task, as in `...ForTokenClassification`.
+        """
         return any(task in cls.__name__ for cls in type(self.model).__mro__[:2] for task in tasks)
 
     def noise(self, *shape: int) -> Tensor:
-        if self.device.type == "meta":  # known values, since a blank image counts as padding
+        """Return floats in the model's dtype: random ones, or a constant on the meta device."""
+        if self.device.type == "meta":  # Use known values, since a blank image counts as padding.
             return self.full(0.5, *shape, dtype=self.dtype)
         return torch.rand(shape, dtype=self.dtype, device=self.device)
 
     def full(self, value: float, *shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+        """Return a tensor that is filled with `value`, on the model's device."""
         return torch.full(shape, value, dtype=dtype, device=self.device)
 
     def tensor(self, data: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """Return the data as a tensor on the model's device."""
         return torch.as_tensor(data, dtype=dtype).to(self.device)
 
     def each_row(self, data: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """Return a batch in which every sample is `data`."""
         return self.tensor([data] * self.rows, dtype)

@@ -1,4 +1,4 @@
-"""The ways in which models take images, videos and sound, likeliest first.
+"""Make up images, videos and sounds in the layouts that models take, likeliest first.
 
 The arguments beside the pixels tell the layouts apart: a model with `image_grid_thw` takes a flat
 list of patches, for one. Where they do not, the caller tries each.
@@ -18,9 +18,10 @@ _GRID = 8  # patches along a side, where the model leaves that open
 
 
 def images(form: Form) -> Iterator[Arguments]:
+    """Yield the arguments for a batch of images, in each layout that the model may take."""
     rows, channels, patch = form.rows, _channels(form), _patch(form)
     name = next((name for name in _PIXELS if form.takes(name)), None)
-    if form.takes("flattened_patches"):  # each begins with its row and column
+    if form.takes("flattened_patches"):  # Each patch begins with its row and column.
         width = form.vision.size("patch_embed_hidden_size", default=channels * patch**2)
         for count in (_GRID**2, form.vision.size("max_num_patches", default=4096)):
             yield {"flattened_patches": form.full(1, rows, count, 2 + width, dtype=form.dtype)}
@@ -49,6 +50,7 @@ def images(form: Form) -> Iterator[Arguments]:
 
 
 def videos(form: Form) -> Iterator[Arguments]:
+    """Yield the arguments for a batch of videos, in each layout that the model may take."""
     name = "pixel_values_videos"
     if not form.takes(name):
         return
@@ -69,11 +71,15 @@ def _channels(form: Form) -> int:
 
 
 def _patch(form: Form) -> int:
+    """Return the side of a patch, in pixels."""
     return form.vision.size("patch_size", "spatial_patch_size", default=16)
 
 
 def _patch_widths(form: Form) -> list[int]:
-    """Configs have many names for what makes up a patch, but the layer that reads one knows."""
+    """Return the input width of the first linear patch embedding, in a list that may be empty.
+
+    Configs have many names for what makes up a patch, but the layer that reads one knows.
+    """
     return [
         module.in_features
         for name, module in form.model.named_modules()
@@ -82,15 +88,22 @@ def _patch_widths(form: Form) -> list[int]:
 
 
 def _sizes(form: Form) -> list[tuple[int, int]]:
-    """The config's size first. Detectors pick hundreds of queries, and so need a large image."""
+    """Return the heights and widths of the images to try, with the config's own first.
+
+    Detectors pick hundreds of queries, and so need a large image.
+    """
     sizes = []
     for size in form.vision.all("image_size", "img_size", "input_size", "resolution")[:2]:
         sides = [size.get("height"), size.get("width")] if isinstance(size, dict) else size
-        sides = sides if isinstance(sides, list | tuple) else [sides]
+        if not isinstance(sides, list | tuple):
+            sides = [sides]
         if all(isinstance(side, int) and side > 0 for side in sides):
             sizes.append((sides[-2:][0], sides[-1]))
     ratios = form.vision.get("scaled_images_ratios")  # the smallest copy must hold one patch
-    pyramid = [(side := int(form.config.patch_size / min(ratios)), side)] if ratios else []
+    pyramid = []
+    if ratios:
+        side = int(form.config.patch_size / min(ratios))
+        pyramid.append((side, side))
     line = [(48, 320)] if form.does("TextRecognition") else []
     return list(dict.fromkeys([*sizes, *line, (224, 224), (512, 512), (768, 768), *pyramid]))
 
@@ -98,6 +111,7 @@ def _sizes(form: Form) -> list[tuple[int, int]]:
 def _whole_images(
     form: Form, name: str, channels: int, size: tuple[int, int]
 ) -> Iterator[Arguments]:
+    """Yield the layouts in which images of this size are given whole or as tiles."""
     rows, image = form.rows, (channels, *size)
     sizes = form.taken(image_sizes=form.each_row(size))
     if form.takes("aspect_ratio_ids"):
@@ -107,7 +121,7 @@ def _whole_images(
             "aspect_ratio_ids": form.full(1, rows, 1),
             "aspect_ratio_mask": form.full(1, rows, 1, tiles),
         }
-    elif pinpoints := sizes and form.vision.get("image_grid_pinpoints"):
+    elif sizes and (pinpoints := form.vision.get("image_grid_pinpoints")):
         # The whole image, and then its tiles at one of the resolutions that the config lists.
         tiles = 1 + math.prod(pinpoints[0]) // math.prod(size)
         yield {name: form.noise(rows, tiles, *image), "image_sizes": form.each_row(pinpoints[0])}
@@ -130,13 +144,15 @@ def _whole_images(
 
 
 def _prompts(form: Form, size: tuple[int, int]) -> Arguments:
-    """What a model may be given with an image. Each has parameters that nothing else uses."""
+    """Return the prompts, such as points or masks, that the model takes with an image.
+
+    Each has parameters that nothing else uses.
+    """
     rows, (height, width) = form.rows, size
     prompts = form.taken(prompt_depth=form.noise(rows, 1, height, width))
     if form.takes("task_inputs"):  # the task in words, and a text for each query that has one
-        texts = form.vision.size("num_queries", default=1) - form.vision.size(
-            "text_encoder_n_ctx", default=0
-        )
+        queries = form.vision.size("num_queries", default=1)
+        texts = queries - form.vision.size("text_encoder_n_ctx", default=0)
         length = form.vision.size("max_seq_len", default=1)
         prompts["task_inputs"] = form.full(1, rows, form.vision.size("task_seq_len", default=1))
         if form.vision.get("is_training"):
@@ -154,9 +170,8 @@ def _prompts(form: Form, size: tuple[int, int]) -> Arguments:
             input_boxes=form.each_row([[1.0, 1.0, 8.0, 8.0]], form.dtype),
             input_masks=form.noise(rows, 1, side, side),
         )
-    if form.takes(
-        "codebook_pixel_values"
-    ):  # a codebook shrinks each side by 8, to the patches' grid
+    if form.takes("codebook_pixel_values"):
+        # A codebook shrinks each side by a factor of 8, which must give the patches' grid.
         side = 8 * height // _patch(form)
         prompts["codebook_pixel_values"] = form.noise(rows, _channels(form), side, side)
     if form.takes("bool_masked_pos") and any(
@@ -170,6 +185,7 @@ def _prompts(form: Form, size: tuple[int, int]) -> Arguments:
 
 
 def _patch_lists(form: Form, name: str, kind: str, frames: int) -> Iterator[Arguments]:
+    """Yield the layouts in which all the patches form one flat list, beside their grid's size."""
     channels, patch = _channels(form), _patch(form)
     merge = form.vision.size("spatial_merge_size", "merge_size", default=2)
     depth = form.vision.size("temporal_patch_size", default=1)
@@ -191,6 +207,7 @@ def _patch_lists(form: Form, name: str, kind: str, frames: int) -> Iterator[Argu
 
 
 def _patch_strip(form: Form, name: str, sizes: str) -> Arguments:
+    """Return the layout in which all the patches lie side by side in one wide image."""
     patch = _patch(form)
     return {
         name: form.noise(1, _channels(form), patch, form.rows * _GRID**2 * patch),
@@ -199,6 +216,7 @@ def _patch_strip(form: Form, name: str, sizes: str) -> Arguments:
 
 
 def _placed_patches(form: Form, name: str, positions: str) -> Iterator[Arguments]:
+    """Yield the layouts in which each flattened patch comes with its x and y position."""
     pooling = form.vision.size("pooling_kernel_size", default=1)
     side = 2 * pooling
     places = form.each_row([[x, y] for y in range(side) for x in range(side)])
@@ -223,6 +241,7 @@ _SAMPLES = 48_000  # a multiple of the usual strides
 
 
 def sounds(form: Form) -> Iterator[Arguments]:
+    """Yield the arguments for a batch of sounds, in each layout that the model may take."""
     if form.needs("input_features") and form.needs("input_values"):
         yield from _wave_and_spectrogram(form)
     for name in ("input_features", "audio_input_features"):
@@ -243,13 +262,14 @@ def sounds(form: Form) -> Iterator[Arguments]:
 
 
 def _wave_and_spectrogram(form: Form) -> Iterator[Arguments]:
-    """Both of the same sound, with a frame for each hop."""
+    """Yield a waveform together with a spectrogram that has one frame for each of its hops."""
     hop = form.audio.size("hop_length", default=320)
     features = form.noise(form.rows, _FRAMES, form.audio.size(*_BINS, default=80))
     yield {"input_values": form.noise(form.rows, 1, _FRAMES * hop), "input_features": features}
 
 
 def _spectrograms(form: Form, name: str) -> Iterator[Arguments]:
+    """Yield spectrograms with each likely number of bins, and each order of the axes."""
     rows = form.rows
     sizes = [size for size in form.audio.all(*_BINS) if isinstance(size, int)]
     # An encoder with a fixed window takes two frames for each of its positions.
@@ -266,16 +286,25 @@ def _spectrograms(form: Form, name: str) -> Iterator[Arguments]:
 
 
 def _input_widths(form: Form) -> list[int]:
-    """Frames may be stacked, so that the first layer reads a multiple of the config's bins."""
+    """Return the input width of the model's first layer in a list, unless that width is 1.
+
+    Frames may be stacked, so that the first layer reads a multiple of the config's bins.
+    """
     first = next(module for module in form.model.modules() if list(module.parameters(False)))
     width = getattr(first, "in_features", None) or getattr(first, "in_channels", 1)
     return [width] if width > 1 else []
 
 
 def _masked(form: Form, sound: Arguments, length: int) -> Iterator[Arguments]:
-    """With a mask that hides nothing, and without. Beside text, `attention_mask` is the text's."""
-    names = (*_MASKS, *(() if form.takes("input_ids") else ("attention_mask",)))
-    if name := next((name for name in names if form.takes(name)), None):
+    """Yield the sound with a mask that hides nothing, if the model takes one, and then without.
+
+    If the model also takes text, `attention_mask` belongs to the text.
+    """
+    names = list(_MASKS)
+    if not form.takes("input_ids"):
+        names.append("attention_mask")
+    name = next((name for name in names if form.takes(name)), None)
+    if name:
         dtype = torch.bool if name == "input_features_mask" else torch.long
         yield sound | {name: form.full(1, form.rows, length, dtype=dtype)}
     yield sound

@@ -1,4 +1,4 @@
-"""From a Hugging Face config to a model in training mode, with any PEFT adapter."""
+"""Build a model in training mode from a Hugging Face config, with any PEFT adapter."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from gradwalk._models.hf import configs, quantization
 
 
 class Plan(NamedTuple):
+    """Everything that decides how a model is built from its config."""
+
     config: Any
     task: str | None = None
     lora: str | None = None
@@ -29,6 +31,7 @@ class Plan(NamedTuple):
 
 
 def quieten() -> None:
+    """Silence the logs and progress bars of transformers and the Hub."""
     import transformers
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -39,7 +42,9 @@ def quieten() -> None:
 def build(
     plan: Plan, note: Callable[[str], None] = lambda words: None, quantize: bool = False
 ) -> nn.Module:
-    """`note` is told where the model differs from what the config says.
+    """Build the model that the plan describes, in training mode.
+
+    `note` is told where the model differs from what the config says.
 
     With `quantize`, a model on the meta device follows its quantization_config.
     """
@@ -61,10 +66,8 @@ def build(
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise CannotRun(configs.needs_trust("the model")) from error
-        raise CannotRun(
-            f"{cls.__name__} could not be {'loaded' if plan.weights else 'built from its config'}. "
-            f"({first_line(error)})"
-        ) from error
+        action = "loaded" if plan.weights else "built from its config"
+        raise CannotRun(f"{cls.__name__} could not be {action}. ({first_line(error)})") from error
     if scheme:
         note(quantization.apply(scheme, model))
         if scheme.name.startswith("bitsandbytes") and (plan.adapter or plan.lora):
@@ -77,9 +80,11 @@ def build(
 
 
 def _instance(cls: Any, config: Any, plan: Plan) -> Any:
+    """Load the model with its weights if the plan has some, or else make it on the meta device."""
     if plan.weights:
-        is_file = os.path.isfile(plan.weights)
-        source = os.path.dirname(plan.weights) or "." if is_file else plan.weights
+        source = plan.weights
+        if os.path.isfile(source):
+            source = os.path.dirname(source) or "."
         return cls.from_pretrained(source, config=config, dtype=plan.dtype or "auto")
     dtype = plan.dtype or torch.bfloat16  # some kernels for experts take no other
     for _, part in configs.parts(config):
@@ -92,11 +97,11 @@ def _instance(cls: Any, config: Any, plan: Plan) -> Any:
 
 
 def unwrapped(model: Any) -> Any:
-    """The model without peft's wrapper."""
+    """Return the model without peft's wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-_FILE = "adapter_config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
 
 #: An adapter may put another head on its base model than the one that the base was saved with.
 _HEADS = {
@@ -110,6 +115,8 @@ _HEADS = {
 
 
 class Adapter(NamedTuple):
+    """A saved PEFT adapter, and the base model that it belongs on."""
+
     folder: str
     base: str
     head: str | None  # the auto class of its task
@@ -117,8 +124,8 @@ class Adapter(NamedTuple):
 
 
 def find(model: str, moved_base: str | None = None) -> Adapter | None:
-    """The adapter that `model` is the folder or the config of."""
-    path = Path(model) if Path(model).name == _FILE else Path(model, _FILE)
+    """Return the adapter whose folder or config file is `model`, or None if it is neither."""
+    path = Path(model) if Path(model).name == _ADAPTER_CONFIG else Path(model, _ADAPTER_CONFIG)
     if not path.is_file():
         return None
     try:
@@ -141,6 +148,7 @@ def find(model: str, moved_base: str | None = None) -> Adapter | None:
 
 
 def with_adapter(model: nn.Module, adapter: Adapter, weights: bool) -> nn.Module:
+    """Put a trainable adapter on the model. With `weights`, load its saved weights too."""
     import peft
 
     try:
@@ -155,18 +163,19 @@ def with_adapter(model: nn.Module, adapter: Adapter, weights: bool) -> nn.Module
     except Exception as error:
         raise CannotRun(
             f"the adapter in {adapter.folder} could not be put on {adapter.base}. Check its "
-            f"{_FILE}. ({first_line(error)})"
+            f"{_ADAPTER_CONFIG}. ({first_line(error)})"
         ) from error
 
 
 def usual_targets(model: Any) -> str:
-    """The modules to which peft adds LoRA by default."""
+    """Return the modules to which peft adds LoRA by default, joined by commas."""
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
 
     return ",".join(defaults.get(model.config.model_type, ["all-linear"]))
 
 
 def with_lora(model: nn.Module, targets: str) -> nn.Module:
+    """Add LoRA to the modules in `targets`, which is "all-linear" or names joined by commas."""
     import peft
 
     names = targets if targets == "all-linear" else [name.strip() for name in targets.split(",")]
@@ -176,12 +185,11 @@ def with_lora(model: nn.Module, targets: str) -> nn.Module:
         if getattr(getattr(module, "weight", None), "ndim", 0) > 1
     }
     paths = [f".{name}" for name, _ in model.named_modules()]
-    for name in names if isinstance(names, list) else ():
-        if not any(path.endswith(f".{name}") for path in paths):
-            raise CannotRun(
-                f"--lora: the model has no module {name!r}. It has "
-                f"{', '.join(sorted(layers)[:20])}."
-            )
+    if isinstance(names, list):
+        for name in names:
+            if not any(path.endswith(f".{name}") for path in paths):
+                available = ", ".join(sorted(layers)[:20])
+                raise CannotRun(f"--lora: the model has no module {name!r}. It has {available}.")
     try:
         with next(model.parameters()).device:
             return peft.get_peft_model(model, peft.LoraConfig(target_modules=names))  # type: ignore[no-any-return]

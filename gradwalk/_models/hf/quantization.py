@@ -18,16 +18,26 @@ from gradwalk._models.hf import configs
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The members of its outermost lists. A member that is only a list gives its own members."""
+    """Return the model's layers: the members of its outermost ModuleLists and Sequentials.
+
+    A member that is itself only a list of layers gives its own members.
+    """
     if isinstance(model, nn.ModuleList | nn.Sequential):
-        members = list(model.children())
-        nested = (layers_of(m) if _is_a_stack(m) else [m] for m in members)
-        return [layer for layers in nested for layer in layers]
+        layers: list[nn.Module] = []
+        for member in model.children():
+            if _is_a_stack(member):
+                layers += layers_of(member)
+            else:
+                layers.append(member)
+        return layers
     return [layer for child in model.children() for layer in layers_of(child)]
 
 
 def _is_a_stack(module: nn.Module) -> bool:
-    """A Sequential of different modules is one block."""
+    """Return whether the module is a list of layers that are all of one class.
+
+    A Sequential of different modules is one block.
+    """
     kinds = {type(child) for child in module.children()}
     return isinstance(module, nn.ModuleList | nn.Sequential) and len(kinds) == 1
 
@@ -36,25 +46,31 @@ Settings = dict[str, Any]
 
 
 class Scheme(NamedTuple):
+    """How a method of quantization stores weights, and which modules it applies to."""
+
     name: str
     size: Callable[[int, int], int]  # the bytes of a matrix, by its outputs and its inputs
     skipped: list[str]  # patterns for the modules that stay as they are
     #: The start of the names of the classes whose stacked experts it quantizes; None for none.
     experts: str | None = ""
-    keeps_input: bool = False  # for backward
-    only_under: str | None = None  # only layers, under this module or else the decoder
+    keeps_input: bool = False  # whether a layer saves its input for backward
+    #: Unless this is None, only the layers under this module are quantized. "" means the decoder.
+    only_under: str | None = None
 
 
 def take_scheme(config: Any) -> Scheme | None:
-    """Removes the settings from the config."""
+    """Remove the quantization_config from the config, and return its scheme, if it has one."""
     found = [vars(part).pop("quantization_config", None) for _, part in list(configs.parts(config))]
     settings = next(filter(None, found), None)
     if settings is None:
         return None
-    settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    if hasattr(settings, "to_dict"):
+        settings = settings.to_dict()
     try:
         is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-        method = settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else None)
+        method = settings.get("quant_method")
+        if not method:
+            method = "bitsandbytes" if is_bitsandbytes else None
         if method not in _METHODS:
             raise ValueError(f"its quant_method is {method!r}, not one of {', '.join(_METHODS)}")
         if unknown := [key for key in _NOT_COUNTED if settings.get(key)]:
@@ -71,6 +87,7 @@ def take_scheme(config: Any) -> Scheme | None:
 
 
 def _bitsandbytes(settings: Settings) -> Scheme:
+    """Return the scheme for bitsandbytes, in 8 or 4 bits."""
     skipped = list(settings.get("llm_int8_skip_modules") or [])
     if settings.get("load_in_8bit"):  # a float32 scale for each row
         name = "bitsandbytes, 8 bits"
@@ -88,7 +105,10 @@ def _bitsandbytes(settings: Settings) -> Scheme:
 
 
 def _in_groups(name: str, index: int, settings: Settings) -> Scheme:
-    """Each group of inputs has a float16 scale and a packed zero; each input, `index` bytes."""
+    """Return the scheme for GPTQ or AWQ, which quantize the inputs of a matrix in groups.
+
+    Each group has a float16 scale and a packed zero point. Each input takes `index` more bytes.
+    """
     bits = settings.get("bits", settings.get("w_bit"))
     group = settings.get("group_size", settings.get("q_group_size", 128))
     if bits not in (2, 3, 4, 8) or not isinstance(group, int) or not (group > 0 or group == -1):
@@ -108,8 +128,10 @@ def _in_groups(name: str, index: int, settings: Settings) -> Scheme:
 
 
 def _fp8(settings: Settings) -> Scheme:
-    if (experts := settings.get("expert_dtype", "fp8")) != "fp8":
-        raise ValueError(f"its expert_dtype is {experts!r}")
+    """Return the scheme for FP8, which has a float32 scale for each block, row or matrix."""
+    expert_dtype = settings.get("expert_dtype", "fp8")
+    if expert_dtype != "fp8":
+        raise ValueError(f"its expert_dtype is {expert_dtype!r}")
     block = settings.get("weight_block_size", (128, 128))
     if block and (len(block) != 2 or min(block) < 1):
         raise ValueError(f"its weight_block_size is {block!r}")
@@ -143,13 +165,14 @@ _NOT_COUNTED = (
 
 
 def apply(scheme: Scheme, model: Any) -> str:
-    """Returns a note for the report."""
+    """Freeze and mark the weights that the scheme quantizes, and return a note for the report."""
     count = 0
     for module in _candidates(scheme, model):
         for weight in module.parameters(recurse=False):
             if weight.dim() == 2 and _is_linear(module):
                 is_transposed = not isinstance(module, nn.Linear)
-                weight.stored_bytes = scheme.size(*weight.shape[:: -1 if is_transposed else 1])  # type: ignore[attr-defined]
+                shape = weight.shape[::-1] if is_transposed else weight.shape
+                weight.stored_bytes = scheme.size(*shape)  # type: ignore[attr-defined]
                 if type(module).forward is nn.Linear.forward or is_transposed:
                     module.forward = functools.partial(
                         _linear, module, is_transposed, scheme.keeps_input
@@ -168,10 +191,12 @@ def apply(scheme: Scheme, model: Any) -> str:
 
 
 def stored_bytes(tensor: Tensor) -> int:
+    """Return the size that the tensor was marked with, or else its ordinary size."""
     return getattr(tensor, "stored_bytes", tensor.nbytes)
 
 
 def _candidates(scheme: Scheme, model: Any) -> Iterator[nn.Module]:
+    """Return the modules that neither the scheme nor transformers keeps from being quantized."""
     from transformers.quantizers.base import get_keys_to_not_convert
 
     skipped = [
@@ -194,6 +219,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _has_quantized_experts(scheme: Scheme, module: nn.Module, weight: Tensor) -> bool:
+    """Return whether the weight is a stack of experts' matrices that the scheme quantizes."""
     if scheme.experts is None or not type(module).__name__.startswith(scheme.experts):
         return False
     return weight.dim() == 3 and len(weight) == getattr(module, "num_experts", None)
@@ -211,6 +237,8 @@ def count_rest_in_float32(model: nn.Module) -> str:
 
 
 class _KeepInput(torch.autograd.Function):
+    """An identity that saves its input for backward, as an 8-bit bitsandbytes layer does."""
+
     @staticmethod
     def forward(ctx: Any, input: Tensor) -> Tensor:
         ctx.save_for_backward(input)
@@ -222,7 +250,10 @@ class _KeepInput(torch.autograd.Function):
 
 
 def _linear(module: Any, is_transposed: bool, keeps_input: bool, input: Tensor) -> Tensor:
-    """A quantized layer keeps no weight for backward. Each pass unpacks it for a moment."""
+    """Run a linear layer with the memory use of a quantized one.
+
+    Such a layer keeps no unpacked weight for backward. Each pass unpacks it for a moment.
+    """
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
     if keeps_input:
         input = _KeepInput.apply(input)  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Token ids, the arguments that go with them, and the labels that make a model compute a loss."""
+"""Make up token ids, the arguments that go with them, and the labels that give a loss."""
 
 from __future__ import annotations
 
@@ -19,13 +19,16 @@ _REGIONS = 4  # of an image, for models that take a detector's features
 
 
 def placeholder(form: Form, kind: str) -> int | None:
-    """The id that stands in the text for one vector of an image, a video or a sound."""
+    """Return the id that stands in the text for one vector of an image, a video or a sound."""
     names = (f"{kind}_token_id", f"{kind}_token_index", f"{kind}_patch_id")
     return next((token for token in form.text.all(*names) if isinstance(token, int)), None)
 
 
 def set_missing_tokens(form: Form) -> None:
-    """A training script takes these from its tokenizer, where the config leaves them out."""
+    """Set the special token ids that the config leaves out.
+
+    A training script would take them from its tokenizer.
+    """
     for _, config in configs.parts(form.config):
         for name in ("pad_token_id", "decoder_start_token_id"):
             if getattr(config, name, None) is None:
@@ -36,7 +39,7 @@ def set_missing_tokens(form: Form) -> None:
 
 
 def words(form: Form, length: int) -> list[int]:
-    """Ids of which none is a special token."""
+    """Return `length` token ids, of which none is a special token."""
     special = {
         value
         for _, config in configs.parts(form.config)
@@ -45,25 +48,30 @@ def words(form: Form, length: int) -> list[int]:
     }
     sizes = [size for size in form.text.all("vocab_size") if isinstance(size, int) and size > 0]
     ordinary = [token for token in range(min([*sizes, 256])) if token not in special] or [0]
+    # Count down from the highest ordinary id, and start again if they run out.
     return [ordinary[-1 - i % len(ordinary)] for i in range(length)]
 
 
 def codebooks(form: Form) -> int:
-    """How many rows of ids make one sample, for a decoder with a head for each codebook; else 0."""
+    """Return how many rows of ids make one sample, if each codebook has a head, or else 0."""
     heads = (getattr(module, "lm_heads", ()) for module in (form.model, *form.model.children()))
     return max(map(len, heads)) if form.text.get("num_codebooks") else 0
 
 
 def usual_length(form: Form) -> int:
+    """Return the number of tokens in a sample when --tokens is not given."""
     if grid := form.text.get("axial_pos_shape"):  # in training, the text must fill it
         return int(math.prod(grid))
     positions = form.text.size("max_position_embeddings", default=0)
     length = max(_TOKENS, form.experts)
-    return min(length, positions // 2) if positions > 1 else length  # some skip the first few
+    return min(length, positions // 2) if positions > 1 else length  # Some skip a few positions.
 
 
 def texts(form: Form, tokens: int | None, slots: Mapping[str, int], plain: bool) -> Arguments:
-    """`slots` counts each row's placeholders. `plain` leaves out all that is optional."""
+    """Return the token ids for forward, and the arguments that go with them.
+
+    `slots` counts each row's placeholders by modality. `plain` leaves out all that is optional.
+    """
     arguments: Arguments = {}
     length = tokens or usual_length(form)
     if form.takes("decoder_input_ids"):
@@ -93,13 +101,14 @@ def texts(form: Form, tokens: int | None, slots: Mapping[str, int], plain: bool)
 
 
 def _row(form: Form, tokens: int | None, slots: Mapping[str, int]) -> tuple[list[int], list[int]]:
-    """One row of ids, and the modality that each stands for."""
+    """Return one row of ids, and the number of the modality that each stands for."""
     row, kinds = list[int](), list[int]()
     for kind, count in slots.items():
         word = words(form, 1)[0]
         start = form.text.get(f"{kind}_start_token_id", "vision_start_token_id", default=word)
         end = form.text.get(f"{kind}_end_token_id", "vision_end_token_id", default=word)
-        start, end = (word, word) if kind == "audio" else (start, end)
+        if kind == "audio":
+            start = end = word
         row += [start, *[placeholder(form, kind) or 0] * count, end]
         kinds += [0, *[_KINDS[kind]] * count, 0]
     if tokens and row and len(row) + 2 > tokens:
@@ -107,7 +116,8 @@ def _row(form: Form, tokens: int | None, slots: Mapping[str, int]) -> tuple[list
             f"--tokens {tokens} leaves no room for text beside the {' and '.join(slots)}. Pass "
             f"{len(row) + 2} or more."
         )
-    row += words(form, tokens - len(row) if tokens else usual_length(form))
+    text_length = tokens - len(row) if tokens else usual_length(form)
+    row += words(form, text_length)
     end = form.text.get("eos_token_id")
     if form.does("SequenceClassification") and form.takes("decoder_input_ids") and end is not None:
         row[-1] = end[0] if isinstance(end, list) else end  # the head reads the state there
@@ -115,13 +125,14 @@ def _row(form: Form, tokens: int | None, slots: Mapping[str, int]) -> tuple[list
 
 
 def _required(form: Form, ids: Tensor) -> Arguments:
-    """Other modalities than pixels and sound: layout, regions, entities and so on."""
+    """Return the inputs for modalities besides pixels and sound, such as layout and entities."""
     lead, arguments = ids.shape[:-1], Arguments()
     if form.takes("bbox"):
         corners = form.text.get("dim_bbox")  # where given, the corners are fractions of the page
-        arguments["bbox"] = (
-            form.noise(*ids.shape, corners) if corners else form.full(1, *ids.shape, 4)
-        )
+        if corners:
+            arguments["bbox"] = form.noise(*ids.shape, corners)
+        else:
+            arguments["bbox"] = form.full(1, *ids.shape, 4)
     if form.takes("visual_feats"):
         arguments["visual_feats"] = form.noise(*lead, _REGIONS, form.text.get("visual_feat_dim"))
         arguments["visual_pos"] = form.noise(*lead, _REGIONS, form.text.get("visual_pos_dim"))
@@ -146,7 +157,10 @@ def _required(form: Form, ids: Tensor) -> Arguments:
 
 
 def _optional(form: Form, ids: Tensor) -> Arguments:
-    """What a tokenizer would add. Several have parameters that nothing else uses."""
+    """Return the optional inputs that a tokenizer would add.
+
+    Several of them have parameters that nothing else uses.
+    """
     zeros, ones = torch.zeros_like(ids), torch.ones_like(ids)
     first = zeros.clone()
     first[..., 0] = 1
@@ -171,7 +185,7 @@ _TRANSCRIPT = 4  # tokens; CTC needs fewer of them than it has frames
 
 
 def likeliest(form: Form, inputs: Arguments) -> Arguments:
-    """The targets for the task that the class is named after; none if it takes none."""
+    """Return the targets for the task that the class is named after, if it takes any."""
     rows = form.rows
     if form.takes("start_positions"):
         questions = inputs.get("question_positions")
@@ -206,6 +220,7 @@ def likeliest(form: Form, inputs: Arguments) -> Arguments:
 
 
 def _labels(form: Form, inputs: Arguments) -> Tensor | list[Arguments] | None:
+    """Return `labels` in the shape that the model's task needs, or None if that is unknown."""
     rows, pixels = form.rows, inputs.get("pixel_values")
     ids: Tensor | None = inputs.get("decoder_input_ids", inputs.get("input_ids"))
     if pixels is not None and form.does("SemanticSegmentation"):
@@ -228,11 +243,17 @@ def _labels(form: Form, inputs: Arguments) -> Tensor | list[Arguments] | None:
         return ids.view(rows, codebooks(form), -1).transpose(1, 2).clone()
     if ids is not None:  # a transducer's decoder reads a blank before the labels
         return (ids[:, 1:] if form.does("RNNT", "TDT") else ids).clone()
-    return form.each_row(words(form, _TRANSCRIPT)) if form.does("CTC", "Generation") else None
+    if form.does("CTC", "Generation"):
+        return form.each_row(words(form, _TRANSCRIPT))
+    return None
 
 
 def _region_labels(form: Form, features: Tensor) -> Arguments:
-    """Each region's class, attribute and features, with a confidence; and a question's answer."""
+    """Return the targets for a model that takes a detector's regions.
+
+    They are each region's class, attribute and features, with a confidence, and a question's
+    answer.
+    """
     classes, confidence = form.full(0, *features.shape[:2]), form.noise(*features.shape[:2])
     targets = {"obj": classes, "attr": classes, "feat": features}
     regions = {name: (target, confidence) for name, target in targets.items()}
@@ -240,6 +261,7 @@ def _region_labels(form: Form, features: Tensor) -> Arguments:
 
 
 def _objects(form: Form, pixels: Tensor) -> Arguments:
+    """Return the labels for an image with one object: its class, its box and perhaps its mask."""
     objects = {
         "class_labels": form.full(0, 1),
         "boxes": form.tensor([[0.5, 0.5, 0.25, 0.25]], form.dtype),
@@ -250,7 +272,11 @@ def _objects(form: Form, pixels: Tensor) -> Arguments:
 
 
 def fitted(form: Form, logits: torch.Size | None, tried: Arguments) -> Iterator[Arguments]:
-    """Labels for logits of this shape: a class for each vector, or else a value for each logit."""
+    """Yield the targets in `tried` with other labels, which fit logits of this shape.
+
+    The first have a class for each vector, and the second a value for each logit. Without logits,
+    there is one class for each sample.
+    """
     if form.takes("labels") and logits is None:
         yield tried | {"labels": form.full(0, form.rows)}
     elif form.takes("labels") and logits is not None:

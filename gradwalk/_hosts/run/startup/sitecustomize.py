@@ -11,6 +11,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _run_the_one_that_this_hides() -> None:
+    """Take this folder off sys.path, and import the environment's own sitecustomize, if any."""
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     ours = sys.modules.pop(__name__)
     try:
@@ -23,7 +24,10 @@ def _run_the_one_that_this_hides() -> None:
 
 
 def _follow() -> None:
-    """Another environment may have another torch, and none of gradwalk's dependencies."""
+    """Join the run, if this process uses the same Python environment as `gradwalk run`.
+
+    Another environment may have another torch, and none of gradwalk's dependencies.
+    """
     if os.environ.get("GRADWALK_RUN_PREFIX") != sys.prefix:
         return
     sys.path.insert(0, os.path.normpath(os.path.join(_HERE, *[os.pardir] * 4)))
