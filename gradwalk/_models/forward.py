@@ -66,7 +66,7 @@ class Audited(NamedTuple):
 
 
 class ForwardFailed(Exception):
-    """The model raised `error`. A fault of gradwalk's defined_functions is never one of these."""
+    """The model raised `error`. A fault of gradwalk's own is never one of these."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(str(error))
@@ -197,7 +197,7 @@ def _from_file(path: Path) -> ModuleType:
 def check_arguments(target: str, function: Callable[..., Any], given: dict[str, Any]) -> None:
     """Raise CannotRun unless the function can be called with just these keyword arguments.
 
-    `given` holds the flags that go to the function, under their defined_functions names.
+    `given` holds the flags that go to the function, under their own names.
     """
     signature = inspect.signature(function)
     for name, value in given.items():
