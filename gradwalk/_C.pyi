@@ -1,5 +1,6 @@
-"""The tracer's binary. Its lists of outputs and inputs are flat; `names` only serve its errors.
+"""The types of the tracer, which is the C++ extension that the debugger uses.
 
+Its lists of outputs and inputs are flat, and `names` are used only in error messages.
 Compare the members of its enums with `==`: they are not singletons.
 """
 
@@ -18,7 +19,10 @@ _T = TypeVar("_T")
 # csrc/graph: the autograd graph.
 
 class Rearrangement(enum.Enum):
-    """See csrc/core/rearranging.h."""
+    """How an op rearranges values: it takes a part, joins tensors, or keeps the whole.
+
+    See csrc/core/rearranging.h.
+    """
 
     NONE = ...
     PART = ...
@@ -26,7 +30,7 @@ class Rearrangement(enum.Enum):
     WHOLE = ...
 
 class FunctionRole(enum.Enum):
-    """See csrc/core/function_role.h."""
+    """What a torch.autograd.Function is for; see csrc/core/function_role.h."""
 
     CUSTOM = ...
     REENTRANT = ...
@@ -37,11 +41,14 @@ class FunctionRole(enum.Enum):
     REPLICATE = ...
     TRANSFER = ...
 
-def rearrangement_of(op: str, /) -> Rearrangement: ...
+def rearrangement_of(op: str, /) -> Rearrangement:
+    """Return how the op of this name rearranges values; NONE if it is no rearrangement."""
 
 class NodeInfo:
+    """A copy of the facts about one autograd node. It does not keep the node alive."""
+
     name: str  # as type(grad_fn).__name__, such as "SignBackward0"
-    sequence_nr: int  # these two tell it from every other node
+    sequence_nr: int  # with thread_id, it identifies the node
     thread_id: int
     has_derivative: bool
     routes_by_element: bool  # each output's gradient goes to its own argument alone
@@ -52,7 +59,7 @@ class UsedSource:
     """The tensor that the outputs use in an input's place."""
 
     leaf: Tensor | None
-    shape: list[int]  # these two only if it is no leaf
+    shape: list[int]  # shape and node are set only if it is not a leaf
     node: str
 
 class GraphFacts:
@@ -65,118 +72,169 @@ class GraphFacts:
     stale: bool  # ... through an accumulator that the leaf has let go of
     used_elsewhere: bool  # it is a leaf of some other live graph
     maker: NodeInfo | None  # its grad_fn
-    dropper: NodeInfo | None  # passed nothing on
-    zeroer: NodeInfo | None  # passed zeros on
+    dropper: NodeInfo | None  # the node that passed no gradient on
+    zeroer: NodeInfo | None  # the node that passed zeros on
     opaque: NodeInfo | None  # a custom Function or compiled region, if every path has one
     withholder: NodeInfo | None  # was seen to hand on None or zeros, on some of the paths
     source: UsedSource | None
 
 class GraphQuery:
-    """A copy of the structure behind the outputs. Keeps their graph alive."""
+    """A copy of the graph's structure behind the outputs. It keeps their graph alive."""
 
     def __init__(self, outputs: list[Endpoint], /) -> None: ...
     def size(self) -> tuple[int, int, int]:
-        """Nodes, edges and depth."""
-    def has_checkpoint(self) -> bool: ...
+        """Return the number of nodes, the number of edges, and the depth."""
+    def has_checkpoint(self) -> bool:
+        """Return whether the graph has a reentrant checkpoint, whose inside it cannot show."""
     def leaves(self) -> list[Tensor]: ...
-    def nodes_on_path(self, input: list[Endpoint], /) -> list[NodeInfo]: ...
-    def facts(self, inputs: list[Endpoint], names: list[Any] | None, /) -> list[GraphFacts]: ...
+    def nodes_on_path(self, input: list[Endpoint], /) -> list[NodeInfo]:
+        """Return the nodes on a path from the outputs to the one input in the list."""
+    def facts(self, inputs: list[Endpoint], names: list[Any] | None, /) -> list[GraphFacts]:
+        """Return what the graph alone proves about each input."""
     def newest_users(self, inputs: list[Endpoint], /) -> list[NodeInfo | None]:
-        """For each input, the last node to be made of those that have an edge to it."""
+        """Return, for each input, the newest of the nodes that have an edge to it."""
     def trained_by(
         self, term_of_output: Sequence[int], terms: int, inputs: list[Endpoint], /
     ) -> list[list[bool]]:
-        """For each term, whether it can send each input a gradient other than zeros."""
-    def ops(self) -> dict[str, int]: ...
+        """Return, for each term, whether it can send each input a gradient other than zeros."""
+    def ops(self) -> dict[str, int]:
+        """Return the number of nodes of each name."""
     def behind(self, kinds: list[set[str]], inputs: list[Endpoint], /) -> list[list[bool]]:
-        """For each set of names, whether a gradient goes through such a node to each input."""
+        """Return, for each set of node names, which inputs get a gradient through such a node."""
     def users_of(self, results: list[tuple[int, int]], /) -> list[list[NodeInfo]]:
-        """The nodes with an edge to each tensor, given as its node's sequence_nr and output_nr."""
-    def dtypes(self) -> set[str]:
-        """Those of its gradients, by ATen's names, such as "Half"."""
+        """Return the nodes that have an edge to each tensor.
 
-# csrc/values: the numbers in tensors. Results that are on a device come with a Batch's `read`.
+        A tensor is given as its node's sequence_nr and its output_nr.
+        """
+    def dtypes(self) -> set[str]:
+        """Return the dtypes of the graph's gradients, by ATen's names, such as "Half"."""
+
+# csrc/values: the numbers in tensors. Results that are on a device are fetched by a Batch's `read`.
 
 class ValueChecks:
-    """See csrc/values/value_checks.h. What a tensor holds is given as the bits of finite.Holds."""
+    """Checks of tensors for NaN, Inf and zeros, which never wait for a device.
+
+    What a tensor holds is given as the bits of finite.Holds. See csrc/values/value_checks.h.
+    """
 
     def __init__(self, tensors: list[Any], /) -> None:
-        """Checks each, under its position. What is no tensor is left out."""
-    def unread(self) -> list[Tensor]: ...
-    def resolve(self, elements: list[int], /) -> None: ...
-    def found(self) -> int: ...
+        """Check each tensor, with its position as the key. Anything but a tensor is skipped."""
+    def unread(self) -> list[Tensor]:
+        """Return the results that are still on devices. Pass their elements to `resolve`."""
+    def resolve(self, elements: list[int], /) -> None:
+        """Take in the elements of the tensors that `unread` returned."""
+    def found(self) -> int:
+        """Return the union of the bits that the checks have found."""
     def has_large(self) -> bool:
-        """Whether a device held a finite value so large that an overflow may be near."""
-    def non_finite(self) -> dict[int, int]: ...
+        """Return whether a device held a finite value so large that an overflow may be near."""
+    def non_finite(self) -> dict[int, int]:
+        """Return what each tensor that is not finite holds, by its key."""
     def is_nonzero(self, key: int, /) -> bool | None:
-        """None for a tensor that is empty, or could not be read."""
+        """Return whether a tensor has a nonzero element; None if it is empty or unreadable."""
 
 class Checksums:
+    """A checksum of the bits of each tensor, computed without waiting for a device."""
+
     results: list[int | None]  # by position; None for what could not be read
     def __init__(self, tensors: list[Any], /) -> None: ...
-    def unread(self) -> list[Tensor]: ...
-    def resolve(self, elements: list[int], /) -> None: ...
+    def unread(self) -> list[Tensor]:
+        """Return the results that are still on devices. Pass their elements to `resolve`."""
+    def resolve(self, elements: list[int], /) -> None:
+        """Take in the elements of the tensors that `unread` returned."""
 
 CHECKSUM_OF_NOTHING: int
 
 def local_values(tensor: object, /) -> Tensor | None:
-    """The plain tensor of floats that this process holds of it, or None. It runs no op."""
+    """Return the plain tensor of floats that this process holds of `tensor`, or None.
 
-def ban_kernels(is_banned: bool, /) -> None: ...
+    This runs no op.
+    """
+
+def ban_kernels(is_banned: bool, /) -> None:
+    """Forbid or allow gradwalk's own kernels. A captured CUDA graph would replay them."""
+
 def may_run_ops() -> bool:
-    """False in a CUDA graph's capture, and where a mode or a tracer would see them."""
+    """Return whether gradwalk may run ops of its own now.
+
+    It may not while a CUDA graph is captured, or where a mode or a tracer would see them.
+    """
 
 # csrc/probe: a backward pass, edge by edge.
 
 class Ending:
+    """Where an input's gradient turned to None or to zeros, in a probed pass."""
+
     node: NodeInfo | None  # where the gradient was last seen
     awaits_factor: bool  # all that stands in its way is a factor that is zero now, but learns
     is_own: bool  # only views and casts lie between that node and the input
 
 class GradientOrigin:
+    """The node at which a gradient first became NaN or Inf, in a probed pass."""
+
     node: NodeInfo  # got finite gradients, and handed on one that is not
-    argument: int  # the one of its op that this gradient is for
+    argument: int  # the argument of its op that this gradient is for
     consumer: NodeInfo | None  # of the op that used its result
-    made: int
-    by_hook: bool  # or a hook on its result did, before the node ran
+    made: int  # the bits of finite.Holds
+    by_hook: bool  # a hook on its result made the NaN or Inf, before the node ran
     is_half: bool  # that gradient is float16
     saved_non_finite: bool  # the node still has its tensors, and one on the CPU is not finite
     inputs: list[int]
-    #: If a node that was spared made it, those that may have. `node` is then where it was seen.
+    #: If an unchecked node made it, the nodes that may have. `node` is then where it was seen.
     suspects: list[NodeInfo] | None
 
 class EdgeProbe:
-    """See csrc/probe/edge_probe.h. Read its `checks` before asking what it has seen."""
+    """Hooks that see what each edge of a graph carries in one backward pass.
+
+    Read its `checks` before asking what it has seen. See csrc/probe/edge_probe.h.
+    """
 
     def __init__(self, graph: GraphQuery, may_spare: bool, /) -> None: ...
     @staticmethod
     def for_own_pass(graph: GraphQuery, suspects: list[int], /) -> EdgeProbe:
-        """For suspects, see csrc/probe/cancellation.h."""
-    def has_inner_hooks(self) -> bool: ...
-    def finish(self, may_read_grads: bool = False) -> None: ...
-    def is_sparing(self) -> bool: ...
+        """Return a probe for a pass of gradwalk's own, which also finds gradients that cancel.
+
+        For `suspects`, see csrc/probe/cancellation.h.
+        """
+    def has_inner_hooks(self) -> bool:
+        """Return whether the program has hooks that run before a node other than a leaf's."""
+    def finish(self, may_read_grads: bool = False) -> None:
+        """Take the hooks off."""
+    def is_sparing(self) -> bool:
+        """Return whether it skips nodes; see Note [Sparing a device] in csrc/arithmetic.h."""
     def checks(self) -> ValueChecks: ...
-    def has_seen_pass(self) -> bool: ...
+    def has_seen_pass(self) -> bool:
+        """Return whether it has seen its own pass, and no other."""
     def correct(self, graph: GraphQuery, /) -> None:
-        """From now on, the graph's `facts` say what its opaque nodes delivered."""
-    def origins(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[GradientOrigin]: ...
-    def endings(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[Ending]: ...
-    def cancelled(self) -> list[int]: ...
-    def cancellers(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[NodeInfo | None]: ...
+        """Make the graph's `facts` say, from now on, what its opaque nodes delivered."""
+    def origins(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[GradientOrigin]:
+        """Return where the NaN or Inf in the inputs' gradients came from."""
+    def endings(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[Ending]:
+        """Return, for each input, where its gradient turned to None or to zeros."""
+    def cancelled(self) -> list[int]:
+        """Return the graph's ports at which gradients met and left only rounding noise."""
+    def cancellers(self, graph: GraphQuery, inputs: list[Endpoint], /) -> list[NodeInfo | None]:
+        """Return, for each input whose gradient has cancelled, the node to blame; else None."""
 
 def has_all_grads(graph: GraphQuery, /) -> bool:
-    """Whether each of its leaves has a .grad."""
+    """Return whether each of the graph's leaves has a .grad."""
 
 def saved_factors(graph: GraphQuery, node: NodeInfo, /) -> list[Tensor]:
-    """Those of a product; none for any other node."""
+    """Return the factors that a product's node has saved; an empty list for any other node."""
 
 def listen_to_engine(listener: Callable[..., Any] | None, /) -> None:
-    """See csrc/probe/engine_hook.h."""
+    """Have `listener` called before each backward pass, or stop that with None.
 
-def is_another_pass_running() -> bool: ...
+    See csrc/probe/engine_hook.h.
+    """
+
+def is_another_pass_running() -> bool:
+    """Return whether the hook on the engine knows of a pass that is running on another thread."""
 
 class GradientSink:
-    """Until `finish`, autograd.grad gives zeros for these leaves, and `look` gets the gradients."""
+    """Hands the gradients of these leaves to `look`, so that autograd.grad need not keep them.
+
+    Until `finish`, autograd.grad returns zeros for them.
+    """
 
     def __init__(self, inputs: list[Endpoint], look: Callable[[int, Tensor], None], /) -> None: ...
     def finish(self) -> None: ...
@@ -184,88 +242,118 @@ class GradientSink:
 # csrc/observe: what is observed at every step, with no trace.
 
 class Level:
-    """The size of a positive quantity."""
+    """The last and the usual size of a positive quantity, such as a norm."""
 
     last: float
     usual: float
-    risen_step: int  # since which it has been over ten times its usual size, or 0
+    risen_step: int  # the step since which it has been over ten times its usual size, or 0
 
 class Timeline:
     """What has been observed of one tensor; see csrc/observe/timeline.h."""
 
-    first_step: int  # that was under way when a pass first reached it
-    first_pass: int  # that reached it; 0 if none has
+    first_step: int  # the step that was under way when a pass first reached it
+    first_pass: int  # the first pass that reached it; 0 if none has
     last_pass: int
     steps: int  # the number of its last step
     ticks: int  # how many steps its streaks have counted or, if it has had none, how many passes
     norm: float  # of its gradient; negative if that could not be read
     window: float  # a digest of its values before its last step
     own: Level  # of that norm
-    total: Level  # these two are its optimizer's, if it is the first tensor which that holds
+    total: Level  # total and loss are its optimizer's, if it is that optimizer's first tensor
     loss: Level
-    def is_gone(self) -> bool: ...
+    def is_gone(self) -> bool:
+        """Return whether the tensor has been freed."""
     def streaks(self) -> dict[int, tuple[int, int, int, int]]:
-        """By log.Condition, the fields of a log.Streak."""
+        """Return the fields of a log.Streak for each log.Condition that has one."""
     def windows(self) -> list[tuple[int, float]]:
-        """A digest of its values at each of the last steps, from the first call of this on."""
+        """Return the last steps, each with a digest of the tensor's values.
+
+        These are kept only from the first call on.
+        """
 
 class Where(enum.Enum):
+    """Where a NaN or Inf was seen."""
+
     IN_LOSS = ...
     IN_GRADIENTS = ...
     IN_WEIGHTS = ...
 
 class NonFiniteEvent:
+    """A NaN or Inf in a loss, in the gradients of `timelines`, or in their weights."""
+
     where: Where
     step: int
     timelines: list[Timeline]
 
 class History:
-    """See csrc/observe/history.h."""
+    """The loss and the gradients' norms over a whole run; see csrc/observe/history.h."""
 
     counts_passes: bool
     keeps_rows: bool
     rows: list[tuple[int, dict[str, float]]]  # its reader empties it
-    def set_module(self, number: int, key: str, weights: list[Timeline], /) -> None: ...
-    def end_step(self) -> None: ...
+    def set_module(self, number: int, key: str, weights: list[Timeline], /) -> None:
+        """Give a module its weights, in the place of any that it had under that number."""
+    def end_step(self) -> None:
+        """End the step that is under way, if any is."""
     def points(self) -> tuple[list[int], list[float], list[float], dict[int, list[float]]]:
-        """The steps, the loss, the whole gradient's norm, and each module's by its number."""
+        """Return the steps, the loss, the whole gradient's norm, and each module's by number."""
 
 NEW_GRAPH: int
 
 class Observer:
-    """See csrc/observe/observer.h."""
+    """Observes every pass and step, and tells what has changed; see csrc/observe/observer.h."""
 
     history: History
     is_scaled: bool  # a product at the root of a graph is a loss scale
     has_bad_loss: bool  # the pass that is about to run has NaN or Inf on the CPU
     signature: int  # of the kinds of node in the last graph
-    first_step_of_graph: int  # at which that signature was first seen
+    first_step_of_graph: int  # the step at which that signature was first seen
     def __init__(self, owners: Mapping[CodeType | str, Owner], /) -> None: ...
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of every tensor. The timelines stay as they are."""
     def before_pass(
         self, outputs: Sequence[Any], inputs: Sequence[Any], fills_grad: bool, adopts: bool, /
-    ) -> bool: ...
+    ) -> bool:
+        """Observe the start of a pass. Return False if it trains none of the loop's weights.
+
+        Unless it `adopts` new weights, the loop has only those that have a timeline.
+        """
     def after_pass(self, has_succeeded: bool, /) -> None: ...
     def step(self, groups: list[dict[str, Any]], adopts: bool, /) -> tuple[int, int] | None:
-        """Returns the step's number, and the pass that the step before it followed."""
+        """Observe the start of an optimizer's step, given its param_groups.
+
+        Return the step's number, and the pass that the step before it followed; or None if the
+        optimizer is not the loop's.
+        """
     def after_step(self) -> None: ...
-    def catch_up(self, wait: bool, /) -> bool: ...
-    def explain_pass(self) -> None: ...
-    def explain_step(self) -> None: ...
-    def forget_other_graphs(self) -> None: ...
+    def catch_up(self, wait: bool, /) -> bool:
+        """Process the values that have arrived from devices or, with `wait`, all of them.
+
+        Return whether none is left.
+        """
+    def explain_pass(self) -> None:
+        """Mark the last pass as traced and judged, so that what it showed is no change."""
+    def explain_step(self) -> None:
+        """Mark the last step as traced and judged, so that what it showed is no change."""
+    def forget_other_graphs(self) -> None:
+        """Count any graph but the last as a change from now on."""
     def passes(self) -> int: ...
-    def has_news(self) -> bool: ...
+    def has_news(self) -> bool:
+        """Return whether there is a change, a NonFiniteEvent or a bad loss to deal with."""
     def changes(self) -> list[tuple[int, bool]]:
-        """Those that the last hook has found, each with whether it is urgent."""
-    def take_non_finite(self) -> list[NonFiniteEvent]: ...
-    def timeline_of(self, tensor: Tensor, /) -> Timeline: ...
+        """Return the changes that the last hook has found, each with whether it is urgent."""
+    def take_non_finite(self) -> list[NonFiniteEvent]:
+        """Return the events since the last call, and forget them."""
+    def timeline_of(self, tensor: Tensor, /) -> Timeline:
+        """Return a tensor's timeline, and start one if it has none."""
     def frames_of_freezing(self, timeline: Timeline, /) -> list[Frame]:
-        """The user's frame that last turned its requires_grad off, and then a library's."""
+        """Return the user's frame that last turned requires_grad off, and then a library's."""
 
 def tensors_of(timelines: list[Timeline], /) -> list[Tensor]:
-    """Those that still exist."""
+    """Return the tensors of these timelines that still exist."""
 
-def swap_unobserved(t1: Tensor, t2: Tensor, swap: Callable[[], None], /) -> None: ...
+def swap_unobserved(t1: Tensor, t2: Tensor, swap: Callable[[], None], /) -> None:
+    """Call `swap` while no observer has a weak reference to the tensors, which torch refuses."""
 
 class NanSuspects:
     """What the graph alone shows of where a NaN or Inf was made."""
@@ -276,14 +364,21 @@ class NanSuspects:
     is_in_leaf: bool
     nearest_leaf: Tensor | None  # the last parameter that was used before it
 
-def suspects_for_loss(graph: GraphQuery, /) -> NanSuspects: ...
-def suspects_for_gradients(graph: GraphQuery, /) -> NanSuspects: ...
+def suspects_for_loss(graph: GraphQuery, /) -> NanSuspects:
+    """Return the suspects for a non-finite loss on the CPU, before its pass frees the graph."""
+
+def suspects_for_gradients(graph: GraphQuery, /) -> NanSuspects:
+    """Return the suspects for a pass that had a finite loss, and left NaN or Inf in a .grad."""
 
 class GraphShape:
-    """See csrc/observe/untraced_nan.h."""
+    """The nodes of a traced graph, kept to find the lines of a later one that was not traced.
+
+    See csrc/observe/untraced_nan.h.
+    """
 
     def __init__(self, graph: GraphQuery, /) -> None: ...
-    def counterparts(self, later: GraphQuery, node: NodeInfo, /) -> list[NodeInfo]: ...
+    def counterparts(self, later: GraphQuery, node: NodeInfo, /) -> list[NodeInfo]:
+        """Return the traced node in `node`'s place or, if the shapes differ, all of its kind."""
 
 # csrc/record: writing a trace.
 
@@ -306,7 +401,7 @@ class Checking(enum.Enum):
     EVERYTHING = ...
 
 class Recorder:
-    """Records from now until `close`: this thread, and those that are given it."""
+    """One trace. Until `close`, it records this thread, and the threads that it is handed to."""
 
     def __init__(
         self,
@@ -318,96 +413,135 @@ class Recorder:
     ) -> None: ...
     def join(self) -> None:
         """Record the calling thread too."""
-    def close(self, successor: Recorder | None, /) -> None: ...
+    def close(self, successor: Recorder | None, /) -> None:
+        """Stop recording. The threads that followed this trace go on with `successor`, if any."""
     def note_step(self, tensors: list[Tensor], /) -> None:
-        """An optimizer has written them. From now on they count as from before the trace."""
+        """Record that an optimizer wrote the tensors, which now count as from before the trace."""
     def set_checking(self, checking: Checking, /) -> None: ...
     def set_sparing(self, is_sparing: bool, /) -> None:
-        """See Note [Sparing a device] in csrc/arithmetic.h."""
+        """Set whether checks may be put off; see Note [Sparing a device] in csrc/arithmetic.h."""
     def set_passing_over_nodes(self, passes_over: bool, /) -> None:
-        """See Note [A steady pass announces only its nodes] in csrc/record/steady_pass.h."""
+        """Set whether a backward pass may report its nodes and leave out their ops.
+
+        See Note [A steady pass announces only its nodes] in csrc/record/steady_pass.h.
+        """
     def site_of_first_nan(self) -> int | None:
-        """With its callers, that of the first op that was seen to read one."""
+        """Return the site, with its callers, of the first op that was seen to read a NaN."""
     def has_recomputed(self) -> bool:
-        """Whether the program has turned grad mode on inside a backward pass."""
+        """Return whether the program has turned grad mode on inside a backward pass."""
     def check_spared(self) -> None:
-        """Before a backward pass: those of the spared values that are still there."""
+        """Check the spared values that still exist. Call it before a backward pass."""
     def call_after(self, nodes: int, callback: Callable[[], None], /) -> None:
-        """Calls `callback` once, between two ops, when this thread has made so many more nodes."""
+        """Call `callback` once, between two ops, when this thread has made `nodes` more nodes."""
     def lines(self, start: int, /) -> list[int]:
-        """For each frame of the trace, a number that stands for its line in every trace."""
+        """Return, for each frame from `start` on, a number that names its line in every trace."""
     def take_fingerprints(self) -> None:
-        """Of each op's result from now on, for `TraceQuery.partings`. It waits for the device."""
+        """Take a fingerprint of each op's result from now on, for `TraceQuery.partings`.
+
+        This waits for the device each time.
+        """
     def checks(self) -> ValueChecks:
-        """By value."""
-    def ops(self) -> int: ...
-    def ops_of_first_thread(self) -> int: ...
-    def is_truncated(self) -> bool: ...
-    def has_regions(self) -> bool: ...
-    def has_run(self, op: str, /) -> bool: ...
+        """Return the results of the checks for NaN and Inf, keyed by the number of the value."""
+    def ops(self) -> int:
+        """Return how many ops have been counted towards `max_ops`."""
+    def ops_of_first_thread(self) -> int:
+        """Return how many of those ran on the thread that opened the trace."""
+    def is_truncated(self) -> bool:
+        """Return whether recording stopped early, because the trace was full or had an error."""
+    def has_regions(self) -> bool:
+        """Return whether a compiled region has run under the trace."""
+    def has_run(self, op: str, /) -> bool:
+        """Return whether the trace has met an op of this name."""
     def modules(self, start: int = 0) -> list[weakref.ref[nn.Module]]:
-        """Those that ran, in the order of their first ops."""
+        """Return the modules that ran, in the order of their first ops, from `start` on."""
 
 class CompiledRegion:
     """The ops of a region, from a run on fake tensors; see csrc/record/compiled_region.h."""
 
     def __init__(self, fake_run: Recorder, inputs: list[Tensor], /) -> None: ...
-    def finish(self, inputs: list[Tensor], outputs: list[Tensor], /) -> None: ...
+    def finish(self, inputs: list[Tensor], outputs: list[Tensor], /) -> None:
+        """Note the fake inputs and outputs, once the region's FX graph has run on them."""
 
 class RegionCall:
+    """One call of a real compiled region. Make it just before the region runs."""
+
     def __init__(self, recorder: Recorder, inputs: list[Tensor], /) -> None: ...
     def leave(
         self, region: CompiledRegion | None, inputs: list[Tensor], outputs: list[Tensor], /
-    ) -> None: ...
+    ) -> None:
+        """Copy the region's ops to the trace, once it has run.
+
+        Without a `region`, each output counts as made from all the inputs.
+        """
 
 def listeners() -> list[Recorder]:
-    """The traces that the calling thread reports to now."""
+    """Return the traces that the calling thread reports to now."""
 
 def traces_of_thread() -> list[Recorder]:
-    """Its own, whether or not it is paused."""
+    """Return the calling thread's own traces, whether or not it is paused."""
 
 def set_traces_of_thread(traces: Sequence[Recorder], /) -> list[Recorder]:
-    """Returns those that it had."""
+    """Make these the calling thread's traces, and return those that it had."""
 
 def listen_to_empty_grads(listener: Callable[[Tensor], None] | None, /) -> None:
-    """See csrc/record/tensor_hooks.h."""
+    """Have `listener` called when a traced thread reads a plain tensor's .grad and finds None.
+
+    See csrc/record/tensor_hooks.h.
+    """
 
 def has_callback() -> bool:
-    """Whether torch reports the calling thread's ops to gradwalk."""
+    """Return whether torch reports the calling thread's ops to gradwalk."""
 
-def abandon_traces() -> None: ...
+def abandon_traces() -> None:
+    """Stop every trace without taking its lock, as a forked child or an exiting process must."""
+
 def announces_operators() -> bool:
-    """Whether any callback would hear of an op on this thread now. For the tests of muting."""
+    """Return whether any callback would be told of an op on this thread. Tests of muting use it."""
 
-def pause(change: int, /) -> None: ...
-def note_no_grad_block(change: int, /) -> None: ...
-def note_grad_mode_off(bare: bool, /) -> None: ...
-def note_swap(old: Tensor, new: Tensor, module: nn.Module, /) -> None: ...
-def note_replica(replica: nn.Module, original: nn.Module, /) -> None: ...
-def swap_unpinned(t1: Tensor, t2: Tensor, swap: Callable[[Tensor, Tensor], None], /) -> None: ...
+def pause(change: int, /) -> None:
+    """Add `change` to this thread's count of pauses. Nothing is recorded until it is 0 again."""
 
-# csrc/record/interpreter_bindings.cpp.
+def note_no_grad_block(change: int, /) -> None:
+    """Tell the traces that a `with no_grad()` block has opened (+1) or closed (-1)."""
+
+def note_grad_mode_off(bare: bool, /) -> None:
+    """Tell the traces that grad mode is turned off. `bare` means that no `with` block does it."""
+
+def note_swap(old: Tensor, new: Tensor, module: nn.Module, /) -> None:
+    """Tell the traces that `new` has replaced the parameter `old` in `module`."""
+
+def note_replica(replica: nn.Module, original: nn.Module, /) -> None:
+    """Tell the traces to count the ops of `replica` as those of `original`."""
+
+def swap_unpinned(t1: Tensor, t2: Tensor, swap: Callable[[Tensor, Tensor], None], /) -> None:
+    """Call `swap(t1, t2)` while no trace has a weak reference to them, which torch refuses."""
+
+# csrc/record/interpreter_bindings.cpp: what Python cannot do without the program noticing.
 
 def attributes_of(value: object, /) -> dict[Any, Any]:
-    """Its own __dict__, whatever its class says of that; empty if it has none."""
+    """Return the object's own __dict__, whatever its class says of that; empty if it has none."""
 
 def limit_sigterm(seconds: int, /) -> None:
-    """After a SIGTERM, the process dies within this time even if Python's handler never runs."""
+    """Make the process die within `seconds` of a SIGTERM, even if Python's handler never runs."""
 
 def call_then(
     function: Callable[..., _T], then: Callable[[Any], None], /, *args: Any, **kwargs: Any
 ) -> _T:
-    """Calls `function`, and afterwards `then` with its first argument."""
+    """Call `function`, then call `then` with the first argument, and return the first result."""
 
-def as_method(function: Callable[..., Any], /) -> object: ...
-def frame_variables(frame: FrameType, /) -> dict[str, Any]: ...
+def as_method(function: Callable[..., Any], /) -> object:
+    """Wrap a callable so that, as an attribute of a class, it binds to the instance."""
+
+def frame_variables(frame: FrameType, /) -> dict[str, Any]:
+    """Return a frame's variables. Unlike `f_locals`, this leaves no copy of them in the frame."""
+
 def call_unseen(function: Callable[..., _T], /, *arguments: object) -> _T:
-    """No trace, profiler or debugger hears of the call."""
+    """Call `function`, hidden from traces, profilers and debuggers."""
 
 # csrc/query: reading a trace. Ops, values, sites and frames go by number.
 
 class OpKind(enum.Enum):
-    """See csrc/tape/tape.h."""
+    """What an op on the tape stands for; see csrc/tape/tape.h."""
 
     COMPUTE = ...
     REARRANGE = ...
@@ -450,13 +584,15 @@ class TraceGap(enum.Enum):
     UNTRACED = ...  # they depend on a result from before it
 
 class Frame:
+    """One instruction of a Python function that was on the stack during an op."""
+
     code: CodeType
     offset: int  # of the instruction, in bytes
     line: int
     owner: Owner
 
 class Site:
-    """Frames and a module; see csrc/tape/sites.h."""
+    """Where an op ran: some frames and a module, each by number. See csrc/tape/sites.h."""
 
     inner: int | None
     via: int | None
@@ -467,11 +603,15 @@ class Site:
     library_caller: int | None
 
 class GradModeOff:
+    """What last turned grad mode off before an op, on the op's thread."""
+
     site: int | None
-    is_bare: bool
-    lasted: bool
+    is_bare: bool  # by a call that is not the start of a `with` block
+    lasted: bool  # it was still off when an output was made
 
 class Op:
+    """A copy of one op on the tape."""
+
     number: int
     name: str  # torch's own, without "aten::": "detach", "nan_to_num", "add_"
     kind: OpKind
@@ -485,16 +625,18 @@ class Op:
     is_boolean: bool
     has_zero_derivative: bool
     creates_graph: bool  # it is part of a backward pass that has create_graph=True
-    is_cut: bool  # on a path: the step through it is a cut
+    is_cut: bool  # on a path: the link through it is a cut
     grad_mode_off: GradModeOff | None  # what last turned grad mode off, if it is off
 
 class EarlyUse:
+    """An input fed the outputs at a time when it did not require grad."""
+
     use: int  # the op that read it while it did not require grad
     enabled: int  # the op that switched requires_grad on afterwards
     before_cut: int | None  # the value, if that use would have been cut anyway
 
 class Swap:
-    """See SwapFacts in csrc/query/input_history.h."""
+    """An input left or joined a module; see SwapFacts in csrc/query/input_history.h."""
 
     op: int
     other_use: int
@@ -511,7 +653,7 @@ class InputHistory:
     gets_values: bool  # ... by a path with no op that is marked as giving zeros
     has_uncut_path: bool
     first_step: int | None  # the value after it on its best path
-    cut: int | None  # the first on its best path
+    cut: int | None  # the first cut on its best path
     before_cut: int | None  # the value that this cut leads from
     other_cut: int | None  # the value after the first cut on a path that is as good
     made: int | None
@@ -527,60 +669,92 @@ class InputHistory:
     swapped_in: Swap | None
 
 class TraceQuery:
-    """See csrc/query/trace_query.h."""
+    """Answers questions about a trace, for these outputs and inputs.
+
+    It sees the trace as it was when the query was made. See csrc/query/trace_query.h.
+    """
 
     def __init__(
         self, recorder: Recorder, outputs: list[Endpoint], inputs: list[Endpoint], /
     ) -> None: ...
-    def about(self, leaves: list[Endpoint], /) -> TraceQuery: ...
-    def site_of_grad_change(self, leaf: Tensor, /) -> int | None: ...
+    def about(self, leaves: list[Endpoint], /) -> TraceQuery:
+        """Return a query with the same outputs, and these leaves as its inputs."""
+    def site_of_grad_change(self, leaf: Tensor, /) -> int | None:
+        """Return the site at which a leaf's .grad was last zeroed or, failing that, assigned to."""
     def caller_of(self, module: int, /) -> int | None:
-        """The user's frame that a module was first called from."""
-    def follow_numbers(self, links: dict[int, list[int]], /) -> None: ...
+        """Return the user's frame that a module was first called from."""
+    def follow_numbers(self, links: dict[int, list[int]], /) -> None:
+        """Follow numbers that left torch back into it, from now on.
+
+        `links` maps a frame at which Python data entered torch to the frames at which it left.
+        """
     def ops_named(self, names: Sequence[str], /) -> list[Op]:
-        """The last at each site, of those through which a gradient goes from the outputs."""
+        """Return the ops of these names that a gradient goes through; the last at each site."""
     def sources(self, op: int, /) -> list[Op]:
-        """What made each of its tensor arguments, in order."""
+        """Return the ops that made each of an op's tensor arguments, in order."""
     def readers(self, op: int, /) -> list[Op]:
-        """The ops that read one of its results, and feed the outputs."""
+        """Return the ops that read one of this op's results, and feed the outputs."""
     def cuts(self) -> list[int]:
-        """The value after each cut between an input and the outputs; one for each site."""
+        """Return the value after each cut between an input and the outputs; one for each site."""
     def site_of_freeing_pass(self, value: int, /) -> int | None:
-        """Of one that ran its node before the outputs were made, if no weight changed since."""
+        """Return the site of a pass that freed this value's node before the outputs were made.
+
+        Return None if there is no such pass, or if a weight has changed since the value was made.
+        """
     def failed_op(self) -> tuple[str, int | None, list[Op]] | None:
-        """The name, the site and the `sources` of the last op that raised."""
+        """Return the name, the site and the `sources` of the last op that raised."""
     def last_differentiated(self) -> Op | None:
-        """The op whose node the engine ran last."""
+        """Return the op whose node the engine ran last."""
     def partings(self) -> list[tuple[Op, Op, bool]]:
-        """The first ops at which the two runs of each checkpoint differ; True if only in value."""
+        """Return the first pair of ops at which the two runs of each checkpoint differ.
+
+        The flag is True if they are the same op, and differ only in value.
+        """
     def focus(self, value: int, /) -> None:
-        """From now on, paths lead to this value in the place of the outputs."""
-    def inputs_behind_outputs(self) -> list[list[int]]: ...
-    def forward_op(self, op: int, /) -> Op | None: ...
-    def origin_of_output(self, output: int, holds: int, /) -> ValueOrigin | None: ...
+        """Make paths lead to this value, in the place of the outputs, from now on."""
+    def inputs_behind_outputs(self) -> list[list[int]]:
+        """Return, for each output, the positions of the inputs that reach it, even through cuts."""
+    def forward_op(self, op: int, /) -> Op | None:
+        """Return the forward op whose derivative an op of a backward pass is part of."""
+    def origin_of_output(self, output: int, holds: int, /) -> ValueOrigin | None:
+        """Return where the NaN or Inf in an output came from; None if the trace never met it."""
     def origin_at_op(self, op: int, /) -> ValueOrigin | None:
-        """For an op whose backward gave NaN or Inf; None if all it read and made is finite."""
+        """Return the origin for an op whose backward gave NaN or Inf.
+
+        Return None if all that the op read and made is finite.
+        """
     def origin_in_backward(self, node: NodeInfo, /) -> ValueOrigin | None:
-        """Among the ops that a custom backward ran."""
-    def origin_of_dropped_loss(self, has_died: bool, /) -> ValueOrigin | None: ...
-    def search_terms(self, inputs: list[int], /) -> TermSearch: ...
-    def frames(self, of_escapes: bool) -> list[int]: ...
-    def histories(self) -> list[InputHistory]: ...
-    def path(self, value: int, count: int, /) -> list[Op]: ...
-    def next_cut(self, value: int, /) -> int | None: ...
+        """Return the origin of a NaN or Inf among the ops that a custom backward ran."""
+    def origin_of_dropped_loss(self, has_died: bool, /) -> ValueOrigin | None:
+        """Return the origin for a loss that was NaN or +Inf, and so got no backward pass."""
+    def search_terms(self, inputs: list[int], /) -> TermSearch:
+        """Search the outputs for summands that do not train the inputs at these positions."""
+    def frames(self, of_escapes: bool) -> list[int]:
+        """Return the frames at which values left torch or, with False, of other forward ops."""
+    def histories(self) -> list[InputHistory]:
+        """Return the history of each input, in order."""
+    def path(self, value: int, count: int, /) -> list[Op]:
+        """Return the first ops, `count` at most, on the best path from a value to the outputs."""
+    def next_cut(self, value: int, /) -> int | None:
+        """Return the value before the next cut on the best path, after the cut at `value`."""
     def op(self, number: int, /) -> Op: ...
-    def maker(self, value: int, /) -> Op: ...
-    def op_of_node(self, node: NodeInfo, /) -> Op | None: ...
+    def maker(self, value: int, /) -> Op:
+        """Return the op that made a value."""
+    def op_of_node(self, node: NodeInfo, /) -> Op | None:
+        """Return the op that made an autograd node, if it was recorded."""
     def site(self, number: int, /) -> Site: ...
     def frame(self, number: int, /) -> Frame: ...
-    def gap(self) -> TraceGap | None: ...
-    def last_number_entry(self) -> int | None: ...
-    def is_differentiated(self, op: int, /) -> bool: ...
+    def gap(self) -> TraceGap | None:
+        """Return the first reason why the trace may lack part of the forward pass, if any."""
+    def last_number_entry(self) -> int | None:
+        """Return the last forward op that took a number from Python and feeds the outputs."""
+    def is_differentiated(self, op: int, /) -> bool:
+        """Return whether the outputs are made from a gradient whose pass went through this op."""
 
 # Passes that go wrong: csrc/query/failure_bindings.cpp.
 
 class ObstacleKind(enum.Enum):
-    """See csrc/graph/obstacles.h."""
+    """Why a pass would raise at a node; see csrc/graph/obstacles.h."""
 
     MODIFIED = ...
     FREED = ...
@@ -603,12 +777,14 @@ class Obstacle:
     error: str  # what a NotImplemented or Error node would say
     shape: list[int]  # these three are of a modified tensor
     counter: int  # see version_counter
-    is_output: bool  # of the op that saved it
+    is_output: bool  # it is an output of the op that saved it
 
 class Write:
+    """The write in place that changed a saved tensor."""
+
     op: int
-    is_view: bool  # of the tensor that it wrote
-    is_weight: bool  # that is a leaf which requires grad, or a view of one
+    is_view: bool  # the tensor that it wrote is a view
+    is_weight: bool  # that tensor is a leaf which requires grad, or a view of one
 
 class Reuse:
     """The tensor through which a pass comes to nodes that an earlier one has run."""
@@ -625,34 +801,46 @@ class Fault:
     """Obstacles that have the same ops and lines behind them."""
 
     obstacle: Obstacle  # the nearest to the outputs
-    op: int | None  # made its node
+    op: int | None  # the op that made its node
     forward_op: int | None  # if `op` ran in a backward pass, the op that it differentiated
-    write: Write | None  # the first after the tensor was saved
+    write: Write | None  # the first write after the tensor was saved
     reuse: Reuse | None
     carried: list[int]  # with a reuse: the ops that made all the tensors which are used again
     inputs: list[int]  # those behind it, unless another fault comes first
 
 class Obstacles:
-    """True if the pass would raise. It then keeps the graph alive."""
+    """The nodes at which a pass would raise, found without running it.
+
+    The object is true if there are any, and then keeps the graph alive.
+    """
 
     def __init__(
         self, outputs: list[Endpoint], inputs: list[Endpoint], demand: Demand, /
     ) -> None: ...
     def __bool__(self) -> bool: ...
-    def faults(self, trace: TraceQuery | None, spares_own_pass: bool, /) -> list[Fault]: ...
+    def faults(self, trace: TraceQuery | None, spares_own_pass: bool, /) -> list[Fault]:
+        """Group the obstacles by the lines that caused them.
+
+        With `spares_own_pass`, it is no fault that a pass from these outputs has freed the graph.
+        """
 
 def edges_without_formula(node: str, /) -> int:
-    """A bit for each edge of this node type whose derivative is not implemented."""
+    """Return a bit for each edge of this node type whose derivative is not implemented."""
 
 def version_counter(tensor: Tensor, /) -> int:
-    """What a tensor shares with its views and its detached aliases."""
+    """Return the address of the version counter that a tensor shares with its views and aliases."""
 
 def has_grad_fn(tensor: Tensor, /) -> bool:
-    """Unlike `tensor.grad_fn`, it makes no Python object for the node, and never raises."""
+    """Return whether the tensor has a grad_fn.
+
+    Unlike `tensor.grad_fn`, this makes no Python object for the node, and never raises.
+    """
 
 class ValueOrigin:
-    op: int  # made the first value that is not finite
-    made: int
+    """Where on the tape a NaN or Inf was made."""
+
+    op: int  # the op that made the first value that is not finite
+    made: int  # the bits of finite.Holds
     is_exact: bool  # False if what it read could not be checked
     is_ambiguous: bool  # any of several spared ops may have made it, and `op` is where it was seen
     use: int | None  # the next op on the way
@@ -660,6 +848,8 @@ class ValueOrigin:
     nan_maker_got: int
 
 class IdleTerm:
+    """A summand of the loss that depends on the parameters, but sends them no gradient."""
+
     value: int
     added: int  # the op at which it joins the part of the loss that trains
     made_at: int | None  # these two are sites
@@ -670,14 +860,15 @@ class IdleTerm:
     is_subtracted: bool  # as it is, from a tensor that trains
 
 class TermSearch:
-    """See csrc/query/term_search.h."""
+    """The idle summands of a loss; see csrc/query/term_search.h."""
 
     terms: list[IdleTerm]
     may_hide_number: bool
-    def feeds_trained_term(self, op: int, /) -> bool: ...
+    def feeds_trained_term(self, op: int, /) -> bool:
+        """Return whether a result of this op also goes into a summand that trains."""
 
 class HeldGraph:
-    """The graph behind some tensors."""
+    """The size and the state of the graph that some tensors keep alive."""
 
     nodes: int  # without accumulators
     bytes: int  # of its saved tensors, without the weights
@@ -688,6 +879,8 @@ class HeldGraph:
 # Memory: csrc/query/memory_bindings.cpp.
 
 class KeptAs(enum.Enum):
+    """Why the graph keeps a storage alive."""
+
     SAVED = ...
     WEIGHT_COPY = ...  # a cast of a parameter that trains, as autocast makes
     CHECKPOINT_INPUT = ...  # of a checkpoint that is not reentrant
@@ -699,9 +892,11 @@ class MemoryShare:
     device: str
     node: str
     kept_as: KeptAs
-    op: int | None  # made one of those nodes
+    op: int | None  # the op that made one of those nodes
 
 class MemoryShares:
+    """The memory that a graph keeps, with the bytes of the weights and of their gradients."""
+
     shares: list[MemoryShare]
     weights: int  # in bytes: those that are given, and any other Parameter that the graph has
     gradients: int

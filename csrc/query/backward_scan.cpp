@@ -17,10 +17,11 @@ BackwardScan::BackwardScan(const Tape& tape, const Sites& sites, const std::vect
   }
 }
 
-/// Flattened, since it runs for every op, and each search does little for one step.
+/// Follows all the links into the values of one op. It is flattened, since it runs for every op,
+/// and each search does little for one link.
 [[gnu::flatten]] void BackwardScan::visit(Id number) {
   // Following every read to every value would be quadratic for an op such as unbind. But whether a
-  // step is cut depends on only two bits of its value, so the best of each kind stands for all.
+  // link is cut depends on only two bits of its value, so the best of each kind stands for all.
   Id best[4] = {kNoId, kNoId, kNoId, kNoId};
   bool feeds_outputs = false;
   for (Id to = tape_.ops[number].first_value, end = tape_.end_value(number); to < end; ++to) {
@@ -43,6 +44,8 @@ BackwardScan::BackwardScan(const Tape& tape, const Sites& sites, const std::vect
   if (feeds_outputs) note_feeder(number);
 }
 
+/// Returns whether `value` should stand for its op's results rather than `other`. The better path
+/// to the outputs wins; if neither has one, a gradient, then an escape, then the later result.
 bool BackwardScan::is_more_telling(Id value, Id other) const {
   const auto rank = [&](Id v) {
     // Adding one turns kNoId into the least.
@@ -51,6 +54,7 @@ bool BackwardScan::is_more_telling(Id value, Id other) const {
   return paths[value].beats(paths[other]) || (!paths[other].exists() && rank(value) > rank(other));
 }
 
+/// Passes one link to each search, unless it is only a framework's handling of a weight.
 void BackwardScan::follow(Id from, Id to, Id op, bool is_read, bool is_cut) {
   // To copy, shard or broadcast a weight is no use of it.
   const Op& made = tape_.ops[op];
@@ -59,13 +63,14 @@ void BackwardScan::follow(Id from, Id to, Id op, bool is_read, bool is_cut) {
   if ((is_cut || goes_nowhere) && is_plain && tape_.values[from].grad &&
       sites_.is_frameworks(made.site))
     return;
-  const TapeLink step{
+  const TapeLink link{
       from, to, op, tape_.ops[op], is_read, is_cut, !is_cut && tape_.values[from].grad};
-  paths.follow(step);
-  gradients.follow(step);
-  uses.follow(step, paths[to].exists());
+  paths.follow(link);
+  gradients.follow(link);
+  uses.follow(link, paths[to].exists());
 }
 
+/// Updates `feeders` with an op that feeds the outputs.
 void BackwardScan::note_feeder(Id number) {
   const Op& op = tape_.ops[number];
   feeders.has_untraced_source |= op.kind == OpKind::Untraced;

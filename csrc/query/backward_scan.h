@@ -1,4 +1,4 @@
-/// One pass from the end of a tape to its start, which runs every search.
+/// Runs the cut, gradient and use searches in one pass from the end of a tape to its start.
 #pragma once
 
 #include "gradient_search.h"
@@ -16,10 +16,11 @@ struct Feeders {
   Id first_engine_op = kNoId;         ///< the first that ran in a backward pass
 };
 
-/// The pass answers for all values at once, so each input then costs next to nothing.
+/// The results of those searches. The scan answers for all values at once, so each input then costs
+/// next to nothing.
 class BackwardScan {
  public:
-  /// With `links`, numbers that left torch may come back.
+  /// Scans the tape. If `links` is not null, numbers that left torch are followed back into it.
   BackwardScan(const Tape& tape, const Sites& sites, const std::vector<Id>& outputs,
                const NumberLinks* links);
 

@@ -1,19 +1,21 @@
-/// For every value on a tape, its best path to the outputs.
+/// Finds the best path to the outputs for every value on a tape.
 #pragma once
 
 #include <tuple>
 #include <vector>
 
-#include "step.h"
+#include "link.h"
 
 namespace gradwalk::trace {
 
-/// A *cut* is a step that values took and no edge of the graph followed. The best path has the
+/// A summary of one path from a value to the outputs.
+///
+/// A *cut* is a link that values took and no edge of the graph followed. The best path has the
 /// fewest cuts, so that a harmless detach with a sound path around it is never blamed; among those,
 /// the fewest guesses, and then the earliest first cut.
 struct Path {
   uint32_t cuts = UINT32_MAX;
-  uint32_t guesses = 0;   ///< steps that values may not really have taken
+  uint32_t guesses = 0;   ///< links that values may not really have taken
   Id next = kNoId;        ///< the next value on it
   Id before_cut = kNoId;  ///< the value that its first cut leads from
   Id after_cut = kNoId;   ///< ... and the one that it leads to
@@ -26,6 +28,7 @@ struct Path {
   }
 };
 
+/// Keeps the best path of each value, as a BackwardScan passes it the links.
 class CutSearch {
  public:
   CutSearch(const Tape& tape, const Sites& sites)
@@ -34,13 +37,14 @@ class CutSearch {
   const Path& operator[](Id value) const { return paths_[value]; }
 
   void add_output(Id value) { paths_[value].cuts = 0; }
-  void follow(const TapeLink& step);
+  /// Extends the best path of `link.to` back to `link.from`, and keeps it if it is better.
+  void follow(const TapeLink& link);
   /// Lets a number that left torch go on as the value `entry`, if that is a better path.
-  void link(Id number, Id entry, uint32_t guesses);
+  void link_number(Id number, Id entry, uint32_t guesses);
 
  private:
-  bool is_weight_update(const TapeLink& step) const;
-  void offer(Path& best, Path path) const;
+  bool is_weight_update(const TapeLink& link) const;
+  void keep_better(Path& best, Path path) const;
 
   const Tape& tape_;
   const Sites& sites_;

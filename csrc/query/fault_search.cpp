@@ -5,7 +5,7 @@
 namespace gradwalk::trace {
 namespace {
 
-/// Finding those takes a pass over the graph.
+/// Only this many faults get their `carried` ops, since finding those takes a pass over the graph.
 constexpr size_t kMostWithCarried = 16;
 
 /// What the tape knows of the graph's nodes. Hold the recorder's lock.
@@ -31,7 +31,8 @@ class NodeHistory {
     }
   }
 
-  /// A node that raises has no number. Inside an op, the node after it tells which op that is.
+  /// Returns the op that made a node, or kNoId. A node that raises has no sequence number. If it is
+  /// inside an op, the node after it tells which op that is.
   Id op_of(uint32_t v) const {
     const Id op = query_.op_number_of(*graph_[v].node);
     const auto parent = parents_.find(v);
@@ -39,7 +40,7 @@ class NodeHistory {
     return query_.op_number_of(*graph_[parent->second].node);
   }
 
-  /// The first write after the tensor was saved.
+  /// Returns the first write to the obstacle's tensor after the op `saver` saved it.
   std::optional<FaultyWrite> write_to(const Obstacle& obstacle, Id saver) const {
     const std::vector<Write>& writes = writes_.at(obstacle.counter);
     // Earlier entries may be of a tensor that had the same address.
@@ -52,12 +53,13 @@ class NodeHistory {
     return std::nullopt;
   }
 
-  /// The pass that freed the node or, if none did, the first that ran it; or kNoId.
+  /// Returns the pass that freed the node or, if none did, the first that ran it; or kNoId.
   Id pass_of(uint32_t v) const {
     const auto found = passes_.find(v);
     return found == passes_.end() ? kNoId : found->second;
   }
 
+  /// Returns whether `pass` ran one of this graph's roots.
   bool is_root_of(Id pass) const {
     const auto roots = graph_.roots();
     return std::any_of(roots.begin(), roots.end(), [&](const Graph::EdgeEntry& root) {
@@ -65,13 +67,15 @@ class NodeHistory {
     });
   }
 
-  /// Whether a pass from these roots came to the node after another had freed it, and so raised.
+  /// Returns whether a pass from these roots came to the node after another had freed it, and so
+  /// raised.
   bool has_raised_at(uint32_t v, const std::vector<Id>& own_passes) const {
     const auto came_later = [&](Id own) { return own > pass_of(v) && ran_.count(key(v, own)); };
     return std::any_of(own_passes.begin(), own_passes.end(), came_later) && !is_root_of(pass_of(v));
   }
 
-  /// Goes up from a node that `pass` ran, to where the present pass enters the old graph.
+  /// Describes where the present pass enters the old graph, by going up from a node that `pass`
+  /// ran.
   Reuse reuse_of(uint32_t v, Id pass) {
     const Pass& earlier = tape_.passes[pass];
     uint32_t entry = v, top = v;
@@ -96,7 +100,7 @@ class NodeHistory {
     return remembered(v, entry, pass, reuse);
   }
 
-  /// The ops, one for each site, whose results are from before `pass` and were used since.
+  /// Returns the ops, one for each site, whose results are from before `pass` and were used since.
   std::vector<Id> carried_over(Id pass) const {
     std::vector<Id> ops;
     ska::flat_hash_set<Id> sites;
@@ -115,6 +119,7 @@ class NodeHistory {
  private:
   static uint64_t key(uint32_t node_nr, Id pass) { return uint64_t{node_nr} << 32 | pass; }
 
+  /// Notes which passes ran each node of the graph, and which of them `pass_of` returns.
   void find_runs() {
     std::map<std::pair<uint64_t, uint64_t>, uint32_t> node_nrs;
     for (uint32_t v = 0; v < graph_.size() && !tape_.runs.empty(); ++v)
@@ -134,21 +139,25 @@ class NodeHistory {
     return found == parents_.end() ? kNone : found->second;
   }
 
+  /// Returns whether the node was made before `pass` began.
   bool is_older(uint32_t v, const Pass& pass) const {
     const Id op = op_of(v);
     return op != kNoId ? op < pass.op : !query_.made_after_trace(*graph_[v].node);
   }
 
+  /// Returns whether an op at the same site as `op` ran at or after the op `moment`.
   bool ran_since(Id op, Id moment) const {
     const auto found = op == kNoId ? ops_at_.end() : ops_at_.find(tape_.ops[op].site);
     return found != ops_at_.end() && found->second.second >= moment;
   }
 
+  /// Returns whether an op at the same site as `op` ran before the op `moment`.
   bool ran_before(Id op, Id moment) const {
     const auto found = ops_at_.find(tape_.ops[op].site);
     return found != ops_at_.end() && found->second.first < moment;
   }
 
+  /// Caches `reuse` for every node on the way up from `from` to `to`, and returns it.
   Reuse remembered(uint32_t from, uint32_t to, Id pass, Reuse reuse) {
     for (; from != to; from = parent(from)) reuses_[key(from, pass)] = reuse;
     return reuses_[key(to, pass)] = reuse;
@@ -166,6 +175,7 @@ class NodeHistory {
   Id last_weight_write_ = kNoId;
 };
 
+/// Fills in the fields of a fault that come from the tape.
 void add_history(Fault& fault, NodeHistory& history, const TraceQuery& query) {
   const Obstacle& obstacle = fault.obstacle;
   const Id op = history.op_of(obstacle.node_nr), pass = history.pass_of(obstacle.node_nr);
@@ -177,7 +187,7 @@ void add_history(Fault& fault, NodeHistory& history, const TraceQuery& query) {
   if (is_reused && pass != kNoId) fault.reuse = history.reuse_of(obstacle.node_nr, pass);
 }
 
-/// Without the freed nodes that a pass from these very roots has freed.
+/// Returns the obstacles without the nodes that a pass from these same roots has freed.
 std::vector<Obstacle> apart_from_own_pass(const Obstacles& obstacles, const NodeHistory* history) {
   std::vector<Obstacle> kept;
   std::vector<Id> own_passes;
@@ -236,9 +246,13 @@ std::vector<Fault> find_faults(const Obstacles& obstacles, const TraceQuery* que
   for (const Obstacle& obstacle : counted) {
     Fault fault{obstacle};
     if (history) add_history(fault, *history, *query);
-    const Id culprit = site(fault.write   ? fault.write->op
-                            : fault.reuse ? fault.reuse->made
-                                          : fault.forward_op);
+    std::optional<Id> culprit_op = fault.forward_op;
+    if (fault.write) {
+      culprit_op = fault.write->op;
+    } else if (fault.reuse) {
+      culprit_op = fault.reuse->made;
+    }
+    const Id culprit = site(culprit_op);
     const auto [entry, is_new] =
         numbers.emplace(std::tuple(obstacle.kind, obstacle.is_certain,
                                    obstacle.node.name + obstacle.error, site(fault.op), culprit),

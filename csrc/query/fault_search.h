@@ -1,4 +1,4 @@
-/// Puts obstacles together by the lines behind them, and finds those lines on a tape.
+/// Groups obstacles by the lines that caused them, and finds those lines on a tape.
 #pragma once
 
 #include "../graph/obstacles.h"
@@ -30,8 +30,8 @@ struct Fault {
   std::vector<Id> carried;  // ops
 };
 
-/// `query` may be null. With `spares_own_pass`, it is no fault that a pass from these very roots
-/// has freed the graph. Needs the GIL.
+/// Groups the obstacles into faults. `query` may be null. With `spares_own_pass`, it is no fault
+/// that a pass from these same roots has freed the graph. Needs the GIL.
 std::vector<Fault> find_faults(const Obstacles& obstacles, const TraceQuery* query,
                                bool spares_own_pass);
 

@@ -1,4 +1,4 @@
-/// For a value that does not require grad, where that began.
+/// Finds where a value that does not require grad stopped requiring it.
 #pragma once
 
 #include <vector>
@@ -7,18 +7,20 @@
 
 namespace gradwalk::trace {
 
-/// This search runs forwards, and only as far as it is asked.
+/// Searches the tape forwards, and only as far as the value that it is asked about.
 class GradLossSearch {
  public:
   explicit GradLossSearch(const Tape& tape) : tape_(tape) {}
 
-  /// The op at which the value, or what it came from, stopped requiring grad; or kNoId.
+  /// Returns the op at which the value, or what it came from, stopped requiring grad; or kNoId.
   Id lost_at(Id value) {
     while (lost_.size() <= value) visit(tape_.values[lost_.size()].op);
     return lost_[value];
   }
 
  private:
+  /// Works out `lost_at` for the values of one op. The tensor's own previous value decides or,
+  /// failing that, the latest loss among the op's reads.
   void visit(Id op) {
     const auto through = [&](Id from) { return tape_.values[from].grad ? op : lost_[from]; };
     Id by_reads = kNoId;
@@ -29,7 +31,8 @@ class GradLossSearch {
     for (Id to = lost_.size(); to < tape_.end_value(op); ++to) {
       const Value& value = tape_.values[to];
       const Id own = value.previous == kNoId ? kNoId : through(value.previous);
-      lost_.push_back(value.grad ? kNoId : own != kNoId ? own : by_reads);
+      const Id inherited = own != kNoId ? own : by_reads;
+      lost_.push_back(value.grad ? kNoId : inherited);
     }
   }
 

@@ -1,17 +1,19 @@
-/// Which values get a gradient, by the tape. It sees into checkpoints, as the graph does not.
+/// Finds from the tape which values get a gradient. Unlike the graph, it sees into checkpoints.
 #pragma once
 
 #include <vector>
 
-#include "step.h"
+#include "link.h"
 
 namespace gradwalk::trace {
 
+/// Passes gradients back from the outputs, as a BackwardScan passes it the links.
 class GradientSearch {
  public:
+  /// What a backward pass would bring to one value.
   struct TracedArrival {
     bool linked = false;  ///< edges of the graph lead here
-    bool fed = false;     ///< `.backward()` brings a tensor here, be it zeros
+    bool fed = false;     ///< `.backward()` brings a tensor here, even if it is zeros
     bool through_checkpoint = false;
     bool live = false;  ///< ... by a path with no op that is marked as giving zeros
   };
@@ -25,20 +27,21 @@ class GradientSearch {
     arrival.linked = arrival.fed = arrival.live = tape_.values[value].grad;
   }
 
-  void follow(const TapeLink& step) {
-    if (!step.carries_gradient) return;
-    TracedArrival& arrival = arrivals_[step.from];
-    const TracedArrival& later = arrivals_[step.to];
+  /// Passes what arrives at `link.to` on to `link.from`, if the link carries a gradient.
+  void follow(const TapeLink& link) {
+    if (!link.carries_gradient) return;
+    TracedArrival& arrival = arrivals_[link.from];
+    const TracedArrival& later = arrivals_[link.to];
     // The engine runs every Function that the graph leads to, with zeros if nothing else arrives.
-    const bool fed = step.op.kind == OpKind::Result ? later.linked : later.fed;
+    const bool fed = link.op.kind == OpKind::Result ? later.linked : later.fed;
     arrival.linked |= later.linked;
     arrival.fed |= fed;
-    arrival.live |= later.live && !step.op.zeroes;
+    arrival.live |= later.live && !link.op.zeroes;
     arrival.through_checkpoint |=
-        fed && (later.through_checkpoint || step.op.context == Context::Checkpoint);
+        fed && (later.through_checkpoint || link.op.context == Context::Checkpoint);
   }
 
-  /// For an edge along which no value flows.
+  /// Follows an edge of the graph along which no value flows.
   void follow_edge(Id from, Id to) { arrivals_[from].linked |= arrivals_[to].linked; }
 
  private:

@@ -29,7 +29,8 @@ InputHistory HistoryReader::read(Id value, bool is_leaf) {
   return history;
 }
 
-/// Goes back past the ops that say something of a tensor without giving it new content.
+/// Returns the value at which the tensor last got new content. It goes back past swaps and changes
+/// of requires_grad.
 Id HistoryReader::content_of(Id value) const {
   for (;; value = tape_.values[value].previous) {
     const OpKind kind = tape_.maker(value).kind;
@@ -37,8 +38,8 @@ Id HistoryReader::content_of(Id value) const {
   }
 }
 
-/// Returns the best path of the values that required grad, and notes the best of those that did
-/// not.
+/// Returns the best path of the values that required grad. The best path of those that did not is
+/// noted as `history.early_use`.
 Path HistoryReader::find_paths(const std::vector<Id>& values, InputHistory& history) const {
   Path best, early;
   Id enabled = kNoId;  // the op that switched requires_grad on next after the value in hand
@@ -68,7 +69,8 @@ Path HistoryReader::find_paths(const std::vector<Id>& values, InputHistory& hist
   return best;
 }
 
-/// Values that were copied into a weight were not used by the computation, but to set it up.
+/// Returns whether the path only copies values into a weight. Such values set the computation up,
+/// and are not used by it.
 bool HistoryReader::only_initialises(const Path& path) const {
   if (path.cuts == 0) return false;
   const Op& cut = tape_.maker(path.after_cut);
@@ -79,6 +81,7 @@ bool HistoryReader::only_initialises(const Path& path) const {
   return makes_leaf || path.guesses > 0;  // see CutSearch::is_weight_update
 }
 
+/// Fills in the input's uses and the gradients that it gets, over all of its values.
 void HistoryReader::find_uses(const std::vector<Id>& values, InputHistory& history) const {
   Id first_use = kNoId, escape = kNoId, last = kNoId;
   for (const Id value : values) {
@@ -96,7 +99,8 @@ void HistoryReader::find_uses(const std::vector<Id>& values, InputHistory& histo
   history.last_result = maybe(last);
 }
 
-/// Leaves out the swaps that undo another, and those whose other tensor never fed the outputs.
+/// Fills in the last swaps of the input out of and into a module. It leaves out the swaps that undo
+/// another, and those whose other tensor never fed the outputs.
 void HistoryReader::find_swaps(const std::vector<Id>& values, const Path& best,
                                InputHistory& history) const {
   for (const Id value : values) {
@@ -113,7 +117,9 @@ void HistoryReader::find_swaps(const std::vector<Id>& values, const Path& best,
   }
 }
 
-/// Goes back through slices, views, casts and joins to something that the outputs use.
+/// Goes back through slices, views, casts, joins and detaches to a tensor that the outputs use.
+/// Returns the op that first uses it (or else the one that made it), or kNoId if there is no such
+/// tensor.
 Id HistoryReader::use_of_source(Id value) const {
   constexpr size_t kFurthest = 256;
   std::vector<Id> queue{value};
@@ -133,6 +139,7 @@ Id HistoryReader::use_of_source(Id value) const {
   return kNoId;
 }
 
+/// Returns the first op on the path that is marked as having a zero derivative, or kNoId.
 Id HistoryReader::first_zeroing_op(const Path& path) const {
   for (Id value = path.next; value != kNoId; value = scan_.paths[value].next) {
     if (tape_.maker(value).zeroes) return tape_.values[value].op;

@@ -1,4 +1,4 @@
-/// All that a trace knows of one input. These are facts; Python decides which is the cause.
+/// Collects all that a trace knows of one input. These are facts; Python decides on the cause.
 #pragma once
 
 #include <optional>
@@ -24,7 +24,7 @@ struct EarlyUse {
   std::optional<Id> before_cut;  ///< the value, if that use would have been cut anyway
 };
 
-/// gradwalk/_C.pyi says what each field means.
+/// What a trace knows of one input. gradwalk/_C.pyi says what each field means.
 struct InputHistory {
   using Maybe = std::optional<Id>;
 
@@ -40,12 +40,14 @@ struct InputHistory {
   std::optional<SwapFacts> swapped_out, swapped_in;
 };
 
+/// Reads the history of each input from the results of a BackwardScan.
 class HistoryReader {
  public:
   HistoryReader(const Tape& tape, const Sites& sites, const BackwardScan& scan)
       : tape_(tape), sites_(sites), scan_(scan), grad_losses_(tape) {}
 
-  /// `value` is the one that the input holds now, or kNoId if the trace never met it.
+  /// Returns an input's history. `value` is the one that it holds now, or kNoId if the trace never
+  /// met it.
   InputHistory read(Id value, bool is_leaf);
 
  private:

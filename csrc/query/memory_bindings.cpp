@@ -21,11 +21,13 @@ struct MemoryShare {
   std::optional<Id> op;
 };
 
+/// The memory that a graph keeps, with the bytes of the weights and of their gradients.
 struct MemoryShares {
   std::vector<MemoryShare> shares;
   size_t weights = 0, gradients = 0;
 };
 
+/// Adds up the storages that the outputs' graph keeps. `query` supplies the sites, and may be null.
 MemoryShares count_memory(const py::list& outputs, const py::list& weights,
                           const TraceQuery* query) {
   const MemoryCount count(roots_of(outputs), weights);

@@ -32,7 +32,7 @@ NonFiniteSearch::NonFiniteSearch(const Tape& tape, const ValueChecks& by_value)
   }
 }
 
-/// The likeliest come first.
+/// Returns the values from which a NaN or Inf may have come into `value`, the likeliest first.
 NonFiniteSearch::Values NonFiniteSearch::sources_of(Id value) const {
   Values sources;
   const Value& made = tape_.values[value];
@@ -52,6 +52,7 @@ NonFiniteSearch::Values NonFiniteSearch::sources_of(Id value) const {
   return sources;
 }
 
+/// Returns whether the op only moves elements, and so cannot make a NaN or Inf.
 bool NonFiniteSearch::only_moves(Id number) const {
   const Op& op = tape_.ops[number];
   const std::string& name = tape_.names[op.name];
@@ -59,7 +60,8 @@ bool NonFiniteSearch::only_moves(Id number) const {
   return op.kind != OpKind::Region && op.kind != OpKind::Collective && !is_cast(name);
 }
 
-/// NaN counts for more than +Inf, and that for more than -Inf, which masks hold on purpose.
+/// Returns the value that may hold the worst, or kNoId if all are finite. NaN counts for more than
+/// +Inf, and that for more than -Inf, which masks hold on purpose.
 Id NonFiniteSearch::worst_of(const Values& values) const {
   Id worst = kNoId;
   for (const Id value : values) {
@@ -113,6 +115,8 @@ std::optional<ValueOrigin> NonFiniteSearch::from_dropped_value(
   return first == kNoId ? std::nullopt : std::optional(from_value(first, results_[first]));
 }
 
+/// Follows `origin.made` back from `value` to the op that made it, and returns the completed
+/// origin.
 ValueOrigin NonFiniteSearch::follow(Id value, ValueOrigin origin) const {
   for (;;) {
     origin.op = tape_.values[value].op;
@@ -149,13 +153,15 @@ ValueOrigin NonFiniteSearch::follow(Id value, ValueOrigin origin) const {
   }
 }
 
+/// Returns whether the op keeps moderate values finite, but may overflow on large ones.
 bool NonFiniteSearch::is_product(Id op) const {
   return tape_.ops[op].keeps_finite &&
          arithmetic_of(tape_.names[tape_.ops[op].name]) != Arithmetic::Sum;
 }
 
-/// An infinity has turned into NaN on the way from a checked value to `origin.op`: in the first
-/// product, or where it met another. Returns that checked value.
+/// Goes back through spared values to the checked one that holds an infinity, and returns it. That
+/// infinity has turned into NaN on the way to `origin.op`: in the first product, or where it met
+/// another. `origin` is updated to name that op.
 Id NonFiniteSearch::follow_spared_infinity(Id value, ValueOrigin& origin) const {
   while (results_[value] == kNotChecked) {
     const Id op = tape_.values[value].op;
@@ -171,8 +177,9 @@ Id NonFiniteSearch::follow_spared_infinity(Id value, ValueOrigin& origin) const 
   return value;
 }
 
-/// All that was checked before `value` is finite, so a product has overflowed since, or a weight
-/// that only a lookup reads was bad.
+/// Returns the origin of a NaN or Inf that one of the spared ops made. All that was checked before
+/// `value` is finite, so a product has overflowed since, or a weight that only a lookup reads was
+/// bad.
 ValueOrigin NonFiniteSearch::among_spared(Id value, ValueOrigin origin) const {
   std::vector<Id> products, weights, stack{value};
   ska::flat_hash_set<Id> seen;

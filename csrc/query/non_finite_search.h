@@ -11,7 +11,7 @@
 
 namespace gradwalk::trace {
 
-/// gradwalk/_C.pyi says what each field means.
+/// Where a NaN or Inf was made. gradwalk/_C.pyi says what each field means.
 struct ValueOrigin {
   Id op;
   NonFinite made;
@@ -28,14 +28,17 @@ class NonFiniteSearch {
  public:
   NonFiniteSearch(const Tape& tape, const ValueChecks& by_value);
 
-  /// For a value that is known to hold this.
+  /// Returns the origin of `holds`, the NaN or Inf that `value` is known to hold.
   ValueOrigin from_value(Id value, NonFinite holds) const;
-  /// For an op whose backward gave NaN or Inf; nothing if all that it read and made is finite.
+  /// Returns the origin for an op whose backward gave NaN or Inf, or nullopt if all that it read
+  /// and made is finite.
   std::optional<ValueOrigin> from_op(Id op) const;
-  /// For the ops that one node ran in a backward pass; nothing if none made a NaN or an Inf.
+  /// Returns the origin among the ops [begin, end), which one node ran in a backward pass, or
+  /// nullopt if none made a NaN or an Inf.
   std::optional<ValueOrigin> from_ops(Id begin, Id end) const;
-  /// For the first NaN or +Inf that requires grad, that nothing with a gradient was computed from,
-  /// and whose op passes the test: a loss that the program looked at, and dropped.
+  /// Returns the origin for a loss that the program inspected and dropped. That is the first NaN or
+  /// +Inf that requires grad, that nothing with a gradient was computed from, and whose op passes
+  /// `test`.
   std::optional<ValueOrigin> from_dropped_value(c10::function_ref<bool(Id op)> test) const;
 
  private:

@@ -7,8 +7,9 @@
 namespace gradwalk::trace {
 namespace {
 
-/// Whether it is the logarithm, root or inverse of a whole number. Programs arrive at those twice
-/// by chance: an untrained classifier's loss is the logarithm of the number of classes.
+/// Returns whether the number is the logarithm, root or inverse of a whole number. Programs arrive
+/// at those twice by chance: an untrained classifier's loss is the logarithm of the number of
+/// classes.
 bool is_familiar(double number) {
   const double size = std::abs(number);
   for (const double whole : {std::exp(size), size * size, 1 / size, 1 / (size * size)}) {
@@ -35,18 +36,21 @@ void NumberLinker::visit(Id number, CutSearch& paths) {
   }
 }
 
+/// Links an Escape op to where its number came back. The less sure a link is, the more guesses it
+/// adds to the path.
 void NumberLinker::link_escape(const Op& op, Id frame, const Numbers& numbers, CutSearch& paths) {
-  if (entry_in_call_ != kNoId) return paths.link(op.first_value, entry_in_call_, 0);
+  if (entry_in_call_ != kNoId) return paths.link_number(op.first_value, entry_in_call_, 0);
   const auto by_source = entry_by_frame_.find(frame);
-  if (by_source != entry_by_frame_.end()) paths.link(op.first_value, by_source->second, 1);
+  if (by_source != entry_by_frame_.end()) paths.link_number(op.first_value, by_source->second, 1);
   for (const float left : numbers) {
     const auto equal = entry_by_number_.find(left);
     if (equal != entry_by_number_.end() && !is_familiar(left))
-      paths.link(op.first_value, equal->second, 2);
+      paths.link_number(op.first_value, equal->second, 2);
   }
 }
 
-/// The earliest entry wins, so that no cut is skipped which lies between it and a later one.
+/// Notes `value` as a place at which Python data may have entered torch. The earliest entry wins,
+/// so that no cut is skipped which lies between it and a later one.
 void NumberLinker::note_entry(const Op& op, Id value, Id frame, const Numbers& numbers) {
   if (const auto found = links_.find(frame); found != links_.end()) {
     for (const Id escape : found->second) entry_by_frame_[escape] = value;

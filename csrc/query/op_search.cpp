@@ -21,7 +21,8 @@ std::vector<OpInfo> TraceQuery::ops_named(const std::vector<std::string>& names)
   return found;
 }
 
-/// Past what only says something of a tensor, without giving it new content.
+/// Returns the op that gave a value its content. It goes back past swaps, aliases and changes of
+/// requires_grad.
 OpInfo TraceQuery::origin_of_value(Id value) const {
   while (true) {
     const Value& made = tape_.values[value];

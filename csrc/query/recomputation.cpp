@@ -1,10 +1,11 @@
-/// The part of TraceQuery that lays each checkpoint's second run beside its first.
+/// The part of TraceQuery that compares each checkpoint's second run with its first.
 #include "trace_query.h"
 
 namespace gradwalk::trace {
 namespace {
 
-/// Leaves out what torch's checkpoint itself does, which differs between the runs.
+/// Returns whether an op takes part in the comparison. What torch's checkpoint itself does is left
+/// out, since it differs between the runs.
 bool is_compared(const Op& op) {
   return (op.kind == OpKind::Compute || op.kind == OpKind::Rearrange) && !op.grad_off &&
          op.context != Context::Function;
@@ -41,7 +42,8 @@ std::vector<TraceQuery::Parting> TraceQuery::partings() const {
     const Id node = again.empty() ? kNoId : op_number_of({run.thread, run.sequence}, 0);
     if (node == kNoId) continue;
 
-    // The first run follows a reentrant checkpoint's node, and holds any other.
+    // The first run comes right after the op of a reentrant checkpoint's node. Any other node was
+    // made inside the first run, so the search for its start goes backwards from there.
     const bool follows = tape_.ops[node].kind == OpKind::Call &&
                          tape_.ops[next_compared(node) % recorded_ops_].call == node;
     std::vector<Id> best;

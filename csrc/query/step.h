@@ -1,4 +1,4 @@
-/// The unit that every search over a tape works on.
+/// Defines the link between two values, which is the unit that the searches over a tape work on.
 #pragma once
 
 #include "../core/names.h"
@@ -7,20 +7,20 @@
 
 namespace gradwalk::trace {
 
-/// One value flows into a later one. The searches meet the steps from the end of the tape to its
-/// start, so all that follows `to` is known when a step is met.
+/// The flow of one value into a later one. The searches meet the links from the end of the tape to
+/// its start, so all that follows `to` is known when a link is met.
 struct TapeLink {
   Id from;
   Id to;
   Id op_number;  ///< of the op that made `to`
   const Op& op;
   bool is_read;  ///< the op read `from`; else both are values of one tensor
-  bool is_cut;   ///< no edge of the graph follows this step
+  bool is_cut;   ///< no edge of the graph follows this link
   bool carries_gradient;
 };
 
-/// Whether the gradient is lost on the way from a value that an op read to one that it made; or,
-/// for a value that had no gradient to lose, whether it would have been.
+/// Returns whether the gradient is lost on the way from a value that an op read to one that it
+/// made. For a value that had no gradient to lose, it returns whether one would have been lost.
 inline bool is_cut(const Tape& tape, Id from, Role role, Id to) {
   const Value &in = tape.values[from], &out = tape.values[to];
   const Op& op = tape.ops[out.op];
@@ -35,17 +35,18 @@ inline bool is_cut(const Tape& tape, Id from, Role role, Id to) {
   return !in.discrete && (out.discrete || (op.grad_off && !tape.ops[in.op].grad_off));
 }
 
-/// The same, for the step from a tensor's previous value to `to`.
+/// Returns whether the link from a tensor's previous value to `to` is a cut.
 inline bool is_cut_in_place(const Tape& tape, Id to) {
   const Value& out = tape.values[to];
   return tape.ops[out.op].kind == OpKind::Enable || (tape.values[out.previous].grad && !out.grad);
 }
 
-/// "add_" is "add".
+/// Returns an op's name without trailing underscores, so that "add_" becomes "add".
 inline std::string_view plain(std::string_view name) {
   return name.substr(0, name.find_last_not_of('_') + 1);
 }
 
+/// Returns whether the op's derivative is zero, as that of sign() or round() is.
 inline bool has_zero_derivative(const Tape& tape, const Op& op) {
   return op.zeroes ||
          (op.kind == OpKind::Compute && op.context != Context::Function &&

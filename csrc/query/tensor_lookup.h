@@ -13,7 +13,8 @@ class TensorLookup {
   TensorLookup(const TensorTables& tables, Tape& continuation, bool is_recording)
       : tables_(tables), writer_(continuation), catch_up_(tables, writer_, {is_recording}) {}
 
-  /// kNoId if the trace never met it.
+  /// These two return the value that a tensor or an edge stands for, or kNoId if the trace never
+  /// met it.
   Id value_of(const TensorImpl* tensor);
   Id value_of(const Edge& edge);
 

@@ -49,9 +49,10 @@ TermSearch::TermSearch(const Tape& tape, const Sites& sites, const std::vector<I
   spread_back(kFeedsTrained);
 }
 
-/// A gradient that a layer of the model is run on has become data, as an adversarial example is.
-/// One that is divided by, or weights what is computed after it, has become a coefficient, as a
-/// clipping factor and a Fisher matrix are.
+/// Returns whether the op's result keeps the kSlope flag of its arguments. A gradient that a layer
+/// of the model is run on has become data, as an adversarial example is. One that is divided by, or
+/// weights what is computed after it, has become a coefficient, as a clipping factor and a Fisher
+/// matrix are.
 bool TermSearch::keeps_slope(Id number) const {
   const Op& op = tape_.ops[number];
   if (op.grad_off || op.kind == OpKind::Detach || op.kind == OpKind::Escape) return false;
@@ -70,6 +71,7 @@ bool TermSearch::keeps_slope(Id number) const {
                       [&](const Read& read) { return has(read.value(), kParameter); });
 }
 
+/// Sets the flags of an op's values from those of what it read.
 void TermSearch::spread(Id number) {
   const Op& op = tape_.ops[number];
   for (Id to = op.first_value, end = tape_.end_value(number); to < end; ++to) {
@@ -103,6 +105,7 @@ void TermSearch::spread(Id number) {
   if (op.kind == OpKind::Escape && !op.engine && has(op.first_value, kDepends)) link_number(number);
 }
 
+/// Follows a number that depends on a parameter from its Escape op to where it comes back.
 void TermSearch::link_number(Id escape) {
   first_escape_ = std::min(first_escape_, escape);
   const Id entry = links_ ? (*links_)[tape_.ops[escape].first_value].next : kNoId;
@@ -115,7 +118,8 @@ void TermSearch::link_number(Id escape) {
     set(entry, kDepends);
 }
 
-/// Those that may depend on a parameter, the tensor's own previous value first.
+/// Returns the sources of a value that may depend on a parameter, the tensor's own previous value
+/// first.
 TermSearch::Values TermSearch::sources_of(Id value) const {
   Values sources;
   const Value& made = tape_.values[value];
@@ -126,7 +130,8 @@ TermSearch::Values TermSearch::sources_of(Id value) const {
   return sources;
 }
 
-/// Nothing unless the value is a weighted sum of those that it depends on.
+/// Returns the summands of a value, or nullopt unless it is a weighted sum of the sources that it
+/// depends on.
 std::optional<TermSearch::Values> TermSearch::summands_of(Id value) const {
   if (has(value, kParameter)) return std::nullopt;
   const Op& op = tape_.maker(value);
@@ -154,11 +159,11 @@ std::optional<TermSearch::Values> TermSearch::summands_of(Id value) const {
         const auto reads = tape_.reads_of(tape_.values[value].op);
         const bool has_divisor = reads.size() + tape_.values[value].continues > 1;
         is_linear = !has_divisor || !has(reads.back().value(), kDepends);
+      } else if (multiplies(name)) {
+        is_linear = summands.size() < 2;
       } else {
-        is_linear = multiplies(name)
-                        ? summands.size() < 2
-                        : adds(name) || one_of(plain(name), {"neg", "negative", "sum", "mean",
-                                                             "nansum", "nanmean"});
+        is_linear = adds(name) ||
+                    one_of(plain(name), {"neg", "negative", "sum", "mean", "nansum", "nanmean"});
       }
       break;
     default:  // a Function is as linear as what ran in it, such as a hook's detach()
@@ -168,11 +173,12 @@ std::optional<TermSearch::Values> TermSearch::summands_of(Id value) const {
   return is_linear ? std::optional(summands) : std::nullopt;
 }
 
+/// Splits the roots into summands as far as they go, and sorts those into trained and idle terms.
 void TermSearch::take_apart(const std::vector<Id>& roots) {
-  std::vector<Visit> stack;
+  std::vector<PendingSummand> stack;
   for (const Id root : roots) stack.push_back({root, kNoId, false});
   while (!stack.empty()) {
-    Visit visit = stack.back();
+    PendingSummand visit = stack.back();
     stack.pop_back();
     const Id value = visit.value;
     if (value < first_ || has(value, kSeen)) continue;
@@ -207,14 +213,15 @@ void TermSearch::take_apart(const std::vector<Id>& roots) {
   }
 }
 
-void TermSearch::add_term(const Visit& visit, Id escape) {
+/// Adds an idle term, unless the summand is never added to a part of the loss that trains.
+void TermSearch::add_term(const PendingSummand& visit, Id escape) {
   if (visit.added == kNoId) return;
   IdleTerm& term = terms.emplace_back(IdleTerm{visit.value, visit.added});
   term.made_at = maybe(tape_.maker(visit.value).site);
   term.added_at = maybe(tape_.ops[visit.added].site);
   term.escape = maybe(escape);
   term.is_subtracted = visit.is_subtracted;
-  // The nearest op on the way that lost a gradient, if that is one which gives zeros.
+  // Find the nearest op on the way that lost a gradient, and note it if its derivative is zero.
   for (Id value = visit.value; escape == kNoId && !has(value, kTrains);) {
     const Values sources = sources_of(value);
     const auto trained =
@@ -229,8 +236,8 @@ void TermSearch::add_term(const Visit& visit, Id escape) {
   }
 }
 
-/// One term for each call that took a gradient which this summand is made from.
-void TermSearch::add_gradients(const Visit& visit) {
+/// Adds one term for each call that took a gradient which this summand is made from.
+void TermSearch::add_gradients(const PendingSummand& visit) {
   std::vector<Id> stack{visit.value};
   ska::flat_hash_set<Id> seen, calls;
   while (!stack.empty()) {
@@ -252,7 +259,7 @@ void TermSearch::add_gradients(const Visit& visit) {
   }
 }
 
-/// The summand of the loss that this constant is a weighted sum of, or kNoId.
+/// Returns the summand of the loss that this constant is a weighted sum of, or kNoId.
 Id TermSearch::twin_of(Id constant) const {
   std::vector<Id> stack{constant};
   ska::flat_hash_set<Id> seen;
@@ -266,8 +273,8 @@ Id TermSearch::twin_of(Id constant) const {
   return stack.empty() ? kNoId : stack.back();
 }
 
-/// Whether a constant is made only from what an estimator is made from. All is made from the
-/// parameters, so those count only for a step function of them.
+/// Returns whether a constant is made only from what a straight-through estimator is made from.
+/// Everything is made from the parameters, so those count only for a step function of them.
 bool TermSearch::is_hard_part(Id constant) const {
   std::vector<Id> stack{constant};
   ska::flat_hash_set<Id> seen;
@@ -288,7 +295,7 @@ bool TermSearch::is_hard_part(Id constant) const {
   return has_step || !has_parameter;
 }
 
-/// Hands a flag on to all that its bearers are computed from.
+/// Sets a flag on every value from which one that has the flag is computed.
 void TermSearch::spread_back(Flag flag) {
   for (Id value = tape_.values.size(); value-- > first_;) {
     if (!has(value, flag)) continue;
@@ -296,8 +303,9 @@ void TermSearch::spread_back(Flag flag) {
   }
 }
 
-/// A summand that stands in the loss both with its gradient and without is an estimator, as `soft`
-/// is in `hard - soft.detach() + soft`. Both constants are then meant.
+/// Drops the terms of straight-through estimators, and those that repeat another's sites. A summand
+/// that stands in the loss both with its gradient and without is an estimator, as `soft` is in
+/// `hard - soft.detach() + soft`. Both constants are then intended.
 void TermSearch::drop_straight_through() {
   ska::flat_hash_set<Id> twins;
   for (const IdleTerm& term : terms) {
@@ -315,10 +323,9 @@ void TermSearch::drop_straight_through() {
 
   ska::flat_hash_set<uint64_t> places;
   const auto is_repeated = [&](const IdleTerm& term) {
-    return !places
-                .insert(uint64_t{term.made_at.value_or(kNoId)} << 32 |
-                        term.added_at.value_or(kNoId))
-                .second;
+    const uint64_t made_at = term.made_at.value_or(kNoId);
+    const uint64_t added_at = term.added_at.value_or(kNoId);
+    return !places.insert(made_at << 32 | added_at).second;
   };
   terms.erase(std::remove_if(terms.begin(), terms.end(), is_repeated), terms.end());
 }

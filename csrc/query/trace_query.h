@@ -1,4 +1,4 @@
-/// One question put to a trace: these outputs, these inputs.
+/// Answers questions about a trace, for one set of outputs and one set of inputs.
 #pragma once
 
 #include <memory>
@@ -44,53 +44,65 @@ struct OpInfo {
   bool is_boolean = false;
 };
 
-/// It sees the trace as it was when the query was made. Every function needs the GIL.
+/// A view of the trace as it was when the query was made. Every function needs the GIL.
 class TraceQuery {
  public:
   TraceQuery(std::shared_ptr<const Recorder> recorder, const py::list& outputs,
              const py::list& inputs);
 
-  /// The same question about other leaves, which are looked up as they were when it was first put.
+  /// Returns a query with the same outputs and these leaves as its inputs. They are looked up as
+  /// they were when this query was made.
   std::unique_ptr<TraceQuery> about(const py::list& leaves) const;
-  /// Where the .grad of a leaf was last filled with zeros or, failing that, assigned to.
+  /// Returns the site at which a leaf's .grad was last filled with zeros or, failing that, assigned
+  /// to.
   std::optional<Id> site_of_grad_change(py::handle leaf) const;
   /// Searches again, letting numbers that left torch come back as `links` and the tape suggest.
   void follow_numbers(const NumberLinks& links);
-  /// From now on, the question is about this one value in the place of the outputs.
+  /// Makes this one value take the place of the outputs from now on.
   void focus(Id value);
-  /// The frames at which values left torch or, with false, those of all other ops.
+  /// Returns the frames at which values left torch or, with false, those of all other ops. Backward
+  /// passes are left out.
   std::vector<Id> frames(bool of_escapes) const;
 
+  /// Returns the history of each input, in order.
   std::vector<InputHistory> histories() const;
-  /// The ops on the best path from a value on, `count` at most.
+  /// Returns the first ops, `count` at most, on the best path from a value to the outputs.
   std::vector<OpInfo> path(Id value, size_t count) const;
-  /// The value before the next cut after the one at `value`.
+  /// Returns the value before the next cut on the best path, after the cut at `value`.
   std::optional<Id> next_cut(Id value) const;
   OpInfo op(Id number) const;
+  /// Returns the op that made a value.
   OpInfo maker(Id value) const;
+  /// Returns the op that made an autograd node, if it was recorded.
   std::optional<OpInfo> op_of_node(const NodeInfo& node) const;
-  /// For an op of a backward pass, the op whose derivative it is part of.
+  /// Returns the forward op whose derivative an op of a backward pass is part of.
   std::optional<OpInfo> forward_op(Id op) const;
   const Sites& sites() const { return recorder_->sites(); }
 
+  /// Returns the first reason why the trace may lack part of the forward pass, if there is any.
   std::optional<TraceGap> gap() const;
   Feeders feeders() const;
-  /// Whether the outputs are made from a gradient whose pass went through this op.
+  /// Returns whether the outputs are made from a gradient whose pass went through this op.
   bool is_differentiated(Id op) const;
 
-  /// Where the NaN or Inf in an output came from; nothing if the trace never met that output.
+  /// Returns where the NaN or Inf in an output came from, or nullopt if the trace never met it.
   std::optional<ValueOrigin> origin_of_output(size_t output, NonFinite holds) const;
+  /// Returns the origin of a NaN or Inf that this op read or made, if there is one.
   std::optional<ValueOrigin> origin_at_op(Id op) const;
+  /// Returns the origin of a NaN or Inf among the ops that this node's backward last ran.
   std::optional<ValueOrigin> origin_in_backward(const NodeInfo& node) const;
-  /// For a loss that was NaN or +Inf, and so got no backward pass. A loss is what is made on the
-  /// line of another that had one or, if the program `has_died`, anything since the last pass.
+  /// Returns the origin for a loss that was NaN or +Inf, and so got no backward pass. A value
+  /// counts as a loss if it was made on the line of one that had a pass or, if the program
+  /// `has_died`, at any time since the last pass.
   std::optional<ValueOrigin> origin_of_dropped_loss(bool has_died) const;
-  /// For each output, the positions of the inputs whose values reach it, through cuts or not.
+  /// Returns, for each output, the positions of the inputs whose values reach it, through cuts or
+  /// not.
   std::vector<std::vector<size_t>> inputs_behind_outputs() const;
-  /// For the inputs at these positions, as parameters.
+  /// Searches the outputs for idle summands, taking the inputs at these positions as the
+  /// parameters.
   std::unique_ptr<TermSearch> search_terms(const std::vector<size_t>& inputs) const;
 
-  // In op_search.cpp and recomputation.cpp. gradwalk/_C.pyi says what each gives.
+  // These are defined in op_search.cpp and recomputation.cpp. gradwalk/_C.pyi documents them.
   using Failure = std::tuple<std::string, std::optional<Id>, std::vector<OpInfo>>;
   using Parting = std::tuple<OpInfo, OpInfo, bool>;
   std::vector<OpInfo> ops_named(const std::vector<std::string>& names) const;
@@ -117,12 +129,15 @@ class TraceQuery {
     bool is_leaf;
   };
 
-  /// Made on first need. Hold the lock.
+  /// Returns the scan of the tape, which runs on first need. Hold the lock.
   const BackwardScan& scan() const;
   Id op_number_of(NodeId node, uintptr_t address) const;
+  /// Returns `value`, or throws if the tape has no such value.
   Id checked_value(Id value) const;
+  /// Returns a copy of an op for Python, or throws if the tape has no such op.
   OpInfo describe(Id number) const;
   OpInfo origin_of_value(Id value) const;
+  /// Returns the run of the node that an op of a backward pass is part of; null for any other op.
   const NodeRun* run_of(Id op) const;
   std::optional<GradModeOffInfo> grad_mode_off_before(Id number) const;
 

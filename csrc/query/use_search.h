@@ -1,13 +1,13 @@
-/// What became of each value: where it was first used, where it left torch, and where it ended.
+/// Finds what became of each value: where it was first used, left torch, and ended.
 #pragma once
 
 #include <vector>
 
-#include "step.h"
+#include "link.h"
 
 namespace gradwalk::trace {
 
-/// Ops by number, or kNoId.
+/// What became of one value. Each Id is the number of an op, or kNoId.
 struct Uses {
   Id first_use = kNoId;    ///< the first op that reads the value and feeds the outputs
   Id escape = kNoId;       ///< the first op at which something computed from it left torch
@@ -17,6 +17,7 @@ struct Uses {
   bool is_kept = false;  ///< read for more than logging on its own line
 };
 
+/// Keeps the Uses of each value, as a BackwardScan passes it the links.
 class UseSearch {
  public:
   UseSearch(const Tape& tape, const Sites& sites)
@@ -24,16 +25,18 @@ class UseSearch {
 
   const Uses& operator[](Id value) const { return uses_[value]; }
 
-  void follow(const TapeLink& step, bool feeds_outputs) {
-    if (feeds_outputs) find_first_use(step);
-    find_escape(step);
-    find_last_result(step);
+  /// Updates the uses of `link.from`. `feeds_outputs` says whether `link.to` has a path to the
+  /// outputs.
+  void follow(const TapeLink& link, bool feeds_outputs) {
+    if (feeds_outputs) find_first_use(link);
+    find_escape(link);
+    find_last_result(link);
   }
 
  private:
-  void find_first_use(const TapeLink& step);
-  void find_escape(const TapeLink& step);
-  void find_last_result(const TapeLink& step);
+  void find_first_use(const TapeLink& link);
+  void find_escape(const TapeLink& link);
+  void find_last_result(const TapeLink& link);
 
   const Tape& tape_;
   const Sites& sites_;

@@ -3,6 +3,7 @@
 namespace gradwalk::trace {
 namespace {
 
+/// Returns whether the tensor is known to be as large as its whole storage.
 bool fills_its_memory(const TensorImpl* tensor) {
   if (tensor->is_python_dispatch() || tensor->is_nested() || tensor->has_symbolic_sizes_strides())
     return false;

@@ -1,4 +1,4 @@
-/// What each storage holds, so that a write through one tensor is seen by all that share it.
+/// Tracks what each storage holds, so that a write through one tensor is seen by all that share it.
 #pragma once
 
 #include "operators.h"
@@ -7,6 +7,7 @@
 
 namespace gradwalk::trace {
 
+/// What the trace knows of one storage. `content` is the value that it holds now.
 struct Memory {
   Id content = kNoId;
   Id overwritten = 0;             ///< values older than this are gone
@@ -15,31 +16,36 @@ struct Memory {
   /// The value of a detached alias, if that is the tensor whose storage was last asked for.
   Id exposed = kNoId;
 
-  /// What an op reads that is given the storage itself, as in deepcopy.
+  /// Returns the value that an op reads when it is given the storage itself, as in deepcopy.
   Id through_storage() const { return exposed != kNoId && exposed > content ? exposed : content; }
 };
 
+/// Keeps a Memory for each storage that the trace has met, without keeping the storage alive.
 class AliasTracker {
  public:
-  /// Null for a tensor without a storage, or whose storage is new to the trace.
+  /// Returns the entry for a tensor's storage. Returns null if the tensor has no storage, or if its
+  /// storage is new to the trace.
   const Memory* find(const TensorImpl* tensor) const { return find(storage_of(tensor)); }
   const Memory* find(const StorageImpl* storage) const {
     return storage ? memories_.find(storage) : nullptr;
   }
 
-  /// A new tensor object holds `value`. Returns whether its storage was new to the trace.
+  /// Records that a new tensor object holds `value`. Returns whether its storage was new to the
+  /// trace.
   bool note_tensor(const TensorImpl* tensor, Id value);
-  /// `op` has changed the tensor's memory in place, and the tensor now holds `value`.
+  /// Records that `op` has changed the tensor's memory in place, and that the tensor now holds
+  /// `value`. This appends a Store op.
   void note_write(const TapeWriter& writer, const Op& op, const TensorImpl* tensor, Id value,
                   bool overwrites);
-  /// A kernel outside torch may have written the memory at this address, from `sources`.
+  /// Records that a kernel outside torch may have written this storage, from `sources`.
   void note_kernel_write(const TapeWriter& writer, const Op& op, const StorageImpl* storage,
                          c10::ArrayRef<Id> sources);
 
-  /// Python has asked for the storage of a tensor that holds `value`.
+  /// Records that Python has asked for the storage of a tensor that holds `value`.
   void note_exposed(const Tape& tape, const TensorImpl* tensor, Id value);
 
-  /// Whether the storage at this address, which may be dead, was only ever seen to hold `value`.
+  /// Returns whether the storage at this address, which may be dead, was only ever seen to hold
+  /// `value`.
   bool only_holds(const StorageImpl* address, Id value) const;
   void forget(const StorageImpl* address) { memories_.erase(address); }
   void drop_dead() { memories_.sweep(); }

@@ -32,6 +32,7 @@ py::list to_list(const Recorders& recorders) {
   return list;
 }
 
+/// Creates a recorder, and starts recording the calling thread.
 SharedRecorder open_trace(const py::dict& owners_by_key, std::vector<std::string> frameworks,
                           size_t max_ops, py::object on_full) {
   Owners owners = Owners::from(owners_by_key);
@@ -41,8 +42,9 @@ SharedRecorder open_trace(const py::dict& owners_by_key, std::vector<std::string
   return recorder;
 }
 
-/// torch refuses to swap tensors that have a weak reference, which every pin is, even in a closed
-/// trace. So the pins are taken off for the swap. Each Python object keeps its history across it.
+/// Calls `swap` on two tensors with their pins taken off. torch refuses to swap tensors that have a
+/// weak reference, which every pin is, even in a closed trace. Each Python object keeps its history
+/// across the swap.
 void swap_unpinned(py::handle first, py::handle second, const py::function& swap) {
   for (const SharedRecorder& recorder : listeners()) {
     for (const py::handle tensor : {first, second}) recorder->note_tensor(impl(tensor));
@@ -60,6 +62,7 @@ void swap_unpinned(py::handle first, py::handle second, const py::function& swap
   swap(first, second);
 }
 
+/// Calls `action` on each trace that the calling thread reports to. A failure truncates that trace.
 template <class Action>
 void tell_listeners(Action action) {
   for (const SharedRecorder& recorder : listeners()) recorder->guarded([&] { action(*recorder); });

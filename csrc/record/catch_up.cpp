@@ -11,6 +11,7 @@ bool CatchUp::was_recorded(const TensorImpl* tensor) const {
   return call_that_made(tensor) != kNoId || Evictor::recall(tables_, tensor) != kNoId;
 }
 
+/// Returns the index of the FunctionCall that made the tensor's grad_fn, or kNoId.
 Id CatchUp::call_that_made(const TensorImpl* tensor) const {
   const Id op = tables_.op_of_grad_fn(tensor);
   if (op == kNoId || tape_.ops[op].kind != OpKind::Call) return kNoId;
@@ -35,7 +36,7 @@ TensorState CatchUp::first_sight(const TensorImpl* tensor) const {
   Reads reads;
   const bool memory_is_newer = memory && tape_.values[memory->content].op >= maker;
   if (maker != kNoId && state.call == kNoId && !memory_is_newer) {
-    reads = sources_of_inner_step(maker, *grad_fn);
+    reads = sources_of_intermediate(maker, *grad_fn);
   } else if (memory) {
     reads.push_back({Role::Data, memory->content});
   }
@@ -49,11 +50,12 @@ TensorState CatchUp::first_sight(const TensorImpl* tensor) const {
   return state;
 }
 
-/// An operator may save one of its own steps for backward. Only the graph knows which of the
-/// operator's arguments that step was computed from.
-Reads CatchUp::sources_of_inner_step(Id op, const Node& step) const {
+/// Returns the values that an intermediate result of `op` was computed from, given its node. An
+/// operator may save such a result for backward, and only the graph knows which of the operator's
+/// arguments went into it.
+Reads CatchUp::sources_of_intermediate(Id op, const Node& intermediate) const {
   Reads sources;
-  c10::SmallVector<const Node*, 16> inside{&step};
+  c10::SmallVector<const Node*, 16> inside{&intermediate};
   for (size_t i = 0; i < std::min<size_t>(inside.size(), 64); ++i) {
     for (const Edge& edge : inside[i]->next_edges()) {
       const Node* node = edge.function.get();
@@ -93,6 +95,7 @@ void CatchUp::update(TensorState& state, const TensorImpl* tensor) const {
   if (state.requires_grad != tensor->requires_grad()) see_requires_grad(state, tensor);
 }
 
+/// Appends an op for each Function that the tensor was made in and that has since returned.
 void CatchUp::leave_functions(TensorState& state, const TensorImpl* tensor) const {
   const FunctionCalls& calls = tables_.calls;
   for (; state.call != kNoId && !calls[state.call].open; state.call = calls[state.call].parent) {
@@ -121,6 +124,7 @@ void CatchUp::leave_functions(TensorState& state, const TensorImpl* tensor) cons
   }
 }
 
+/// Links an output of nn.DataParallel's Broadcast to the one argument that it is a copy of.
 /// Broadcast returns a copy of each argument for the first device, then for the second, and so on.
 void CatchUp::leave_broadcast(TensorState& state, const TensorImpl* tensor, Id call_op) const {
   if (!internals::stored_grad_fn(tensor)) return;
@@ -132,8 +136,9 @@ void CatchUp::leave_broadcast(TensorState& state, const TensorImpl* tensor, Id c
           {{Role::Data, original}}, true);
 }
 
-/// A C++ Function announces nothing. Its forward shows as ops without grad whose result then has a
-/// node, one that was made just before the first of them. One op is written for them all.
+/// Accounts for a grad_fn that a tensor has gained without an op, as from a C++ Function. Such a
+/// Function announces nothing. Its forward shows as ops without grad whose result then has a node,
+/// one that was made just before the first of them. One op is written for them all.
 void CatchUp::leave_cpp_function(TensorState& state, const TensorImpl* tensor) const {
   const Id last = tape_.values[state.value].op;
   const Op last_op = tape_.ops[last];
@@ -163,6 +168,7 @@ void CatchUp::leave_cpp_function(TensorState& state, const TensorImpl* tensor) c
   if (const Memory* memory = tables_.aliases.find(tensor)) state.content = memory->content;
 }
 
+/// Appends a Refresh op if the tensor's memory has been written through another tensor.
 void CatchUp::see_writes(TensorState& state, const TensorImpl* tensor) const {
   const Memory* memory = tables_.aliases.find(tensor);
   if (!memory || memory->content == state.content) return;
@@ -180,6 +186,7 @@ void CatchUp::see_writes(TensorState& state, const TensorImpl* tensor) const {
   state.content = memory->content;
 }
 
+/// Appends an op for a change of requires_grad that no hook reported.
 void CatchUp::see_requires_grad(TensorState& state, const TensorImpl* tensor) const {
   if (internals::stored_grad_fn(tensor)) return leave_cpp_function(state, tensor);
   // Constructors set the flag after their last op: nn.Parameter(h), requires_grad=True.

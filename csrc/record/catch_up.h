@@ -1,18 +1,20 @@
-/// Works out what has happened to a tensor that no op announced, and writes that as ops.
+/// Works out the changes to a tensor that no op announced, and writes them to the tape as ops.
 #pragma once
 
 #include "tensor_tables.h"
 
 namespace gradwalk::trace {
 
-/// torch does not report a write through an alias, a change of requires_grad by a constructor, or
-/// a tensor's way out of a custom Function. They show when the tensor is next looked at.
+/// Brings a tensor's recorded state up to date with the tensor itself.
+///
+/// torch does not report a write through an alias, a change of requires_grad by a constructor, or a
+/// tensor's way out of a custom Function. These are noticed when the tensor is next examined.
 ///
 /// This changes no table, only the state that it is given and the writer's tape. So the recorder
 /// uses it on the real ones, and a query on copies of its own.
 class CatchUp {
  public:
-  /// How the tensor is being looked at.
+  /// The circumstances in which the tensor is being examined.
   struct Occasion {
     bool is_recording = false;  ///< the trace is still open, so no change has gone unseen
     bool in_backward = false;
@@ -22,10 +24,12 @@ class CatchUp {
   CatchUp(const TensorTables& tables, const TapeWriter& writer, Occasion occasion)
       : tables_(tables), writer_(writer), tape_(writer.tape()), occasion_(occasion) {}
 
-  /// Whether a tensor without an entry was made by a recorded op all the same.
+  /// Returns whether a recorded op made this tensor, although it has no table entry.
   bool was_recorded(const TensorImpl* tensor) const;
-  /// The state of a tensor that has no entry.
+  /// Returns the state of a tensor that has no table entry. Unless the tensor was only evicted,
+  /// this appends an op that says where it came from.
   TensorState first_sight(const TensorImpl* tensor) const;
+  /// Appends ops for whatever has happened to the tensor since `state`, and updates `state`.
   void update(TensorState& state, const TensorImpl* tensor) const;
   /// Gives the tensor its next value, by an op that torch did not run.
   void advance(TensorState& state, const TensorImpl* tensor, Op op, c10::ArrayRef<Read> reads,
@@ -33,7 +37,7 @@ class CatchUp {
 
  private:
   Id call_that_made(const TensorImpl* tensor) const;
-  Reads sources_of_inner_step(Id op, const Node& step) const;
+  Reads sources_of_intermediate(Id op, const Node& intermediate) const;
   void leave_functions(TensorState& state, const TensorImpl* tensor) const;
   void leave_broadcast(TensorState& state, const TensorImpl* tensor, Id call_op) const;
   void leave_cpp_function(TensorState& state, const TensorImpl* tensor) const;

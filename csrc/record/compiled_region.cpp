@@ -25,6 +25,7 @@ void CompiledRegion::finish(const Tensors& inputs, const Tensors& outputs, const
   }
 }
 
+/// Returns the values that these fake tensors now hold on the fake run's tape.
 std::vector<Id> CompiledRegion::values_of(const Tensors& tensors) const {
   const Recorder::Lock held = fake_run_->lock();
   std::vector<Id> values;
@@ -79,6 +80,8 @@ void CompiledRegion::leave(const Call& call, const CompiledRegion* region, const
   if (!made.empty()) recorder.tracker_.append(thread, op, call.inputs, made);
 }
 
+/// Appends the fake run's ops to the real tape, and links them to the real inputs and outputs.
+/// `sites` maps the fake run's sites to the real trace's. Hold the real recorder's lock.
 void CompiledRegion::copy_into(const Call& call, const std::vector<Id>& sites,
                                const Tensors& inputs, const Tensors& outputs) const {
   Recorder& recorder = *call.recorder;

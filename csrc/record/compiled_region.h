@@ -14,7 +14,7 @@ namespace gradwalk::trace {
 /// Everything here needs the GIL.
 class CompiledRegion {
  public:
-  /// One real call of a region.
+  /// One call of the real, compiled region.
   struct Call {
     std::shared_ptr<Recorder> recorder;
     Id site = kNoId;
@@ -22,14 +22,18 @@ class CompiledRegion {
     bool is_recorded = false;
   };
 
-  /// Call on the thread that `fake_run` records, before the graph runs on these fake inputs.
+  /// Notes the fake inputs. Call it on the thread that `fake_run` records, before the FX graph
+  /// runs.
   CompiledRegion(std::shared_ptr<Recorder> fake_run, const Tensors& inputs);
-  /// ... and this when it has run.
+  /// Notes the fake outputs, and the ops whose derivative is zero. Call it when the FX graph has
+  /// run.
   void finish(const Tensors& inputs, const Tensors& outputs, const Graph& fake_graph);
 
-  /// Call before the real region runs, and keep its own ops out of the trace.
+  /// Records the start of a real call. Call it before the region runs, and keep the region's own
+  /// ops out of the trace.
   static Call enter(std::shared_ptr<Recorder> recorder, const Tensors& inputs);
-  /// Call when it has run. Without a `region`, each output counts as made from all the inputs.
+  /// Copies the region's ops to the tape after a real call. Without a `region`, each output counts
+  /// as made from all the inputs.
   static void leave(const Call& call, const CompiledRegion* region, const Tensors& inputs,
                     const Tensors& outputs);
 

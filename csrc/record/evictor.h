@@ -13,16 +13,17 @@ namespace gradwalk::trace {
 /// found again through that node. So unless it is changed or aliased soon, its entries are dropped.
 class Evictor {
  public:
-  /// What to put into Value::port, for a tensor that `op` has just made.
+  /// Returns the Value::port of a tensor that `op` has just made.
   static uint32_t port_for(const TensorTables& tables, const Op& op, const TensorImpl* tensor);
-  /// The value of a tensor whose entries may have been dropped, or kNoId.
+  /// Finds a tensor's value through its grad_fn, since its entries may have been dropped. Returns
+  /// kNoId if that fails.
   static Id recall(const TensorTables& tables, const TensorImpl* tensor);
 
   /// Queues a new tensor, and drops the entries of the one that has waited longest, if it can.
   void queue(TensorTables& tables, const TensorImpl* tensor, Id value);
 
  private:
-  /// Addresses only: the tensor may be dead by the time that its turn comes.
+  /// A queued tensor. It holds only addresses, since the tensor may be dead when its turn comes.
   struct Candidate {
     const TensorImpl* tensor;
     const StorageImpl* storage;

@@ -5,8 +5,8 @@
 namespace gradwalk::trace {
 namespace {
 
-/// torch's own pass-through Functions hand each gradient back to one argument, so what happens
-/// inside them can be followed, just as in a checkpoint.
+/// Returns whether gradients follow the ops inside this kind of Function. They do in a checkpoint,
+/// and in torch's own pass-through Functions, which hand each gradient back to one argument.
 bool can_be_followed(FunctionRole role) {
   return role == FunctionRole::Reentrant || role == FunctionRole::DdpSink ||
          role == FunctionRole::BackwardHook || role == FunctionRole::FsdpHook;

@@ -1,4 +1,5 @@
-/// Custom Functions and checkpoints, as they run. See Note [Values inside a Function].
+/// Tracks the custom Functions and checkpoints that are running. See
+/// Note [Values inside a Function].
 #pragma once
 
 #include <vector>
@@ -17,29 +18,32 @@ struct FunctionCall {
   bool open;
 };
 
-/// The calls of all threads, in the order of their ops. Others refer to them by index.
+/// The calls of all threads, in the order of their ops. Other tables refer to a call by its index.
 using FunctionCalls = std::vector<FunctionCall>;
 
-/// The calls that one thread is inside.
+/// The Function calls that one thread is inside, the innermost last.
 class FunctionStack {
  public:
   explicit FunctionStack(FunctionCalls& calls) : calls_(&calls) {}
 
-  /// `key` is anything that `leave` can give again.
+  /// Records that a Function's forward begins, and appends its Call op. `key` is any address by
+  /// which `leave` can name the call.
   void enter(const TapeWriter& writer, const void* key, Op op, c10::ArrayRef<Read> arguments,
              FunctionRole role);
+  /// Records that the call with this key has returned. An unknown key is ignored.
   void leave(const void* key);
   void leave_all();
-  /// A `with no_grad()` block opened (+1) or closed (-1).
+  /// Records that a `with no_grad()` block has opened (+1) or closed (-1).
   void count_no_grad_block(int change);
 
-  /// kNoId outside all Functions.
+  /// Returns the index of the innermost open call, or kNoId outside all Functions.
   Id innermost() const { return open_.empty() ? kNoId : open_.back().call; }
-  /// Broadcast packs all parameters into one buffer. Its ops would make each seem to feed all.
+  /// Returns whether ops are left off the tape now, as they are inside nn.DataParallel's Broadcast.
+  /// That packs all parameters into one buffer, so each would seem to feed all the others.
   bool hides_ops() const { return !open_.empty() && (*calls_)[innermost()].replicates; }
-  /// Fills in what the Functions around an op mean for it.
+  /// Sets the op's `call`, `context` and `grad_off` from the Function that it runs inside, if any.
   void apply_to(Op& op) const;
-  /// Whether the innermost Function reads `value` though it was neither given nor made it.
+  /// Returns whether the innermost Function was neither given `value` nor made it.
   bool captures(Id value, Id made_in_call) const;
 
   /// The last call to return, until one of its results is read.
@@ -58,7 +62,7 @@ class FunctionStack {
   std::vector<OpenCall> open_;
 };
 
-/// Whether a gradient will pass from the output of an op back to what the op read.
+/// Returns whether a gradient will pass from the output of an op back to what the op read.
 bool passes_gradient(const Tape& tape, const Op& op, c10::ArrayRef<Read> reads,
                      const TensorImpl* output);
 

@@ -1,4 +1,4 @@
-/// What Python cannot do for itself without the program noticing. gradwalk/_C.pyi documents it.
+/// Bindings for what Python cannot do without the program noticing. gradwalk/_C.pyi documents them.
 #include <csignal>
 #include <ctime>
 
@@ -14,12 +14,14 @@ timer_t deadline;
 itimerspec grace;
 void (*pythons_handler)(int);
 
+/// Starts the timer that sends a second SIGTERM, and then calls Python's handler.
 void on_sigterm(int number) {
   timer_settime(deadline, 0, &grace, nullptr);
   pythons_handler(number);
 }
 
-/// Python runs a handler only between two instructions, which a thread that hangs never comes to.
+/// Makes the process die within `seconds` of a SIGTERM, even if Python's handler never runs. Python
+/// runs a handler only between two instructions, and a thread that hangs never gets there.
 void limit_sigterm(int seconds) {
   struct sigaction action;
   sigevent event{};

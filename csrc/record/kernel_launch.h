@@ -7,21 +7,24 @@
 
 namespace gradwalk::trace {
 
-/// Triton, CuPy, Numba and ctypes all take the address of each argument just before they launch.
-/// So the tensors whose addresses are taken, with no computation between, count as one launch.
-/// Those that could be its outputs are taken to be written from all the others.
+/// Infers a kernel's launch from calls of data_ptr().
+///
+/// Triton, CuPy, Numba and ctypes all take the address of each argument just before they launch. So
+/// the tensors whose addresses are taken, with no computation between, count as one launch. Those
+/// that could be its outputs are taken to be written from all the others.
 class KernelLaunch {
  public:
-  /// `op` took the tensor's address, and `address` is its value.
+  /// Adds an argument to the launch. `op` took the tensor's address, and made the value `address`.
   void add(TensorTables& tables, const TapeWriter& writer, const Op& op, const TensorImpl* tensor,
            Id address, bool may_be_output);
+  /// Ends the launch, so that the next address begins a new one.
   void end() {
     addresses_.clear();
     outputs_.clear();
   }
 
  private:
-  /// Each argument is linked to each output, so that a launch must stay small.
+  /// The size of a launch is limited, because each argument is linked to each output.
   static constexpr size_t kMaxArguments = 64;
 
   std::vector<Id> addresses_;

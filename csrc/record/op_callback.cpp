@@ -6,19 +6,19 @@
 namespace gradwalk::trace {
 namespace {
 
-/// What one thread is in the middle of.
+/// The operator and the Functions that one thread is running.
 struct InProgress {
   const at::RecordFunction* op = nullptr;  ///< the outermost operator
   internals::CallbackMute mute;    ///< on during `op`, whose inner operators are of no interest
-  Recorders recorders;             ///< that hear of `op`
+  Recorders recorders;             ///< the traces that record `op`
   std::vector<PendingOp> pending;  ///< one for each of them
   std::vector<std::pair<const at::RecordFunction*, Recorders>> functions;
 };
 
 thread_local InProgress in_progress;
 
-/// A full trace may be replaced by a new one, but not in the middle of a Function or of backward,
-/// whose beginning the new one would lack.
+/// Runs the Python callbacks that are due, which may replace a full trace by a new one. It does
+/// nothing in the middle of a Function or of backward, whose beginning the new trace would lack.
 void call_back(InProgress& here, at::CallbackHandle handle) {
   if (!here.functions.empty() || internals::running_backward() != -1) return;
   for (const auto& recorder : here.recorders) {
@@ -29,6 +29,8 @@ void call_back(InProgress& here, at::CallbackHandle handle) {
   here.recorders = traces_for(handle).value_or(Recorders());
 }
 
+/// Reports the start of an outermost operator, or of a Function, to the thread's traces. Removes
+/// the callback if no trace needs it any more.
 std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) {
   InProgress& here = in_progress;
   if (here.op) return nullptr;
@@ -45,7 +47,8 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) 
     return nullptr;
   }
 
-  here.op = &record;  // already, since finding the line may collect garbage, which may run ops
+  // Set this first, since finding the line may collect garbage, which may run ops.
+  here.op = &record;
   here.recorders = std::move(*traces);
   if (any_calling) call_back(here, handle);
   if (here.pending.size() < here.recorders.size()) here.pending.resize(here.recorders.size());
@@ -66,6 +69,7 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& record) 
   return nullptr;
 }
 
+/// Reports the end of an operator or a Function to the traces that saw its start.
 void on_end(const at::RecordFunction& record, at::ObserverContext*) {
   InProgress& here = in_progress;
   if (here.op == &record) {

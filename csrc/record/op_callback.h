@@ -5,11 +5,12 @@
 
 namespace gradwalk::trace {
 
-/// For the calling thread; see Note [Following threads].
+/// Installs the callback on the calling thread. See Note [Following threads].
 at::CallbackHandle add_op_callback();
-/// Its handle on the calling thread, be it the thread's own or the engine's copy.
+/// Returns the callback's handle on the calling thread, whether that is the thread's own or the
+/// engine's copy. The handle is invalid if the thread has no callback.
 at::CallbackHandle callback_handle();
-/// Whether the calling thread is inside an operator. What an operator does is its own business.
+/// Returns whether the calling thread is inside an operator, where nothing is recorded.
 bool is_inside_op();
 
 }  // namespace gradwalk::trace

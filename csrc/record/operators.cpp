@@ -7,6 +7,7 @@
 namespace gradwalk::trace {
 namespace {
 
+/// Classifies an operator by its namespace, name and schema.
 OpKind kind_of(std::string_view space, std::string_view name, const c10::FunctionSchema& schema) {
   if (space == "c10d") return OpKind::Collective;
   if (space != "aten") return OpKind::Compute;
@@ -22,6 +23,7 @@ OpKind kind_of(std::string_view space, std::string_view name, const c10::Functio
   return rearranges && !schema.is_mutable() ? OpKind::Rearrange : OpKind::Compute;
 }
 
+/// Returns what the operator called `name` does with the argument at `position`.
 Access access_to(const c10::Argument& argument, size_t position, std::string_view name,
                  OpKind kind) {
   if (kind == OpKind::Collective) {  // their schemas do not say what they write

@@ -7,12 +7,15 @@
 namespace gradwalk::trace {
 namespace {
 
+/// Returns whether the tensor has a real storage of at least one byte.
 bool has_memory(const TensorImpl* tensor) {
   return !tensor->is_python_dispatch() && tensor->unsafe_storage() && !tensor->is_meta() &&
          tensor->unsafe_storage().sym_nbytes().maybe_as_int() > 0;
 }
 
-/// A weight that trains counts too, since it outlives the pass. Data may not, so it does not.
+/// Returns whether an op that keeps values finite made this value, or what it is a rearrangement
+/// of. A weight that trains counts too, since it outlives the pass and can be checked later. Data
+/// may not outlive it, and so does not count.
 bool comes_from_finite_keeping_op(const Tape& tape, Id value) {
   for (;;) {
     const Id number = tape.values[value].op;
@@ -24,6 +27,7 @@ bool comes_from_finite_keeping_op(const Tape& tape, Id value) {
   }
 }
 
+/// Returns the argument as a number if Python passed one, even if torch has wrapped it in a tensor.
 std::optional<double> python_number(const c10::IValue& value) {
   if (value.isDouble()) return value.toDouble();
   if (value.isInt()) return value.toInt();
@@ -34,7 +38,8 @@ std::optional<double> python_number(const c10::IValue& value) {
   return first_number(tensor);
 }
 
-/// Only with moderate numbers, which the host can read for nothing.
+/// Returns whether this call makes no NaN or Inf out of moderate values. That needs its Python
+/// numbers to be moderate too, which the host can check for free. See Note [Sparing a device].
 bool keeps_finite(const Operator& what, c10::ArrayRef<const c10::IValue> arguments) {
   constexpr double kLargest = 1e12;
   if (what.divides) {
@@ -90,8 +95,8 @@ void PendingOp::clear() {
   numbers_.clear();
 }
 
-void PendingOp::start(const Target& target, const Operator& what, const at::RecordFunction& record,
-                      Id site) {
+void PendingOp::start(const Destination& target, const Operator& what,
+                      const at::RecordFunction& record, Id site) {
   takes_number_ = what.kind == OpKind::Lift;
   is_in_transform_ = false;
   const auto values = record.inputs();
@@ -111,7 +116,8 @@ void PendingOp::start(const Target& target, const Operator& what, const at::Reco
   operator_ = &what;
 }
 
-void PendingOp::collect(const Target& target, const c10::IValue& value, Access access,
+/// Adds the tensors, storages and numbers in one argument. `element` is its place in a list, or -1.
+void PendingOp::collect(const Destination& target, const c10::IValue& value, Access access,
                         int element) {
   if (value.isDouble()) {
     takes_number_ = true;
@@ -166,8 +172,8 @@ void PendingOp::spare_arguments(const Tape& tape, ValueChecks& checks, SparedVal
 void PendingOp::check_arguments(ValueChecks& checks) const {
   for (const Argument& argument : arguments_) {
     if (!wants_check(argument)) continue;
-    // In a device's backward pass, a tensor on the host has been offloaded, perhaps not yet in
-    // full.
+    // In a device's backward pass, a tensor on the host has been offloaded, and the copy may not be
+    // complete yet.
     const bool is_offloaded = op_.engine && checks.has_seen_device() && argument.given->is_cpu();
     if (!is_offloaded && !checks.was_checked(argument.read.value()))
       checks.check(argument.read.value(), *argument.given);
@@ -192,7 +198,7 @@ FailedOp PendingOp::failure() const {
   return failed;
 }
 
-void PendingOp::finish(const Target& target, const at::RecordFunction& record) {
+void PendingOp::finish(const Destination& target, const at::RecordFunction& record) {
   Tensors results;
   for (const c10::IValue& output : record.outputs()) gather_tensors(output, results);
   if (op_.kind == OpKind::Escape) {
@@ -216,7 +222,9 @@ void PendingOp::finish(const Target& target, const at::RecordFunction& record) {
   append(target, all, results);
 }
 
-void PendingOp::append_by_element(const Target& target, int elements,
+/// Writes a foreach-like op as one op for each element, so that the elements do not seem to feed
+/// each other. An argument that is not in a list goes to all of them.
+void PendingOp::append_by_element(const Destination& target, int elements,
                                   c10::ArrayRef<const TensorImpl*> results) {
   std::vector<c10::SmallVector<const Argument*, 4>> shares(elements);
   for (const Argument& argument : arguments_) {
@@ -230,7 +238,8 @@ void PendingOp::append_by_element(const Target& target, int elements,
     append(target, shares[i], results.empty() ? results : results.slice(i, 1));
 }
 
-void PendingOp::append(const Target& target, c10::ArrayRef<const Argument*> arguments,
+/// Writes one op with these arguments and results, unless it has made and changed nothing.
+void PendingOp::append(const Destination& target, c10::ArrayRef<const Argument*> arguments,
                        c10::ArrayRef<const TensorImpl*> results) {
   c10::SmallVector<Output, 4> outputs;
   for (const Argument* argument : arguments) {

@@ -1,4 +1,4 @@
-/// An operator between its start, when its arguments can be read, and its end.
+/// Holds an operator from its start, when its arguments can be read, to its end.
 #pragma once
 
 #include "spared_values.h"
@@ -8,11 +8,13 @@ namespace gradwalk::trace {
 
 using Tensors = c10::SmallVector<const TensorImpl*, 4>;
 
-/// Adds the tensors in a value, which may be a list.
+/// Appends the tensors in `value`, which may be a list, to `tensors`.
 void gather_tensors(const c10::IValue& value, Tensors& tensors);
-/// The first element, if reading it needs no kernel, no device and no Python.
+/// Returns the first element of a float or double tensor, if reading it needs no kernel, no device
+/// and no Python.
 std::optional<double> first_number(const TensorImpl* tensor);
-/// Keeps a number for the op about to be written, if meeting it again would be no coincidence.
+/// Records a number for the op that is about to be written, so that a number which leaves torch can
+/// be recognised when it comes back. Round numbers are skipped, since they recur by chance.
 void note_number(Tape& tape, const Op& op, double number);
 
 /// An operator that raised, with the values that it was given.
@@ -21,10 +23,11 @@ struct FailedOp {
   std::vector<Id> reads;
 };
 
+/// An operator that has started, and that is written to the tape when it finishes.
 class PendingOp {
  public:
-  /// What the op is being written with.
-  struct Target {
+  /// The parts of the trace that the op is written to.
+  struct Destination {
     TensorTables& tables;
     TensorTracker& tracker;
     RecordedThread& thread;
@@ -32,18 +35,24 @@ class PendingOp {
 
   bool is_started() const { return operator_; }
   const Op& op() const { return op_; }
-  /// Whether it was given a floating-point tensor of a torch.func transform.
+  /// Returns whether the op was given a floating-point tensor of a torch.func transform.
   bool is_in_transform() const { return is_in_transform_; }
 
-  void start(const Target& target, const Operator& what, const at::RecordFunction& record, Id site);
-  /// Call after `start`, under the same lock, to put off the checks that can wait.
+  /// Collects the values of the operator's arguments, before it can change them.
+  void start(const Destination& target, const Operator& what, const at::RecordFunction& record,
+             Id site);
+  /// Puts off the checks for NaN and Inf that can wait; see Note [Sparing a device]. Call it after
+  /// `start`, under the same lock.
   void spare_arguments(const Tape& tape, ValueChecks& checks, SparedValues& spared);
-  /// Call after `start`, with no lock held, while the record's inputs are still there.
+  /// Checks the arguments for NaN and Inf. Call it after `start`, with no lock held, while the
+  /// record's inputs are still there.
   void check_arguments(ValueChecks& checks) const;
-  void finish(const Target& target, const at::RecordFunction& record);
+  /// Writes the op and its results to the tape.
+  void finish(const Destination& target, const at::RecordFunction& record);
+  /// Returns the op and the values that it was given, for an operator that has raised.
   FailedOp failure() const;
   void clear();
-  /// A hash of the state of the generator that it may draw from. Hold no lock.
+  /// Returns a hash of the state of the generator that a random op may draw from. Hold no lock.
   std::optional<size_t> random_state() const;
 
   std::optional<size_t> random_state_before;
@@ -59,10 +68,10 @@ class PendingOp {
   };
 
   bool wants_check(const Argument& argument) const;
-  void collect(const Target& target, const c10::IValue& value, Access access, int element);
-  void append(const Target& target, c10::ArrayRef<const Argument*> arguments,
+  void collect(const Destination& target, const c10::IValue& value, Access access, int element);
+  void append(const Destination& target, c10::ArrayRef<const Argument*> arguments,
               c10::ArrayRef<const TensorImpl*> results);
-  void append_by_element(const Target& target, int elements,
+  void append_by_element(const Destination& target, int elements,
                          c10::ArrayRef<const TensorImpl*> results);
 
   const Operator* operator_ = nullptr;

@@ -26,9 +26,10 @@ class Pin {
     if (object_) c10::raw::weak_intrusive_ptr::decref(object_);
   }
 
+  /// Returns whether `live` is the pinned object.
   bool holds(const T* live) const { return live == object_; }
   bool expired() const { return !object_ || c10::raw::weak_intrusive_ptr::use_count(object_) == 0; }
-  /// Null if the object has died. Needs the GIL.
+  /// Returns a strong reference, or null if the object has died. Needs the GIL.
   c10::intrusive_ptr<T> lock() const {
     if (!object_) return {};
     auto weak = c10::weak_intrusive_ptr<T>::reclaim(object_);
@@ -41,7 +42,8 @@ class Pin {
   T* object_ = nullptr;
 };
 
-/// Stands in for a storage's Pin where that is not safe. It cannot tell when the storage has died.
+/// Identifies a storage by its serial number, where it is not safe to pin one. Unlike a Pin, it
+/// cannot tell when the storage has died.
 class Stamp {
  public:
   explicit Stamp(const c10::StorageImpl* storage) : serial_(internals::serial_number(storage)) {}

@@ -1,11 +1,12 @@
-/// A thread's Python stack, read without running Python. All that differs between its releases.
+/// Reads a thread's Python stack without running Python. The differences between Python's releases
+/// are handled here.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 #include <frameobject.h>
 
-// 3.11 offers a frame's variables only by copying all of them into a dict, which is slow and keeps
+// 3.11 exposes a frame's variables only by copying all of them into a dict, which is slow and keeps
 // the tensors among them alive. Its own frames have them, and need no objects made for them.
 #if PY_MINOR_VERSION == 11
 #define Py_BUILD_CORE
@@ -40,7 +41,7 @@ class StackFrame {
 #endif
 #endif
 
-  /// The function's first argument, which should be called `name`; or a null object.
+  /// Returns the function's first argument, which should be called `name`, or a null object.
   pybind11::object first_argument([[maybe_unused]] const char* name) const {
     if (!frame_ || code()->co_argcount == 0) return {};
 #if PY_MINOR_VERSION >= 12
@@ -66,7 +67,8 @@ class StackFrame {
 
   _PyInterpreterFrame* frame_ = nullptr;
 #else
-  /// The interpreter holds a running function's frame and code.
+  /// Turns a new reference into a borrowed one. That is safe because the interpreter holds a
+  /// running function's frame and code.
   template <class T>
   static T* borrowed(T* object) {
     Py_XDECREF(object);
@@ -77,8 +79,8 @@ class StackFrame {
 #endif
 };
 
-/// A function's variables. Before 3.13, reading `f_locals` instead would leave a copy of them in
-/// the frame, which keeps every tensor among them alive until the function returns.
+/// Returns a frame's variables by name. Before 3.13, reading `f_locals` instead would leave a copy
+/// of them in the frame, which keeps every tensor among them alive until the function returns.
 inline pybind11::dict variables_of(PyFrameObject* frame) {
   namespace py = pybind11;
   const py::object code = py::handle(reinterpret_cast<PyObject*>(frame)).attr("f_code");
@@ -115,7 +117,7 @@ inline pybind11::dict variables_of(PyFrameObject* frame) {
   return variables;
 }
 
-/// While one exists, profilers and debuggers hear nothing of this thread.
+/// Hides the calling thread from profilers and debuggers for as long as it exists.
 class NotProfiled {
  public:
 #if PY_MINOR_VERSION == 10

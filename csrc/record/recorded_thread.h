@@ -1,4 +1,4 @@
-/// What one trace keeps for one of the threads that it records.
+/// The state that one trace keeps for each thread that it records.
 #pragma once
 
 #include <c10/core/InferenceMode.h>
@@ -8,8 +8,9 @@
 
 namespace gradwalk::trace {
 
+/// One thread's tape writer, open Function calls and kernel launch.
 struct RecordedThread {
-  /// For the calling thread.
+  /// Opens a span for the calling thread.
   RecordedThread(TensorTables& tables, int outer_backward)
       : writer(tables.tape, tables.nodes,
                tables.nodes.open_span(
@@ -23,9 +24,10 @@ struct RecordedThread {
   /// The backward pass that the thread was in when recording began, or -1. That one is not traced.
   int outer_backward;
 
+  /// Returns whether the thread is in a backward pass that began under the trace.
   bool in_backward() const { return internals::running_backward() != outer_backward; }
 
-  /// An op that torch is about to run, with the modes that it runs in.
+  /// Returns a new op that torch is about to run, marked with the modes that it runs in.
   Op begin_op(OpKind kind, uint32_t name, Id site) const {
     Op op = writer.new_op(kind, site, name);
     op.inference = c10::InferenceMode::is_enabled();

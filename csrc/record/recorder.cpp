@@ -10,7 +10,8 @@
 namespace gradwalk::trace {
 namespace {
 
-/// Guarded by the GIL. Never freed, since it may still hold some at exit.
+/// Returns the list of all recorders, which the GIL guards. It is never freed, since it may still
+/// hold some at exit.
 std::vector<std::weak_ptr<Recorder>>& every_recorder() {
   static auto* recorders = new std::vector<std::weak_ptr<Recorder>>;
   return *recorders;
@@ -54,8 +55,9 @@ std::vector<std::shared_ptr<Recorder>> Recorder::all() {
   return alive;
 }
 
-/// The last owner may be a thread that has left Python, and must not ask for the GIL: the
-/// interpreter may be gone by then. The next trace frees what such a thread leaves.
+/// Deletes a recorder or, without the GIL, leaves it for the next trace to delete. The last owner
+/// may be a thread that has left Python, and must not ask for the GIL: the interpreter may be gone
+/// by then.
 void Recorder::dispose(Recorder* recorder) {
   if (PyGILState_Check() && Py_IsInitialized()) {
     delete recorder;
@@ -119,6 +121,7 @@ void Recorder::truncate() {
   tables_.nodes.close_all();
 }
 
+/// Counts ops towards the limit, or truncates the trace if they would exceed it.
 void Recorder::count_ops(size_t count) {
   if (ops_ + count > max_ops_ || tables_.tape.values.size() > (1u << 29)) {
     truncated_ = true;
@@ -158,6 +161,8 @@ void Recorder::check_spared() {
   checks_->check_together(survivors);
 }
 
+/// Returns the site of the op that is about to run. In a backward pass that is the site of the call
+/// that began the pass, unless the program's own code is running.
 Id Recorder::locate(bool with_callers) {
   if (const int task = internals::running_backward(); task != -1) {
     Lock held = lock();
@@ -189,8 +194,9 @@ Id Recorder::locate(bool with_callers) {
   return locator_.locate(StackFrame::current(), with_callers);
 }
 
-/// Every op of a backward pass is put down to the call that began it, which the calling thread is
-/// still in. The engine announces each node before it runs, so the first look finds that call.
+/// Records a new backward pass, and returns the site of the call that began it. The pass's ops are
+/// put down to that call, which the calling thread is still in. The engine announces each node
+/// before it runs, so this happens at the first node.
 Id Recorder::locate_backward(int task) {
   const unsigned long caller = thread_that_called_backward();
   WithGil gil;
@@ -221,6 +227,7 @@ void Recorder::note_node(const Node& node) {
   if (is_recording()) note_node_run(node);
 }
 
+/// Appends a NodeRun, unless the pass is not traced or the node has no edges.
 void Recorder::note_node_run(const Node& node) {
   const auto pass = passes_.find(internals::running_backward());
   if (pass == passes_.end() || node.next_edges().empty()) return;
@@ -230,14 +237,16 @@ void Recorder::note_node_run(const Node& node) {
   if (tape.runs.size() > 2 * max_ops_) count_ops(max_ops_ + 1);
 }
 
+/// Returns whether the engine is running the backward of a Python Function that is not compiled.
 bool Recorder::is_in_custom_backward() {
   const Node* node = internals::running_node();
   return node && type_of(*node).kind == Kind::Python &&
          name_of(*node) != "CompiledFunctionBackward";
 }
 
-/// An EdgeProbe sees more of an ordinary backward pass, for less. An optimizer's update only
-/// spreads what the gradients hold.
+/// Returns whether to check the op's arguments for NaN and Inf. An ordinary backward pass is left
+/// out, since an EdgeProbe sees more of it for less. An optimizer's update only spreads what the
+/// gradients hold, so it is checked only with Checking::Everything.
 bool Recorder::wants_checks(const Op& op) const {
   const Checking checking = checking_;
   if (!op.grad_off) return checking != Checking::Nothing;
@@ -307,7 +316,7 @@ bool Recorder::results_differ(Id op, Id other) const {
          first->second.differs_from(second->second);
 }
 
-/// Needs the GIL.
+/// Returns the role of the Function called `name` that is being applied. Needs the GIL.
 FunctionRole Recorder::role_of_function(const char* name) {
   const py::object cls = StackFrame::current().first_argument("cls");
   if (cls && PyType_Check(cls.ptr())) {
@@ -323,6 +332,7 @@ FunctionRole Recorder::role_of_function(const char* name) {
   return roles_by_name_.at(name);
 }
 
+/// Records the start of a custom Function's forward, as a Call op.
 void Recorder::start_function(const at::RecordFunction& record, Id site) {
   FunctionRole role;
   {
@@ -342,7 +352,7 @@ void Recorder::start_function(const at::RecordFunction& record, Id site) {
   const Op call = thread.begin_op(OpKind::Call, name_number(record.name()), site);
   thread.functions.enter(thread.writer, &record, call, reads, role);
   held.unlock();
-  // No op may ever be seen to read a subclass itself.
+  // Check tensor subclasses here, since no op may ever be seen to read the subclass itself.
   for (size_t i = 0; i < arguments.size() && wants_checks(call); ++i) {
     if (!arguments[i]->is_python_dispatch() || checks_->was_checked(reads[i].value())) continue;
     using Pointer = c10::intrusive_ptr<TensorImpl, c10::UndefinedTensorImpl>;

@@ -5,7 +5,8 @@
 namespace gradwalk::trace {
 namespace {
 
-/// What a weak reference refers to, or null. Borrowed, and so valid until Python next runs.
+/// Returns what a weak reference refers to, or null. The result is borrowed, and so valid only
+/// until Python next runs.
 PyObject* referent(const py::object& weak) {
 #if PY_MINOR_VERSION >= 13
   PyObject* target = nullptr;
@@ -18,14 +19,15 @@ PyObject* referent(const py::object& weak) {
 #endif
 }
 
-/// Null for an object that allows none.
+/// Returns a weak reference to the object, or null if it allows none.
 py::object weak_reference(py::handle object) {
   auto weak = py::reinterpret_steal<py::object>(PyWeakref_NewRef(object.ptr(), nullptr));
   if (!weak) PyErr_Clear();
   return weak;
 }
 
-/// A collection runs Python, and so other threads, which may change the tables under the caller.
+/// Disables garbage collection while it exists. A collection runs Python, and so other threads,
+/// which may change the tables under the caller.
 struct NoCollections {
   const int was_enabled = PyGC_Disable();
   ~NoCollections() {
@@ -33,7 +35,7 @@ struct NoCollections {
   }
 };
 
-/// Lives as long as the code does.
+/// Returns the name of the code's file. The view is valid for as long as the code lives.
 std::string_view file_of(PyCodeObject* code) {
   const char* utf8 = PyUnicode_AsUTF8(code->co_filename);
   if (!utf8) PyErr_Clear();
@@ -107,7 +109,8 @@ Id SiteLocator::frame_number(PyCodeObject* code, int offset) {
   return entry->second;
 }
 
-/// Python looks a line up from the start of the function, which is quadratic for a generated one.
+/// Returns the line of an instruction. Python searches from the start of the function, which takes
+/// quadratic time over a long generated one, so such a function's lines are cached.
 int SiteLocator::line_at(Code& code, int offset) {
   constexpr int kFarFromStart = 8192;
   if (offset < kFarFromStart)
@@ -150,11 +153,13 @@ void SiteLocator::note_replica(py::handle replica, py::handle original) {
   if (pair.replica && pair.original) replicas_[replica.ptr()] = std::move(pair);
 }
 
+/// Returns the innermost frame of the user's code, from `frame` outwards, or a null frame.
 StackFrame SiteLocator::users_frame_above(StackFrame frame) {
   while (frame && owner_of(frame.code()) != Owner::User) frame = frame.caller();
   return frame;
 }
 
+/// Returns Site::library_caller for a frame in a library.
 Id SiteLocator::library_caller_of(StackFrame frame) {
   for (const StackFrame above : {outside_package(frame), frame.caller()}) {
     if (above && owner_of(above.code()) == Owner::Library) return frame_number(above);

@@ -10,38 +10,46 @@
 
 namespace gradwalk::trace {
 
-/// Tells owners apart without running Python code, in which a Ctrl-C would be lost.
+/// The rules that say whose code a frame runs. They are applied without running Python code, in
+/// which a Ctrl-C would be lost.
 struct Owners {
-  /// Tried in order against the start of a file's name. No match means the user's.
+  /// These are tried in order against the start of a file's name. A file with no match is the
+  /// user's.
   std::vector<std::pair<std::string, Owner>> prefixes;
   std::vector<std::pair<py::object, Owner>> codes;
 
-  std::vector<std::string> frameworks;  ///< parts of the names of their files
+  std::vector<std::string> frameworks;  ///< substrings of the names of frameworks' files
 
-  /// The keys are code objects, or the starts of the names of files.
+  /// Builds the rules from a dict whose keys are code objects or prefixes of file names.
   static Owners from(const py::dict& owners_by_key);
+  /// Returns the owner of a code object. An entry in `codes` wins over a prefix.
   Owner of(PyCodeObject* code) const;
+  /// Returns the first entry of `prefixes` that matches the file, or null.
   const std::pair<std::string, Owner>* prefix_of(std::string_view file) const;
 };
 
+/// Builds a trace's Sites, and gives each distinct site, frame and module one number.
 class SiteLocator {
  public:
-  /// Stands for a site while torch.compile is at work.
+  /// Takes the place of a site while torch.compile is compiling.
   static constexpr Id kCompiling = kNoId - 1;
 
   explicit SiteLocator(Owners owners) : owners_(std::move(owners)) {}
 
   const Sites& sites() const { return sites_; }
-  /// The site of the stack that ends in `frame`, which may be null.
+  /// Returns the site of the stack whose innermost frame is `frame`, which may be null.
   Id locate(StackFrame frame, bool with_callers = false);
-  /// For a frame in a library, the nearest one around it that is not in the same package.
+  /// Returns the nearest caller of a library's frame that is outside its package. Any other frame
+  /// is returned as it is.
   StackFrame outside_package(StackFrame frame);
-  /// A site of another trace, as if it had been reached from the site `caller` of this one.
+  /// Copies a site of another trace, as if it had been reached from the site `caller` of this one.
+  /// Returns its number here.
   Id copy_site(const Sites& others, Id site, Id caller);
   Owner owner_of(PyCodeObject* code);
 
+  /// Returns a module's number, or kNoId if it is null or allows no weak reference.
   Id module_number(py::handle module);
-  /// When `replica` runs, `original` counts as running.
+  /// Makes `original` count as running whenever `replica` runs.
   void note_replica(py::handle replica, py::handle original);
 
  private:

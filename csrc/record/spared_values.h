@@ -1,4 +1,4 @@
-/// The values whose check has been put off; see Note [Sparing a device].
+/// The values whose check for NaN and Inf has been put off; see Note [Sparing a device].
 #pragma once
 
 #include "../values/value_checks.h"
@@ -6,9 +6,10 @@
 
 namespace gradwalk::trace {
 
-/// It keeps none of their tensors alive. Hold the recorder's mutex.
+/// Remembers the tensors to check later, and keeps none of them alive. Hold the recorder's mutex.
 class SparedValues {
  public:
+  /// Remembers that `tensor` holds `value`, which has not been checked.
   void add(uint32_t value, const at::Tensor& tensor) {
     if (spared_.size() == spared_.capacity())
       drop_if([](const Spared& each) { return each.pin.expired(); });
@@ -20,7 +21,8 @@ class SparedValues {
                        current_stream(tensor.device())});
   }
 
-  /// Forgets them all, and gives those that are still as they were. Needs the GIL. Let go of them
+  /// Empties the list, and returns the tensors that are still alive and on the current stream. One
+  /// that has been written since gets no key, and so is not checked. Needs the GIL. Free the result
   /// only without the mutex, since that may run Python.
   std::vector<KeyedTensor> take_survivors() {
     std::vector<KeyedTensor> survivors;
@@ -37,6 +39,7 @@ class SparedValues {
     return survivors;
   }
 
+  /// Forgets a tensor, so that no weak reference to it is left here.
   void unpin(const c10::TensorImpl* tensor) {
     drop_if([&](const Spared& each) { return each.pin.holds(tensor); });
   }

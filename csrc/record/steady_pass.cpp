@@ -8,14 +8,17 @@ namespace {
 
 std::unique_ptr<at::ObserverContext> on_node(const at::RecordFunction& record);
 
+/// Removes the callback for nodes, and enables the one for ops again.
 void listen_to_ops_again() {
   if (const auto nodes = internals::handle_of_callback(on_node)) at::removeCallback(nodes);
   if (const auto ops = callback_handle()) at::reenableCallback(ops);
 }
 
+/// Reports a node that is about to run. Switches back to ops for a Python Function, and for a pass
+/// that creates a graph.
 std::unique_ptr<at::ObserverContext> on_node(const at::RecordFunction& record) {
   const Node* node = internals::running_node();
-  // One that wraps another, as CopySlices does, announces both.
+  // A node that wraps another, as CopySlices does, announces both.
   if (!node || static_cast<int64_t>(node->sequence_nr()) != record.seqNr()) return nullptr;
   for (const auto& recorder : traces_for(callback_handle()).value_or(Recorders()))
     recorder->guarded([&] { recorder->note_node(*node); });

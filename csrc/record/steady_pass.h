@@ -20,7 +20,7 @@ class SteadyPass {
   SteadyPass(const SteadyPass&) = delete;
   SteadyPass& operator=(const SteadyPass&) = delete;
 
-  /// Whether the calling thread is in one, and has not switched back.
+  /// Returns whether the calling thread is in a steady pass, and has not switched back to ops.
   static bool is_running();
 
  private:

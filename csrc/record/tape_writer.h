@@ -19,21 +19,23 @@ inline const StorageImpl* storage_of(const TensorImpl* tensor) {
   return tensor->unsafe_storage().unsafeGetStorageImpl();
 }
 
+/// Returns whether the tensor's dtype is an integer or boolean one.
 inline bool is_discrete(const TensorImpl* tensor) {
   return c10::isIntegralType(c10::typeMetaToScalarType(tensor->dtype()), /*includeBool=*/true);
 }
 
+/// Appends to a tape, and keeps the NodeIndex, if there is one, up to date.
 class TapeWriter {
  public:
-  /// For the calling thread, which is recorded as `span`.
+  /// Writes for the calling thread, which is recorded as `span`.
   TapeWriter(Tape& tape, NodeIndex& nodes, Id span) : tape_(tape), nodes_(&nodes), span_(span) {}
-  /// For a query's own continuation of a tape, whose ops ran on no thread.
+  /// Writes to a query's own continuation of a tape, whose ops ran on no thread.
   explicit TapeWriter(Tape& tape) : tape_(tape) {}
 
   Tape& tape() const { return tape_; }
   Id span() const { return span_; }
 
-  /// An op that begins now, outside any Function and with grad mode on. See `push`.
+  /// Returns an op that begins now, outside any Function and with grad mode on. `push` appends it.
   Op new_op(OpKind kind, Id site, uint32_t name = 0) const {
     Op op{};
     op.kind = kind;
@@ -45,7 +47,7 @@ class TapeWriter {
     return op;
   }
 
-  /// Follow this with `push_value`, once for each of the op's values.
+  /// Appends an op, and returns its number. Then call `push_value` once for each of its values.
   Id push(Op op, c10::ArrayRef<Read> reads) const {
     op.first_read = tape_.reads.size();
     op.first_value = tape_.values.size();
@@ -56,6 +58,7 @@ class TapeWriter {
     return number;
   }
 
+  /// Appends a value that the last op made, and returns its number.
   Id push_value(Value value) const {
     value.op = tape_.ops.size() - 1;
     value.continues &= value.previous != kNoId;
@@ -69,12 +72,12 @@ class TapeWriter {
   Id span_ = kNoId;
 };
 
-/// A value that follows no earlier one of the same tensor.
+/// Returns a value that follows no earlier one of the same tensor.
 inline Value first_value(bool grad, bool discrete = false) {
   return {kNoId, kNoId, kNoId, false, grad, discrete};
 }
 
-/// A value into which the tensor's `previous` one flows.
+/// Returns a value into which the tensor's `previous` one flows.
 inline Value next_value(Id previous, bool grad, const TensorImpl* tensor) {
   return {kNoId, previous, kNoId, true, grad, is_discrete(tensor), tensor->dtype() == at::kBool};
 }

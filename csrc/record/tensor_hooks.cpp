@@ -14,7 +14,9 @@ Hook<PyMethodDef> dlpack_hooks[2];
 std::vector<FreezeListener*>& freeze_listeners = *new std::vector<FreezeListener*>;
 bool has_tensor_hooks = false;
 
-/// Calls torch's function between two reports. No C++ exception may escape into the interpreter.
+/// Runs `call`, which is torch's own function, and returns its result. Each listening trace is
+/// passed to `before`, and to `after` unless the call raised. No C++ exception may escape into the
+/// interpreter.
 template <class Before, class Call, class After>
 auto observe(Before before, Call call, After after) {
   const auto recorders = listeners();
@@ -55,6 +57,7 @@ int set_data(PyObject* self, PyObject* value, void* closure) {
 
 PyObject* empty_grad_listener = nullptr;
 
+/// Gets Tensor.grad, and tells the listener if a traced thread finds None on a plain tensor.
 PyObject* get_grad(PyObject* self, void* closure) {
   PyObject* grad = grad_hook.original->get(self, closure);
   if (grad != Py_None || !empty_grad_listener || std::strcmp(Py_TYPE(self)->tp_name, "Tensor") ||
@@ -75,6 +78,8 @@ int set_grad(PyObject* self, PyObject* value, void* closure) {
       [&](Recorder& recorder, int) { recorder.note_grad_set(impl_of(self)); });
 }
 
+/// Runs a call that sets requires_grad. Reports it to the traces and, if it has turned the flag
+/// off, to the freeze listeners.
 template <class Call>
 auto observe_requires_grad(PyObject* self, Call call) {
   const bool was_trainable = impl_of(self)->requires_grad();
@@ -91,6 +96,7 @@ auto observe_requires_grad(PyObject* self, Call call) {
   return result;
 }
 
+/// Runs a call that takes the tensor's values out of torch, and records it under `name`.
 template <class Call>
 PyObject* observe_escape(PyObject* self, const char* name, Call call) {
   return observe(nothing, call,
@@ -117,7 +123,8 @@ PyObject* call_tolist(PyObject* self, PyObject* unused) {
                         [&] { return tolist_hook.original->ml_meth(self, unused); });
 }
 
-/// Pickling, as by torch.save, takes a tensor's values out through its storage.
+/// Returns whether a __reduce_ex__ is among the nearest callers. Pickling, as by torch.save, takes
+/// a tensor's values out through its storage.
 bool is_being_pickled() {
   StackFrame frame = StackFrame::current();
   for (int depth = 0; frame && depth < 4; ++depth, frame = frame.caller()) {
@@ -133,8 +140,8 @@ PyObject* call_untyped_storage(PyObject* self, PyObject* unused) {
                  [](Recorder&, PyObject*) {});
 }
 
-/// Whether the result of the frame's current call is compared, or put into a set or dict, as checks
-/// for tied weights and for alignment do with an address.
+/// Returns whether the result of the frame's current call is compared, or put into a set or dict,
+/// as checks for tied weights and for alignment do with an address. It reads the bytecode ahead.
 bool goes_on_to_compare(StackFrame frame) {
   constexpr size_t kFurthest = 256;  // bytes of code
   const std::string bytes =
@@ -145,7 +152,7 @@ bool goes_on_to_compare(StackFrame frame) {
   // A call may run at its PRECALL, before its CALL.
   if (byte(frame.offset()) == PRECALL) at += 4;
 #endif
-  // It counts the address, or what has been computed from it, and all that lies above on the stack.
+  // `depth` counts the address, or what has been computed from it, and all above it on the stack.
   int depth = 1;
   for (const size_t end = std::min(bytes.size(), at + kFurthest); at < end; at += 2) {
     const int opcode = byte(at);
@@ -160,8 +167,8 @@ bool goes_on_to_compare(StackFrame frame) {
     depth += effect;
     if (opcode == BUILD_TUPLE) depth = std::max(depth, 1);
     if (depth == 0 && effect == -1) {
-      // It has been stored. In an assert that pytest has rewritten, the same line compares it
-      // later.
+      // The address has been stored. In an assert that pytest has rewritten, the same line compares
+      // it later.
       const int line = PyCode_Addr2Line(frame.code(), at);
       while ((at += 2) < bytes.size() && PyCode_Addr2Line(frame.code(), at) == line) {
         if (byte(at) == COMPARE_OP || byte(at) == CONTAINS_OP) return true;
@@ -172,8 +179,8 @@ bool goes_on_to_compare(StackFrame frame) {
   return false;
 }
 
-/// Whether the caller of data_ptr() may be about to launch a kernel. torch itself never is, except
-/// where it hands the address to CuPy or Numba.
+/// Returns whether the caller of data_ptr() may be about to launch a kernel. torch itself never is,
+/// except where it hands the address to CuPy or Numba.
 bool may_launch_kernel(Recorder& recorder) {
   const StackFrame frame = StackFrame::current();
   if (!frame) return false;
@@ -199,12 +206,14 @@ PyObject* call_to_dlpack(PyObject* module, PyObject* args, PyObject* kwargs) {
   return internals::is_tensor(tensor) ? observe_escape(tensor, "to_dlpack", call) : call();
 }
 
-/// The same, as older releases declare it.
+/// Does what call_to_dlpack does, for older releases of torch, where it takes a single argument.
 PyObject* call_to_dlpack_with_one(PyObject* module, PyObject* tensor) {
   const auto call = [&] { return dlpack_hooks[0].original->ml_meth(module, tensor); };
   return internals::is_tensor(tensor) ? observe_escape(tensor, "to_dlpack", call) : call();
 }
 
+/// Hooks a property of Tensor, and returns the definition in which to replace its getter and
+/// setter. Returns null if it is not a C property.
 PyGetSetDef* hook_property(Hook<PyGetSetDef>& hook, const char* name) {
   PyObject* property = internals::tensor_descriptor(name);
   if (!Py_IS_TYPE(property, &PyGetSetDescr_Type)) return nullptr;

@@ -6,21 +6,22 @@
 
 namespace gradwalk::trace {
 
-/// Both need the GIL, and may be called twice.
+/// These two install and remove the hooks on torch.Tensor. Both need the GIL, and may be called
+/// twice.
 void install_tensor_hooks();
 void remove_tensor_hooks();
 
-/// While the hooks are in place, it is called with each plain tensor whose .grad a traced thread
-/// reads, and finds to be None. None for no listener.
+/// Sets the function to call with each plain tensor whose .grad a traced thread reads and finds to
+/// be None. It is called only while the hooks are installed. Pass None to remove it.
 void listen_to_empty_grads(pybind11::object listener);
 
-/// Hears when a tensor's requires_grad is turned off, on any thread and with or without a trace.
+/// Is told when a tensor's requires_grad is turned off, on any thread, with or without a trace.
 struct FreezeListener {
   virtual void note_frozen(const c10::TensorImpl* tensor) = 0;
   virtual ~FreezeListener() = default;
 };
 
-/// Both need the GIL. The second may be called twice.
+/// These two add and remove a listener. Both need the GIL. Removing one twice is harmless.
 void add_freeze_listener(FreezeListener* listener);
 void remove_freeze_listener(FreezeListener* listener);
 

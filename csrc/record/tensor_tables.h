@@ -15,6 +15,7 @@ struct TensorState {
   bool was_read = false;
 };
 
+/// The tape of one trace, with the tables that link live tensors and nodes to it.
 struct TensorTables {
   Tape tape;
   NodeIndex nodes;
@@ -22,7 +23,7 @@ struct TensorTables {
   AliasTracker aliases;
   FunctionCalls calls;
 
-  /// The op that made the tensor's grad_fn, or kNoId.
+  /// Returns the op that made the tensor's grad_fn, or kNoId.
   Id op_of_grad_fn(const TensorImpl* tensor) const {
     const Node* grad_fn = internals::stored_grad_fn(tensor);
     return grad_fn ? nodes.op_of(tape, id_of(*grad_fn)) : kNoId;

@@ -53,7 +53,7 @@ void TensorTracker::append(RecordedThread& thread, const Op& op, c10::ArrayRef<R
               tensor->requires_grad(), false};
     note_for_backward(op, number, {tensor, access});
   }
-  // Only now, since a write adds an op, and the values of this one must lie side by side.
+  // This comes last, since a write adds an op, and the values of this one must lie side by side.
   for (size_t i = 0; i < outputs.size(); ++i) note_output(thread, op, outputs[i], first + i);
 }
 

@@ -1,4 +1,4 @@
-/// Which value each live tensor holds.
+/// Tracks which value each live tensor holds.
 #pragma once
 
 #include "catch_up.h"
@@ -13,31 +13,35 @@ struct Output {
   Access access;  ///< Reads, for a new tensor
 };
 
+/// Writes ops to the tape, and keeps the TensorTables up to date with them.
 class TensorTracker {
  public:
   explicit TensorTracker(TensorTables& tables) : tables_(tables) {}
 
   bool knows(const TensorImpl* tensor) const { return tables_.tensors.find(tensor); }
-  /// The tensor's state, after the tape has caught up on it. Valid until the next call.
+  /// Returns the tensor's state, after the tape has caught up on it. The reference is valid until
+  /// the next call.
   TensorState& current(RecordedThread& thread, const TensorImpl* tensor);
-  /// How an op that the thread is about to run reads the tensor.
+  /// Returns the tensor's value and role as an argument of the op that the thread is about to run.
   Read read(RecordedThread& thread, const TensorImpl* tensor);
   /// Writes an op that has run, and gives its outputs their values.
   void append(RecordedThread& thread, const Op& op, c10::ArrayRef<Read> reads,
               c10::ArrayRef<Output> outputs);
 
-  /// For finding the line, should the write spoil a saved tensor. `append` does this by itself.
+  /// Records that `op` wrote the tensor, so that the line can be found if the write has invalidated
+  /// a saved tensor. `append` does this by itself.
   void note_write(Id op, const TensorImpl* tensor);
-  /// The tensor's requires_grad has just been set. `current` was called before that.
+  /// Records that the tensor's requires_grad has just been set. Call `current` before it is set.
   void note_requires_grad(RecordedThread& thread, const TensorImpl* tensor, Id site);
-  /// In a module, the parameter `old` has given way to `fresh`.
+  /// Records that `fresh` has replaced the parameter `old` in a module.
   void note_swap(RecordedThread& thread, const TensorImpl* old, const TensorImpl* fresh, Id site,
                  Id module);
 
   /// Unpins a tensor, and returns what `adopt` needs to carry on with another in its place.
   std::optional<TensorState> release(const TensorImpl* tensor);
+  /// Gives a tensor the state that `release` returned, unless it already has one.
   void adopt(const TensorImpl* tensor, TensorState state);
-  /// When it is next met, the tensor will seem to be from before the trace.
+  /// Drops the tensor's entries. When it is next met, it will seem to be from before the trace.
   void forget(const TensorImpl* tensor);
 
  private:

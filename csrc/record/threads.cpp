@@ -12,14 +12,15 @@ namespace {
 
 struct Subscription;
 
-/// Nothing else is locked, and no recorder is freed, while `mutex` is held.
+/// Lists the subscriptions of all threads, and the open traces. Nothing else is locked, and no
+/// recorder is freed, while `mutex` is held.
 struct Registry {
   std::mutex mutex;
   std::vector<Subscription*> subscriptions;
   Recorders open;  // guarded by the GIL
 };
 
-/// Never freed, since threads may outlive the static objects.
+/// Returns the one registry. It is never freed, since threads may outlive the static objects.
 Registry& registry() {
   static Registry* const instance = [] {
     const auto unlock = [] { registry().mutex.unlock(); };
@@ -61,7 +62,8 @@ struct Subscription {
 
 thread_local Subscription subscription;
 
-/// The thread whose callback has this handle. Needs the registry's mutex.
+/// Returns the subscription of the thread whose callback has this handle, or else `own`. Needs the
+/// registry's mutex.
 const Subscription& owner_of(at::CallbackHandle handle, const Subscription& own) {
   if (handle == own.handle || handle == at::INVALID_CALLBACK_HANDLE) return own;
   for (const Subscription* other : registry().subscriptions) {
@@ -158,7 +160,8 @@ std::optional<Recorders> traces_for(at::CallbackHandle handle) {
   if (own.pauses || owner.pauses) return std::nullopt;
   Recorders recorders = own.recorders;
   if (&owner == &own) return recorders;
-  // Its copies are the inside of a collective, which was recorded as one op when it was called.
+  // A worker's copies are the inside of a collective, which was recorded as one op when it was
+  // called.
   if (internals::is_collective_worker()) return std::nullopt;
   for (const auto& recorder : owner.recorders) {
     if (!contains(recorders, recorder)) recorders.push_back(recorder);

@@ -1,4 +1,4 @@
-/// Which traces each thread reports to.
+/// Tracks which traces each thread reports to.
 ///
 /// Note [Following threads]
 /// torch calls a RecordFunction callback for each op, on the threads that have one. A thread gets
@@ -21,7 +21,7 @@ namespace gradwalk::trace {
 
 using Recorders = c10::SmallVector<std::shared_ptr<Recorder>, 2>;
 
-// Changes. These need the GIL.
+// These change the traces of threads, and need the GIL.
 
 /// Makes these the calling thread's traces, and returns those that it had.
 Recorders set_traces_of_thread(Recorders recorders);
@@ -29,24 +29,27 @@ Recorders set_traces_of_thread(Recorders recorders);
 void join(const std::shared_ptr<Recorder>& recorder);
 /// Closes a trace for all threads. Those that followed it go on with its successor, if it has one.
 void close_everywhere(const std::shared_ptr<Recorder>& recorder);
-/// Silences every trace without taking its lock: for a forked child, and for the interpreter's
+/// Stops every trace without taking its lock. This is for a forked child, and for the interpreter's
 /// exit.
 void abandon_all();
 
 // Questions about the calling thread.
 
-/// Its own traces, whether or not it is paused.
+/// Returns the thread's own traces, whether or not it is paused.
 Recorders traces_of_thread();
-/// The traces that it reports to now: none while it is paused, or inside an op or a steady pass.
+/// Returns the traces that the thread reports to now. There are none while it is paused, or inside
+/// an op or a steady pass.
 Recorders listeners();
-/// The Python id of the thread that started the backward pass which this one is working on.
+/// Returns the Python id of the thread that started the backward pass which this one is working on.
 unsigned long thread_that_called_backward();
+/// Returns whether the thread has gradwalk's RecordFunction callback.
 bool has_callback();
 
-/// While a thread's pauses add up to more than zero, nothing that it does is recorded, nor anything
-/// that device threads do for it.
+/// Adds `change` to the calling thread's count of pauses. While a thread's pauses add up to more
+/// than zero, nothing that it does is recorded, nor anything that device threads do for it.
 void change_pauses(int change);
 
+/// Pauses recording on the calling thread for as long as it exists.
 struct Pause {
   Pause() { change_pauses(+1); }
   ~Pause() { change_pauses(-1); }
@@ -56,7 +59,7 @@ struct Pause {
 
 // For the callback.
 
-/// The open traces for a thread whose callback has this handle, or nothing if they are paused.
+/// Returns the open traces for a thread whose callback has this handle, or nullopt if it is paused.
 std::optional<Recorders> traces_for(at::CallbackHandle handle);
 
 }  // namespace gradwalk::trace

@@ -15,7 +15,7 @@ namespace gradwalk::trace {
 template <class T, class Entry, class KeyPin = Pin<T>>
 class WeakTable {
  public:
-  /// Valid until the next `add`.
+  /// Returns the entry of a live object, or null. The pointer is valid until the next `add`.
   Entry* find(const T* live) {
     const auto found = entries_.find(live);
     return found != entries_.end() && found->second.pin.holds(live) ? &found->second.entry
@@ -23,7 +23,7 @@ class WeakTable {
   }
   const Entry* find(const T* live) const { return const_cast<WeakTable*>(this)->find(live); }
 
-  /// The last entry made at an address, whose object may be dead.
+  /// Returns the last entry made at an address, whose object may be dead; or null.
   Entry* last_at(const T* address) {
     const auto found = entries_.find(address);
     return found == entries_.end() ? nullptr : &found->second.entry;
@@ -32,11 +32,13 @@ class WeakTable {
     return const_cast<WeakTable*>(this)->last_at(address);
   }
 
+  /// Pins an object, and returns an empty entry for it, which replaces any at that address.
   Entry& add(const T* object) {
     if (young_.size() == kNursery) sweep_young();
     if (entries_.size() >= next_sweep_) sweep();
     young_.push_back(object);
-    return entries_.insert_or_assign(object, Slot{KeyPin(object), Entry{}}).first->second.entry;
+    return entries_.insert_or_assign(object, PinnedEntry{KeyPin(object), Entry{}})
+        .first->second.entry;
   }
 
   void erase(const T* object) { entries_.erase(object); }
@@ -47,7 +49,7 @@ class WeakTable {
     for (auto& [object, slot] : entries_) visit(slot.pin, slot.entry);
   }
 
-  /// Drops the entries of the dead.
+  /// Drops the entries of all objects that have died.
   void sweep() {
     for (auto it = entries_.begin(); it != entries_.end();) {
       it = it->second.pin.expired() ? entries_.erase(it) : std::next(it);
@@ -58,12 +60,12 @@ class WeakTable {
  private:
   static constexpr size_t kNursery = 64;
 
-  struct Slot {
+  struct PinnedEntry {
     KeyPin pin;
     Entry entry;
   };
 
-  /// Looks at the older half, which has had time to die.
+  /// Drops the dead among the older half of the newest keys, which have had time to die.
   void sweep_young() {
     for (size_t i = 0; i < kNursery / 2; ++i) {
       const auto found = entries_.find(young_[i]);
@@ -72,7 +74,7 @@ class WeakTable {
     young_.erase(young_.begin(), young_.begin() + kNursery / 2);
   }
 
-  ska::flat_hash_map<const T*, Slot> entries_;
+  ska::flat_hash_map<const T*, PinnedEntry> entries_;
   std::vector<const T*> young_;
   size_t next_sweep_ = 16 * kNursery;
 };

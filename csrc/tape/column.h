@@ -6,10 +6,12 @@
 
 namespace gradwalk::trace {
 
+/// An append-only vector. A query can add items to a continuation of it, and so leave the recorded
+/// tape unchanged.
 template <class T>
 class Column {
  public:
-  /// A column that begins with the present items of this one, which must outlive it.
+  /// Returns a column that begins with the present items of this one, which must outlive it.
   Column continuation() const {
     Column next;
     next.earlier_ = &own_;
@@ -23,7 +25,7 @@ class Column {
   const T& back() const { return (*this)[size() - 1]; }
   void push_back(const T& item) { own_.push_back(item); }
 
-  /// The first index in [begin, end) whose item fails `test`, given that those which pass come
+  /// Returns the first index in [begin, end) whose item fails `test`. The items that pass must come
   /// first.
   template <class Test>
   size_t partition_point(size_t begin, size_t end, Test test) const {

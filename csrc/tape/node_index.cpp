@@ -15,7 +15,7 @@ void NodeIndex::close_span(Id span, uint64_t next_sequence) {
 }
 
 void NodeIndex::close_all() {
-  for (Span& span : spans_) {
+  for (ThreadSpan& span : spans_) {
     if (span.end == UINT64_MAX) span.end = span.after_last_op;
   }
 }
@@ -34,15 +34,15 @@ Id NodeIndex::op_of(const Tape& tape, NodeId node) const {
   const auto has_begun = [&](Id span) { return spans_[span].first <= node.sequence; };
   const auto next_span = std::partition_point(numbers.begin(), numbers.end(), has_begun);
   if (next_span == numbers.begin()) return kNoId;
-  const Span& span = spans_[*(next_span - 1)];
+  const ThreadSpan& span = spans_[*(next_span - 1)];
   if (node.sequence >= span.end) return kNoId;
 
   // The node belongs to the last op that began before it was made.
   const auto is_earlier = [&](const Op& op) { return op.sequence <= node.sequence - span.first; };
-  const auto starts_earlier = [&](const Run& run) { return is_earlier(tape.ops[run.begin]); };
+  const auto starts_earlier = [&](const OpRange& run) { return is_earlier(tape.ops[run.begin]); };
   const auto next_run = std::partition_point(span.runs.begin(), span.runs.end(), starts_earlier);
   if (next_run == span.runs.begin()) return kNoId;
-  const Run& run = *(next_run - 1);
+  const OpRange& run = *(next_run - 1);
   return tape.ops.partition_point(run.begin, run.end, is_earlier) - 1;
 }
 

@@ -19,12 +19,14 @@ namespace gradwalk::trace {
 using Id = uint32_t;
 constexpr Id kNoId = UINT32_MAX;
 
+/// Converts kNoId to nullopt, which Python sees as None.
 inline std::optional<Id> maybe(Id id) {
   return id == kNoId ? std::nullopt : std::optional<Id>(id);
 }
 
+/// What an op on the tape stands for.
 enum class OpKind : uint8_t {
-  // What torch ran.
+  // Operators that torch ran.
   Compute,
   Rearrange,   ///< a slice, view, cast, copy or join
   Detach,      ///< detach() and .data
@@ -32,12 +34,12 @@ enum class OpKind : uint8_t {
   Blank,       ///< empty(): memory that nothing has written
   Lift,        ///< a tensor made from Python data
   Collective,  ///< torch.distributed
-  // Where a tensor that no recorded op made came from.
+  // The origins of tensors that no recorded op made.
   Source,       ///< from before the trace, with no grad_fn
   Untraced,     ///< computed before the trace, on the thread that opened it
   OtherThread,  ///< computed on a thread that the trace did not follow
   Alias,        ///< another tensor object for a known value, as saved tensors are
-  // What happened to a tensor without an op.
+  // Changes to a tensor that are not operators of their own.
   Store,    ///< memory after an in-place write
   Refresh,  ///< a tensor after a write to its memory through another
   Freeze,   ///< requires_grad went off
@@ -59,6 +61,7 @@ enum class OpKind : uint8_t {
 /// none of whose arguments requires grad is dead, since it is never recomputed.
 enum class Context : uint8_t { Plain, Function, Checkpoint, DeadCheckpoint };
 
+/// How an op uses a value that it reads.
 enum class Role : uint8_t {
   Data,
   Captured,   ///< read by a Function's forward, but not passed to it
@@ -66,6 +69,7 @@ enum class Role : uint8_t {
   Structure,  ///< an edge of the graph along which no value need flow
 };
 
+/// One argument of an op: a value and its role, packed into 32 bits.
 class Read {
  public:
   Read(Role role, Id value) : value_(value), role_(static_cast<Id>(role)) {}
@@ -78,6 +82,7 @@ class Read {
 };
 using Reads = c10::SmallVector<Read, 4>;
 
+/// One state of one tensor. A write in place makes a new value.
 struct Value {
   Id op = kNoId;
   Id previous = kNoId;     ///< the same tensor's value before this one
@@ -90,6 +95,7 @@ struct Value {
 
 constexpr uint32_t kMaxNames = 1 << 19;
 
+/// One entry of the tape. Its reads and values extend to where those of the next op begin.
 struct Op {
   Id first_read;
   Id first_value;
@@ -119,6 +125,7 @@ struct Number {
   double value;
 };
 
+/// A module's parameter was replaced by another tensor at `op`.
 struct Swap {
   Id op;
   Id module;
@@ -164,6 +171,7 @@ struct RaisingNode {
   Id op;
 };
 
+/// The recorded ops, their reads and values, and the events between them, all in order of time.
 struct Tape {
   Column<Op> ops;
   Column<Read> reads;
@@ -177,7 +185,7 @@ struct Tape {
   Column<NodeRun> runs;
   Column<RaisingNode> raising_nodes;
 
-  /// A tape that reads as this one does now, and can be added to without changing this one.
+  /// Returns a tape that reads as this one does now, and can be added to without changing this one.
   Tape continuation() const {
     return {ops.continuation(),
             reads.continuation(),
@@ -192,17 +200,21 @@ struct Tape {
             raising_nodes.continuation()};
   }
 
+  /// Returns what an op read.
   c10::ArrayRef<Read> reads_of(Id op) const {
     const size_t begin = ops[op].first_read;
     const size_t end = op + 1 < ops.size() ? ops[op + 1].first_read : reads.size();
     return begin == end ? c10::ArrayRef<Read>() : c10::ArrayRef<Read>(&reads[begin], end - begin);
   }
+  /// Returns the number after the last value that an op made.
   Id end_value(Id op) const {
     return op + 1 < ops.size() ? ops[op + 1].first_value : values.size();
   }
+  /// Returns the details of an op, whose kind must be Swap.
   const Swap& swap_at(Id op) const {
     return swaps[swaps.partition_point([&](const Swap& swap) { return swap.op < op; })];
   }
+  /// Returns the op that made a value.
   const Op& maker(Id value) const { return ops[values[value].op]; }
 };
 
