@@ -1,4 +1,7 @@
-"""Collect one rank's sketches, and bring them from their devices a batch at a time."""
+"""Collect one rank's sketches in cells, and copy them from their devices in batches.
+
+A cell is one entry of a record's table: what is kept of one tensor at one step.
+"""
 
 from __future__ import annotations
 
@@ -29,12 +32,12 @@ def own_ops() -> Iterator[None]:
 
 
 def digest(value: object) -> int:
-    """Return a positive number for a value, which is the same in every process."""
+    """Return a positive hash of a value's repr, which is the same in every process."""
     return 1 + int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big")
 
 
 class ParameterCell:
-    """What this rank has seen of one tensor. With no `part`, that could not be read."""
+    """What this rank has seen of a weight or its gradient. `part` is None if it was unreadable."""
 
     def __init__(self, part: Part | None, optimizer: int = 0) -> None:
         self.values = np.zeros(WIDTH)
@@ -50,12 +53,13 @@ class ParameterCell:
             self._place = part.indices, part.addend
 
     def as_row(self) -> Any:
+        """Return the cell as a NumPy value of the dtype `PARAMETER_CELL`."""
         fields = self.values, 0, self._share, 1, digest(self._place), self._optimizer
         return np.array(fields, PARAMETER_CELL)
 
 
 class ModuleCell:
-    """The sum of what has gone through one side of a module in one step."""
+    """The sum of one module's inputs, outputs, or the gradients of either, over one step."""
 
     def __init__(self) -> None:
         self.values = np.zeros(WIDTH + 1)  # the last is the sum of squares
@@ -64,6 +68,7 @@ class ModuleCell:
         self.shapes: set[tuple[tuple[int, ...] | None, ...]] = set()
 
     def as_row(self) -> Any:
+        """Return the cell as a NumPy value of the dtype `MODULE_CELL`."""
         is_readable = not any(None in shapes for shapes in self.shapes)
         shapes = digest(sorted(self.shapes)) if is_readable else 0
         fields = self.values[:WIDTH], self.values[WIDTH], self.rows, self.elements, shapes
@@ -71,23 +76,30 @@ class ModuleCell:
 
 
 class Inbox:
-    """Sketches that are still on their devices, each with the cell that it is to be added to."""
+    """Holds sketches that are still on their devices, so that they can be read together."""
 
     def __init__(self) -> None:
         self._waiting: dict[object, list[tuple[Tensor, Callable[[Any], None]]]]
         self._waiting = collections.defaultdict(list)
 
     def add(self, cell: ParameterCell | ModuleCell, sketch: Tensor, factor: float = 1) -> None:
+        """Add the sketch, times `factor`, to the cell at the next read."""
+
         def add_to_cell(values: Any) -> None:
             cell.values += values * factor
 
         self.then(sketch, add_to_cell)
 
     def then(self, vector: Tensor, receive: Callable[[Any], None]) -> None:
+        """Call `receive` with the vector's values, as a NumPy array, at the next read."""
         self._waiting[vector.device, len(vector)].append((vector, receive))
 
     def read(self, must: bool = False) -> None:
-        """Wait for each device once. Unless it `must`, do nothing where waiting is forbidden."""
+        """Copy the waiting vectors to the CPU in batches, and hand each to its receiver.
+
+        This waits for each device once. Where waiting is forbidden, do nothing unless `must` is
+        true.
+        """
         if not (must or may_read_devices()):
             return
         waiting, self._waiting = self._waiting, collections.defaultdict(list)

@@ -1,4 +1,4 @@
-"""Is the gradient right? Compare the records of two runs."""
+"""Compare the records of two runs, to tell whether a gradient is right, and build the report."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gradwalk._debug.causes.findings import Ignore
 from gradwalk._debug.compare import record, wording
 from gradwalk._debug.compare.pair import Pair
 from gradwalk._debug.compare.record import Mask
-from gradwalk._debug.compare.search import Difference, Search
+from gradwalk._debug.compare.search import Difference, DifferenceSearch
 from gradwalk._debug.report.comparison import Comparison
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.finding import Cause, Detail, Finding
@@ -31,10 +31,10 @@ def compare(
     ignore: str | Iterable[str] = (),
     rename: Mapping[str, str] | None = None,
 ) -> Report:
-    """Tell where two recorded runs first part: the step, the stage, the parameters and the module.
+    """Report where two recorded runs first differ: the step, stage, parameters and module.
 
     The files come from `gradwalk run --record` or `watch(record=...)`. The tolerances follow from
-    the dtypes, the step and the graph; `tolerance` puts one relative error in the place of all.
+    the dtypes, the step and the graph; `tolerance` replaces them all with one relative error.
     Parameters that match an `ignore` pattern are not compared. `rename` maps parts of one run's
     names to the other's, as in `{"fc2": "down"}`.
     """
@@ -46,17 +46,19 @@ def compare(
     if pair.are_of_different_models:
         raise ValueError(_of_different_models(pair, *paths))
     with np.errstate(all="ignore"):
-        content = _content(Search(pair, tolerance))
+        content = _content(DifferenceSearch(pair, tolerance))
     return Report(content.noting(*patterns.unmatched(content.findings)))
 
 
 def _path(given: object, argument: str) -> str:
+    """Return a path argument as a string, or raise a TypeError that names the argument."""
     if not isinstance(given, str | os.PathLike):
         raise TypeError(f"{argument} is of type {type(given).__name__}. Pass the path of a record.")
     return os.fsdecode(given)
 
 
 def _check_tolerance(tolerance: object) -> None:
+    """Raise unless the tolerance is None, or a finite number above 0."""
     remedy = "Pass a relative error above 0, such as 0.01, or None."
     if isinstance(tolerance, bool) or not isinstance(tolerance, float | int | None):
         raise TypeError(f"tolerance is of type {type(tolerance).__name__}. {remedy}")
@@ -65,6 +67,7 @@ def _check_tolerance(tolerance: object) -> None:
 
 
 def _checked_renaming(rename: Any) -> Mapping[str, str]:
+    """Return the `rename` argument as a mapping of strings, or raise a TypeError."""
     if rename is None:
         return {}
     if not (
@@ -76,6 +79,7 @@ def _checked_renaming(rename: Any) -> Mapping[str, str]:
 
 
 def _of_different_models(pair: Pair, reference: str, candidate: str) -> str:
+    """Return the error message for two records that have too few parameters in common."""
     if not (pair.matches or pair.unmatched):
         return f"every parameter of {reference} is ignored. Pass a narrower pattern to ignore."
     total = len(pair.reference.parameters) - len(pair.ignored)
@@ -86,12 +90,15 @@ def _of_different_models(pair: Pair, reference: str, candidate: str) -> str:
 
 
 def _advice_on_names(pair: Pair) -> str:
-    if renaming := pair.likely_renaming():
+    """Return advice on parameters that do not match, with a likely `--rename` if there is one."""
+    renaming = pair.likely_renaming()
+    if renaming:
         return f"If only the names differ, pass --rename {shlex.quote('='.join(renaming))}."
     return "Record the same model in both runs or, if only the names differ, pass --rename OLD=NEW."
 
 
-def _content(search: Search) -> Content:
+def _content(search: DifferenceSearch) -> Content:
+    """Turn the result of the search into the content of a report."""
     pair, difference = search.pair, search.difference
     findings, groups = _findings(search), []
     if difference:
@@ -116,7 +123,8 @@ def _content(search: Search) -> Content:
     )
 
 
-def _findings(search: Search) -> tuple[Finding, ...]:
+def _findings(search: DifferenceSearch) -> tuple[Finding, ...]:
+    """Return one finding for each parameter name of the reference."""
     pair, difference = search.pair, search.difference
     differing = set(_names(pair, difference.differs)) if difference else set()
     uncompared = {name for names in pair.unmatched.values() for name in names}
@@ -127,11 +135,15 @@ def _findings(search: Search) -> tuple[Finding, ...]:
     ignored, findings = set(pair.ignored), []
     for parameter in {each.name: each for each in pair.reference.parameters}.values():
         name, differs = parameter.name, parameter.name in differing
-        outcome = "agrees" + " up to where the runs part" * bool(difference)
         if differs:
             outcome = "differs"
         elif name in uncompared | ignored:
             outcome = "was not compared"
+        elif difference:
+            outcome = "agrees up to where the runs part"
+        else:
+            outcome = "agrees"
+        own_reason = reason if differs else ""
         finding = Finding(
             name=name,
             status="unknown" if name in uncompared and not differs else "reachable",
@@ -140,11 +152,11 @@ def _findings(search: Search) -> tuple[Finding, ...]:
             op=None,
             file=None,
             line=None,
-            message=f"{name} {outcome}. {reason * differs}".strip(),
+            message=f"{name} {outcome}. {own_reason}".strip(),
             fix=fix if differs else None,
             verified=False,
             _detail=Detail(
-                reason * differs,
+                own_reason,
                 aliases=tuple(parameter.aliases),
                 values=math.prod(parameter.shape),
                 ignored=name in ignored,
@@ -155,21 +167,25 @@ def _findings(search: Search) -> tuple[Finding, ...]:
 
 
 def _names(pair: Pair, chosen: Mask) -> list[str]:
+    """Return the names of the chosen parameters, each once."""
     return list(dict.fromkeys(itertools.compress(pair.names, chosen)))
 
 
-def _summary(search: Search, findings: tuple[Finding, ...]) -> str:
+def _summary(search: DifferenceSearch, findings: tuple[Finding, ...]) -> str:
+    """Return the report's headline, or "" if no step could be compared."""
     steps = search.pair.reference.steps
-    if difference := search.difference:
+    difference = search.difference
+    if difference:
         place = wording.PLACES[difference.stage]
-        if difference.stage in ("weights", "batch", "forward"):
-            when = f" at step {steps[difference.row].number}," * (difference.stage != "weights")
-            return f"The runs part{when} {place}"
+        step = steps[difference.row].number
+        if difference.stage == "weights":
+            return f"The runs part {place}"
+        if difference.stage in ("batch", "forward"):
+            return f"The runs part at step {step}, {place}"
         count = sum(finding.cause is Cause.DIFFERS for finding in findings)
-        return (
-            f"The runs part at step {steps[difference.row].number}, {place}: {count:,} of "
-            f"{counted(len(findings), 'parameter')} differ{'s' * (count == 1)}"
-        )
+        total = counted(len(findings), "parameter")
+        verb = "differs" if count == 1 else "differ"
+        return f"The runs part at step {step}, {place}: {count:,} of {total} {verb}"
     if not search.rows_compared or "first step" not in search.largest:
         return ""
     compared = sum(finding.ok and not finding._detail.ignored for finding in findings)
@@ -179,13 +195,17 @@ def _summary(search: Search, findings: tuple[Finding, ...]) -> str:
         f"{number(error)} (tolerance {number(allowed)})"
         for error, allowed in (search.largest["first step"], search.largest["step"])
     )
-    return (
+    summary = (
         f"{subject}: {counted(compared, 'parameter')} over {counted(last, 'step')}. The largest "
         f"relative difference of a gradient is {first} at step 1"
-    ) + f", and {overall} in all" * (last > 1)
+    )
+    if last > 1:
+        summary += f", and {overall} in all"
+    return summary
 
 
-def _notes(search: Search) -> Iterator[str]:
+def _notes(search: DifferenceSearch) -> Iterator[str]:
+    """Yield notes on how the runs were compared, and on what would make that more exact."""
     pair, difference = search.pair, search.difference
     if search.precision.name != "float32":
         yield f"The tolerances are those for {search.precision.name}."
@@ -209,12 +229,12 @@ def _notes(search: Search) -> Iterator[str]:
             "Most modules were not seen in the candidate. Record it without torch.compile to place "
             "the difference better."
         )
-    if difference and _may_draw_otherwise(search, difference):
+    if difference and _may_be_dropout(search, difference):
         yield "Both runs draw random numbers. Unless they draw the same, turn dropout off in both."
 
 
-def _may_draw_otherwise(search: Search, difference: Difference) -> bool:
-    """Return whether dropout could be at fault, in a forward pass that was seen too little of."""
+def _may_be_dropout(search: DifferenceSearch, difference: Difference) -> bool:
+    """Return whether dropout could be at fault, where no module's output could be compared."""
     draws = (
         any(m.draws_random for m in own.modules)
         for own in (search.pair.reference, search.pair.candidate)
@@ -222,11 +242,12 @@ def _may_draw_otherwise(search: Search, difference: Difference) -> bool:
     return difference.stage == "backward" and not search.heat["forward"] and all(draws)
 
 
-def _missing(search: Search) -> Iterator[str]:
+def _missing(search: DifferenceSearch) -> Iterator[str]:
+    """Yield a sentence for each thing that was not compared. Any makes the report incomplete."""
     pair = search.pair
     runs = {"reference": pair.reference, "candidate": pair.candidate}
     folder = Folder([each.name for own in runs.values() for each in own.parameters])
-    whys = {
+    reasons = {
         "only-reference": f"the candidate has no such parameters. {_advice_on_names(pair)}",
         "only-candidate": f"the reference has no such parameters. {_advice_on_names(pair)}",
         "shape": (
@@ -235,18 +256,18 @@ def _missing(search: Search) -> Iterator[str]:
         ),
     }
     for key, names in pair.unmatched.items():
-        yield f"Not compared: {folder.summary(names, 80)}, since {whys[key]}"
+        yield f"Not compared: {folder.summary(names, 80)}, since {reasons[key]}"
     for name, own in runs.items():
         yield from (f"The {name}'s record has a gap: {gap}." for gap in own.gaps)
     what = {"weights": "starting values", "step": "gradients", "update": "updates"}
-    said: set[str] = set()
+    listed: set[str] = set()
     for stage, unread in search.unread.items():
-        if names := [name for name in _names(pair, unread) if name not in said]:
-            said.update(names)
+        names = [name for name in _names(pair, unread) if name not in listed]
+        if names:
+            listed.update(names)
             yield (
                 f"The {what[stage]} of {folder.summary(names, 80)} were not compared. They could "
-                "not "
-                "be read whole, or are NaN in both runs, or rounding hides too much."
+                "not be read whole, or are NaN in both runs, or rounding hides too much."
             )
     if search.difference:
         return
@@ -268,6 +289,5 @@ def _missing(search: Search) -> Iterator[str]:
         counts = [own.steps[-1].number for own in runs.values()]
         yield (
             f"The reference has {counted(counts[0], 'step')}, and the candidate {counts[1]}. Run "
-            "both "
-            "for as long, and with the same --steps."
+            "both for as long, and with the same --steps."
         )

@@ -1,4 +1,4 @@
-"""Find the module in which a difference was born: it is given the same, and returns another."""
+"""Find the module where a difference begins: its input agrees in both runs, but not its output."""
 
 from __future__ import annotations
 
@@ -13,19 +13,23 @@ from gradwalk._debug.compare.record import Floats, Mask, RecordedModule
 
 
 def is_inside(name: str, module: str) -> bool:
-    """The module "" is the whole model."""
+    """Return whether `name` lies strictly inside a module. The module "" is the whole model."""
     return name != module and (not module or name.startswith(f"{module}."))
 
 
 def parent_of(name: str) -> str:
+    """Return the name of the module that directly contains a parameter or a module."""
     return name.rpartition(".")[0]
 
 
 class ModuleErrors:
-    """The errors at the edges of each module that has run in both, at one step."""
+    """The relative errors of modules' inputs, outputs and their gradients, at one step.
+
+    Each array has an element for each module that ran in both runs.
+    """
 
     def __init__(self, pair: Pair, row: int) -> None:
-        # The order of the calls is surest in the run that has fewer ranks.
+        # The order of the calls is most reliable in the run that has fewer ranks.
         side = int(pair.candidate.ranks < pair.reference.ranks)
         self.modules: list[RecordedModule] = [both[side] for both in pair.modules]
         self.names = [ours.name for ours, _ in pair.modules]
@@ -43,7 +47,11 @@ class ModuleErrors:
         )
 
     def _factor_at_the_loss(self, ours: Floats, theirs: Floats, found: Floats) -> float:
-        """The gradients of activations rightly carry a loss scale, and are not averaged by DDP."""
+        """Return the factor between the runs' gradients at the output that is nearest the loss.
+
+        This factor is no fault: the gradients of activations carry any loss scale, and DDP does not
+        average them.
+        """
         known = [n for n in np.flatnonzero(np.isfinite(found)) if ours[n].any()]
         if not known:
             return 1
@@ -52,9 +60,10 @@ class ModuleErrors:
         return float(own @ theirs[last] / (own @ own)) or 1
 
     def differing_outputs(self, tolerance: float) -> list[int]:
-        """Return them in the order in which they were made.
+        """Return the numbers of the modules whose outputs differ, in the order that they returned.
 
-        A module does not count if one around it agrees: a fused kernel may have other parts.
+        A module does not count if an enclosing one agrees, since a fused kernel may split the same
+        work among other submodules.
         """
         agreeing = set(itertools.compress(self.names, self.outputs <= tolerance))
         lasting = [
@@ -65,50 +74,57 @@ class ModuleErrors:
         return sorted(lasting, key=lambda number: self.modules[number].end)
 
     def of_forward(self, differing: list[int], tolerance: float) -> int | None:
-        """Return the first module whose output differs though its input agrees, if it holds the
-        first difference of all.
+        """Return the number of the first module whose output differs though its input agrees.
+
+        Return None unless that module is, or contains, the first whose output differs.
         """
-        born = next((number for number in differing if self.inputs[number] <= tolerance), None)
-        if (
-            born is None
-            or born == differing[0]
-            or is_inside(self.names[differing[0]], self.names[born])
-        ):
-            return born
+        origin = next((number for number in differing if self.inputs[number] <= tolerance), None)
+        if origin is None:
+            return None
+        first = differing[0]
+        if origin == first or is_inside(self.names[first], self.names[origin]):
+            return origin
         return None
 
     def of_backward(self, parameters: Collection[str], tolerance: float) -> str | None:
-        """Return the module whose backward is at fault for these parameters, if that is proven."""
+        """Return the module whose backward made these parameters differ, or None without proof."""
         owners = {parent_of(name) for name in parameters}
-        is_given_right = self.output_gradients <= tolerance
-        # In 16 bits the error grows from layer to layer, so it must also jump.
+        receives_right_gradient = self.output_gradients <= tolerance
+        # In 16 bits the error grows from layer to layer anyway, so it must jump at the module.
         jumps = self.input_gradients > np.maximum(tolerance, 3 * self.output_gradients)
         by_name = self._numbers
         suspects = []
-        for number in np.flatnonzero(is_given_right & jumps):
-            # The gradient of a shared input may have been spoilt by any of its users.
-            name = (
-                parent_of(self.names[number]) if self._shares_input[number] else self.names[number]
-            )
-            if name in by_name and is_given_right[by_name[name]]:
+        for number in np.flatnonzero(receives_right_gradient & jumps):
+            name = self.names[number]
+            if self._shares_input[number]:
+                # Any user of a shared input may have made its gradient wrong, so blame the parent.
+                name = parent_of(name)
+            if name in by_name and receives_right_gradient[by_name[name]]:
                 suspects.append(by_name[name])
         if suspects:
-            born = self.names[max(suspects, key=lambda number: self.modules[number].start)]
-            # A wrong recomputation also spoils the modules that follow, up to its checkpoint's end.
-            for name in (born, *reversed(_ancestors(born))):
+            origin = self.names[max(suspects, key=lambda number: self.modules[number].start)]
+            # A wrong recomputation also affects the later modules of its checkpoint, so go outwards
+            # to the first module that accounts for all the parameters.
+            for name in (origin, *reversed(_ancestors(origin))):
                 if name in by_name and self.are_used_before_end_of(name, parameters).all():
-                    return name if is_given_right[by_name[name]] else None
+                    return name if receives_right_gradient[by_name[name]] else None
             return None
         [owner, *others] = owners
-        return owner if not others and owner in by_name and is_given_right[by_name[owner]] else None
+        if not others and owner in by_name and receives_right_gradient[by_name[owner]]:
+            return owner
+        return None
 
     def are_used_before_end_of(self, module: str, parameters: Collection[str]) -> Mask:
-        """A parameter whose module was not seen to run counts as used before."""
+        """Return which of the parameters were first used before the module's forward returned.
+
+        A parameter whose own module was not seen to run counts as used before.
+        """
         end = self.modules[self._numbers[module]].end
         owners = (self._numbers.get(parent_of(name)) for name in parameters)
         return np.array([own is None or self.modules[own].start < end for own in owners], bool)
 
 
 def _ancestors(name: str) -> list[str]:
+    """Return the names of the modules that enclose this one, from the whole model inwards."""
     parts = name.split(".") if name else []
     return [".".join(parts[:length]) for length in range(len(parts))]

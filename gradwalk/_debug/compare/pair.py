@@ -1,4 +1,4 @@
-"""Line two records up: which parameter and which module of one is which of the other."""
+"""Match the parameters and the modules of one record with those of another."""
 
 from __future__ import annotations
 
@@ -15,14 +15,23 @@ from gradwalk._debug.compare.record import Record, RecordedModule, RecordedParam
 
 
 class Match(NamedTuple):
-    """A tied parameter has several matches if the other run has a parameter for each name."""
+    """One parameter or module, with its column in the tables of each record.
+
+    A tied parameter has several matches if the other run has a separate parameter for each name.
+    """
 
     name: str  # in the reference
-    reference: int  # these two are columns of the tables
+    reference: int
     candidate: int
 
 
 class Pair:
+    """The records of a reference run and a candidate run, with their parameters matched by name.
+
+    `names`, `parameters` (the reference's), `others` (the candidate's) and `sizes` have an element
+    for each match. Throughout this package, "ours" is the reference's and "theirs" the candidate's.
+    """
+
     def __init__(
         self,
         reference: Record,
@@ -32,7 +41,7 @@ class Pair:
     ) -> None:
         self.reference, self.candidate = reference, _renamed(candidate, rename, reference)
         self.matches: list[Match] = []
-        #: The names of those that cannot be compared, by the reason.
+        #: The names of the parameters that cannot be compared, by the reason.
         self.unmatched = collections.defaultdict[str, list[str]](list)
         self.ignored: list[str] = []
         self._match_parameters(is_ignored)
@@ -54,9 +63,11 @@ class Pair:
         ]
 
     def parameter_cells(self, table: str, row: int) -> tuple[Table, Table]:
+        """Return both runs' cells for the matched parameters at a step, the reference's first."""
         return self._cells(table, row, self.matches)
 
     def module_cells(self, table: str, row: int) -> tuple[Table, Table]:
+        """Return both runs' cells for the matched modules at a step, the reference's first."""
         return self._cells(table, row, self._modules)
 
     def _cells(self, table: str, row: int, matches: list[Match]) -> tuple[Table, Table]:
@@ -66,6 +77,7 @@ class Pair:
         )
 
     def _match_parameters(self, is_ignored: Callable[[list[str]], bool]) -> None:
+        """Sort the parameters into `matches`, `unmatched` and `ignored`, by names and shapes."""
         columns = collections.defaultdict[str, list[int]](list)
         for column, parameter in enumerate(self.candidate.parameters):
             for name in names_of(parameter):
@@ -89,16 +101,26 @@ class Pair:
 
     @property
     def are_of_different_models(self) -> bool:
-        """Shards that were made by hand have other shapes, and are still of the same model."""
-        has_ranks = max(self.reference.ranks, self.candidate.ranks) > 1
-        found = len(self.matches) + len(self.unmatched.get("shape", ())) * has_ranks
+        """Whether so few parameters match that the records cannot be of the same model."""
+        found = len(self.matches)
         lost = max(len(self.unmatched.get(key, ())) for key in ("only-reference", "only-candidate"))
-        return found <= lost + len(self.unmatched.get("shape", ())) * (not has_ranks)
+        reshaped = len(self.unmatched.get("shape", ()))
+        if max(self.reference.ranks, self.candidate.ranks) > 1:
+            # Shards that were made by hand have other shapes, and are still of the same model.
+            found += reshaped
+        else:
+            lost += reshaped
+        return found <= lost
 
     def likely_renaming(self) -> tuple[str, str] | None:
-        """Return the commonest difference between the names of equal starting weights."""
+        """Guess a renaming `(old, new)` that would match more parameters, or return None.
+
+        It is the commonest difference between the names of unmatched parameters whose starting
+        weights are equal.
+        """
 
         def by_values(own: Record, key: str) -> dict[bytes, str]:
+            """Return the names of the unmatched parameters, by their rounded starting sketches."""
             lost, cells = set(self.unmatched.get(key, ())), own.tables["weights"][0]
             rounded = cells["values"][:, :4].astype(np.float16)
             return {
@@ -116,11 +138,12 @@ class Pair:
 
 
 def names_of(parameter: RecordedParameter) -> list[str]:
+    """Return all the names of a parameter. A tied one has several."""
     return [parameter.name, *parameter.aliases]
 
 
 def _change(old: str, new: str) -> tuple[str, str]:
-    """Return what is left of two names without the parts that they begin and end with alike."""
+    """Return two dotted names without the leading and trailing parts that they share."""
     before, after = old.split("."), new.split(".")
     for end in (-1, 0):
         while before and after and before[end] == after[end]:
@@ -129,7 +152,7 @@ def _change(old: str, new: str) -> tuple[str, str]:
 
 
 def _renamed(candidate: Record, rename: Mapping[str, str], reference: Record) -> Record:
-    """Give the candidate the reference's names. Each renaming may be given either way round."""
+    """Return the candidate with the reference's names. A renaming may be given either way round."""
     wanted = {name for parameter in reference.parameters for name in names_of(parameter)}
     for first, second in rename.items():
         choices = [
@@ -142,8 +165,10 @@ def _renamed(candidate: Record, rename: Mapping[str, str], reference: Record) ->
 
 
 def _replaced(own: Record, old: str, new: str, is_prefix: bool) -> Record:
-    """Replace whole parts of each name, or only its first. With an empty `old`, put `new` before
-    each.
+    """Return the record with `old` replaced by `new` in the names of parameters and modules.
+
+    Only whole parts of a dotted name are replaced and, with `is_prefix`, only at its start. If
+    `old` is empty, `new` is put before each name.
     """
     old, new = old.strip("."), new.strip(".")
     start = "^" if is_prefix else "(?<![^.])"
@@ -161,4 +186,5 @@ def _replaced(own: Record, old: str, new: str, is_prefix: bool) -> Record:
 
 
 def _joined(parts: Iterable[str]) -> str:
+    """Join the parts of a name with dots, leaving out empty ones."""
     return ".".join(filter(None, parts))

@@ -1,11 +1,11 @@
-"""Tell a record from any other file. The command line does this before it may import NumPy."""
+"""Tell a record from any other file. The command line needs this before it may import NumPy."""
 
 import os
 import re
 
 #: The name of a record's first member, which is a header in JSON.
 HEADER = "gradwalk-record"
-#: How the records of every release begin: as a zip file with that member.
+#: Matches the first bytes of a record of any release: a zip file that begins with that member.
 OPENING = re.compile(rb"PK\x03\x04.{26}" + HEADER.encode(), re.DOTALL)
 
 
@@ -20,7 +20,7 @@ def is_foreign(path: str, own_opening: re.Pattern[bytes] = OPENING) -> bool:
 
 
 def checked(path: object, argument: str) -> str:
-    """Return the absolute form of a path to which a record may be written."""
+    """Return the absolute form of a path, or raise if no record may be written there."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f'{argument} is of type {type(path).__name__}. Pass a path, such as "run.gw".'

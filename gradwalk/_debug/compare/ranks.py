@@ -24,9 +24,9 @@ from gradwalk._debug.evidence import frameworks
 
 
 class Exchange:
-    """The records go through the key-value store of the default process group.
+    """Sends the ranks' records to rank 0, through the default process group's key-value store.
 
-    It is looked up at each call, since to keep it would keep rank 0's server open.
+    The store is looked up at each call, since a reference to it would keep rank 0's server open.
     """
 
     def __init__(self, world: frameworks.World) -> None:
@@ -36,6 +36,7 @@ class Exchange:
         self._prefix = f"gradwalk/record {run}"
 
     def send(self, own: Record) -> None:
+        """Put this rank's record into the store, compressed and in chunks. Rank 0 sends nothing."""
         if not self.rank or (world := frameworks.world()) is None:
             return
         data = zlib.compress(record.dump(own), 1)
@@ -50,20 +51,21 @@ class Exchange:
             pass
 
     def receive(self, seconds: float) -> list[Record] | None:
-        """Return those of the other ranks, or None unless all have come within that time."""
+        """Return the records of the other ranks, or None unless all arrive within `seconds`."""
         deadline, world = time.monotonic() + seconds, frameworks.world()
         try:
             while world and world.store.add(f"{self._prefix}/senders", 0) < self._size - 1:
                 if time.monotonic() >= deadline:
                     return None
                 time.sleep(0.02)
-            return (
-                [self._take(world.store, rank) for rank in range(1, self._size)] if world else None
-            )
+            if not world:
+                return None
+            return [self._take(world.store, rank) for rank in range(1, self._size)]
         except RuntimeError:  # the store is gone
             return None
 
     def _take(self, store: Any, rank: int) -> Record:
+        """Read one rank's record from the store, and delete its chunks there."""
         count = store.add(f"{self._prefix}/{rank}", 0)
         keys = [f"{self._prefix}/{rank}/{number}" for number in range(count)]
         data = b"".join(map(store.get, keys))
@@ -109,10 +111,12 @@ def merged(by_rank: Sequence[Record]) -> Record:
 
 
 def _names_with_shapes(own: Record) -> list[object]:
+    """Return the key by which each parameter is matched between ranks."""
     return [(each.name, *each.shape) for each in own.parameters]
 
 
 def _parameters(by_rank: Sequence[Record]) -> list[RecordedParameter]:
+    """Return the parameters of all ranks, each once, with the ops that any rank saw after it."""
     found: dict[object, RecordedParameter] = {}
     for own in by_rank:
         for key, parameter in zip(_names_with_shapes(own), own.parameters, strict=True):
@@ -127,21 +131,26 @@ def _parameters(by_rank: Sequence[Record]) -> list[RecordedParameter]:
 
 
 def _modules(by_rank: Sequence[Record]) -> list[RecordedModule]:
-    """The modules of a pipeline's later stages are taken to run on the higher ranks."""
+    """Return the modules of all ranks, each once, with their starts and ends in one order.
+
+    The later stages of a pipeline are taken to run on the higher ranks.
+    """
     found: dict[str, RecordedModule] = {}
     offset = 0
     for own in by_rank:
         has_new = any(module.name not in found for module in own.modules)
-        for module in own.modules if has_new else ():
-            shifted = dataclasses.replace(
-                module, start=offset + module.start, end=offset + module.end
-            )
-            found.setdefault(module.name, shifted).end = shifted.end
+        if has_new:
+            for module in own.modules:
+                shifted = dataclasses.replace(
+                    module, start=offset + module.start, end=offset + module.end
+                )
+                found.setdefault(module.name, shifted).end = shifted.end
         offset = 1 + max((module.end for module in found.values()), default=0)
     return list(found.values())
 
 
 def _step(by_rank: Sequence[RecordedStep]) -> RecordedStep:
+    """Return rank 0's description of a step, marked as skipped if any rank skipped it."""
     is_skipped = any(step.is_skipped for step in by_rank)
     return dataclasses.replace(by_rank[0], is_skipped=is_skipped)
 
@@ -153,6 +162,10 @@ def _add_up(
     keys_of: Callable[[Record], Sequence[object]],
     add: Callable[[Table, Table, NDArray[np.intp]], None],
 ) -> None:
+    """Fill these tables of `whole` with the cells of all ranks, combined by `add`.
+
+    `keys_of` gives a key for each column of a record, by which the columns are matched.
+    """
     numbers = {key: number for number, key in enumerate(keys_of(whole))}
     columns = np.array([numbers[key] for own in by_rank for key in keys_of(own)], np.intp)
     for name in tables:
@@ -182,6 +195,7 @@ def _add_parameter_cells(into: Table, cells: Table, columns: NDArray[np.intp]) -
 
 
 def _add_module_cells(into: Table, cells: Table, columns: NDArray[np.intp]) -> None:
+    """Add up the ranks' cells for each module. If their shapes differ, it cannot be compared."""
     has_run = (cells["rows"] > 0) | (cells["shapes"] != 0)
     cells, columns = cells[has_run], columns[has_run]
     for field in ("values", "squares", "rows", "elements"):

@@ -1,6 +1,7 @@
-"""What is recorded of a run, and its file. Whatever a release has written, later ones must read.
+"""Define what is recorded of a run, and read and write its file.
 
 The file is NumPy's .npz: a zip file, with a checksum for each array. Nothing in it is pickled.
+Every later release must be able to read what an earlier one has written.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ PARAMETER_CELL = np.dtype(
     [
         ("values", "<f4", WIDTH),  # of the whole tensor; where there are replicas, their mean
         ("spread", "<f4"),  # the distance from that to the farthest replica
-        ("share", "<f4"),  # of the tensor that was seen: 1, or 0 for none, or NaN if unreadable
+        ("share", "<f4"),  # the fraction of the tensor that was seen, or NaN if unreadable
         ("copies", "<i4"),  # how many replicas there are
         ("piece", "<i8"),  # in one rank's record, equal for ranks that hold the same elements
         ("optimizer", "<i4"),  # for a gradient that a step applies, 1 + its index in `optimizers`
@@ -54,6 +55,8 @@ MODULE_TABLES = ("inputs", "outputs", "input_gradients", "output_gradients")
 
 @dataclasses.dataclass
 class RecordedParameter:
+    """The description of a parameter. Its numbers are in a column of the parameter tables."""
+
     name: str
     aliases: list[str]  # the other names of a tied parameter
     shape: list[int]
@@ -64,6 +67,8 @@ class RecordedParameter:
 
 @dataclasses.dataclass
 class RecordedModule:
+    """The description of a module that ran. Its numbers are in a column of the module tables."""
+
     name: str
     #: When its first call began, and when its last one in that forward pass ended. Only the order
     #: of these numbers has a meaning.
@@ -76,7 +81,7 @@ class RecordedModule:
 
 @dataclasses.dataclass
 class RecordedStep:
-    """Some passes, with the optimizers' steps that follow. A GAN has two with each number."""
+    """Some backward passes and the optimizer steps that follow. A GAN has two for each number."""
 
     number: int
     micro_batches: int = 0
@@ -88,17 +93,20 @@ class RecordedStep:
 
 @dataclasses.dataclass
 class Record:
+    """Everything that is recorded of a run, or of one of its ranks."""
+
     ranks: int
-    dtypes: list[str]  # that the run computed in
+    dtypes: list[str]  # the dtypes that the run computed in
     parameters: list[RecordedParameter]
     modules: list[RecordedModule]
     arguments: list[str]  # the tensors that the models are given; the table `batch` has these
     steps: list[RecordedStep]
-    optimizers: list[dict[str, Any]]  # the class and the settings of a group, as at some step
+    optimizers: list[dict[str, Any]]  # each distinct class and settings that a param group had
     gaps: list[str]  # a sentence for each thing that could not be recorded
     tables: dict[str, Table]
 
     def empty_tables(self) -> dict[str, Table]:
+        """Return every table filled with zeros, in the shape that this record's lists call for."""
         steps, parameters = len(self.steps), len(self.parameters)
         return {
             **{name: np.zeros((steps, parameters), PARAMETER_CELL) for name in PARAMETER_TABLES},
@@ -109,6 +117,7 @@ class Record:
 
 
 def dump(record: Record) -> bytes:
+    """Return the bytes of a record's file."""
     header = dataclasses.asdict(dataclasses.replace(record, tables={}))
     del header["tables"]
     text = json.dumps({"version": VERSION, **header}).encode()
@@ -119,7 +128,7 @@ def dump(record: Record) -> bytes:
 
 
 def write(record: Record, path: str) -> None:
-    """Write the file whole or not at all, and never over one that is no record."""
+    """Write the file atomically. Raise FileExistsError if another kind of file is there."""
     if paths.is_foreign(path):
         raise FileExistsError(0, "the program has written another file there")
     target = os.path.realpath(path)
@@ -132,7 +141,7 @@ def write(record: Record, path: str) -> None:
 
 
 def read(path: str) -> Record:
-    """Raise a ValueError of one line, which names the file and the remedy, if it is no record."""
+    """Read a record from a path, or raise a one-line ValueError with the file and the remedy."""
     remedy = "Make one with `gradwalk run --record FILE train.py`."
     try:
         if paths.is_foreign(path) or not os.path.getsize(path):
@@ -144,6 +153,7 @@ def read(path: str) -> Record:
 
 
 def load(file: IO[bytes], name: str) -> Record:
+    """Read a record from an open file. Raise a ValueError if it is damaged, or too new."""
     try:
         with np.load(file, allow_pickle=False) as members:
             header = json.loads(members[paths.HEADER].tobytes())
@@ -159,6 +169,7 @@ def load(file: IO[bytes], name: str) -> Record:
 
 
 def _from_members(header: dict[str, Any], members: Any) -> Record:
+    """Build a record from the header and arrays of its file, and check that they fit together."""
     kinds = {"parameters": RecordedParameter, "modules": RecordedModule, "steps": RecordedStep}
     lists: dict[str, Any] = {
         key: [kind(**fields) for fields in header[key]] for key, kind in kinds.items()

@@ -31,16 +31,18 @@ from gradwalk._debug.torch_.patches import BackwardCall, Ending
 from gradwalk._walk.arguments import find_endpoints
 from gradwalk._walk.load import C
 
-#: A record has this many steps, unless more are traced for certain.
+#: A record has this many steps, unless the user asks for more to be traced.
 LEAST_STEPS = 10
 #: Rank 0 waits this long for the others' parts, but only when its own loop is over.
 _SECONDS_FOR_OTHER_RANKS = 60
 
 
 class RunRecorder:
-    """Call `begin` after the Session's, and `end` before it. Then `problem` says what went wrong.
+    """Hooks into a training loop, records its first steps, and writes the record's file.
 
-    `may_write` is asked at the first pass, on the rank that would write the file.
+    Call `begin` after the Session has begun, and `end` before it ends. Afterwards, `problem` says
+    what went wrong, or is empty. `may_write` is called at the first backward pass, on the rank that
+    would write the file.
     """
 
     def __init__(
@@ -51,12 +53,10 @@ class RunRecorder:
         hooks: Hooks,
         may_write: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._path, self._loop, self._guarded, self._may_write = (
-            path,
-            loop,
-            hooks.guarded,
-            may_write,
-        )
+        self._path = path
+        self._loop = loop
+        self._guarded = hooks.guarded
+        self._may_write = may_write
         self._last_step = max(LEAST_STEPS, steps or 0)
         self._inbox = Inbox()
         self._weights = Weights(loop, self._inbox)
@@ -67,12 +67,13 @@ class RunRecorder:
         self._after_steps: dict[int, Callable[[], None]] = {}  # by the optimizer's id
         self._gaps: list[str] = []
         self._exchange: ranks.Exchange | None = None
-        self._own: Record | None = None  # once this rank has recorded all
+        self._own: Record | None = None  # this rank's record, once it is finished
         self._hooks, self._listening = contextlib.ExitStack(), contextlib.ExitStack()
         self._has_begun = self._is_done = False
         self.problem = "no backward pass has reached a model"
 
     def begin(self) -> None:
+        """Install the hooks on modules, optimizers, loss scalers, clipping and backward."""
         hook, guarded = self._hooks.enter_context, self._guarded
         hook(
             patches.around_modules(
@@ -94,35 +95,40 @@ class RunRecorder:
         elif self._has_begun and not self._is_done:
             if self._own is None:
                 self._finish()
-            self._deliver(_SECONDS_FOR_OTHER_RANKS * may_wait, is_last=True)
+            self._deliver(_SECONDS_FOR_OTHER_RANKS if may_wait else 0, is_last=True)
         self._is_done, self._activations.is_on = True, False
 
     def close(self) -> None:
-        """Take the hooks off. Not inside a step, when torch iterates over them."""
+        """Remove the hooks. Do not call this inside a step, while torch iterates over them."""
         with self._listening:
             self._hooks.close()
 
     def _before_group_ends(self) -> None:
+        """Finish before the process group is destroyed, since the ranks' records need its store."""
         if self._exchange:
             self.end(may_wait=sys.exc_info()[1] is None)
 
-    # The steps.
+    # Recording the steps.
 
     def _before_module(self, module: Any, args: Any) -> None:
+        """Record a module's call. An outermost call may first close the step before it."""
         if not self._activations.is_inside_module and not patches.in_backward():
             self._close_step_if_over()
         self._activations.before_module(module, args)
 
     def _close_step_if_over(self) -> None:
-        """Called when the next forward or backward pass begins. Until then, other optimizers may
-        step.
+        """Close the open step if an optimizer has stepped, it was skipped, or it is done by hand.
+
+        This is called when the next forward or backward pass begins, because other optimizers may
+        step until then.
         """
         step, passes = self._open.step, self._open.passes
-        is_by_hand = passes and not self._loop.roster.optimizers()
+        is_by_hand = passes > 0 and not self._loop.roster.optimizers()
         if (step.has_optimizer and not self._after_steps) or step.is_skipped or is_by_hand:
             self._close_step()
 
     def _close_step(self) -> None:
+        """Store the open step and open another. Stop recording once there are enough steps."""
         cells, step = self._open, self._open.step
         step.number = step.number or len(self._steps) + 1
         step.micro_batches = max(self._activations.forwards.values(), default=cells.passes)
@@ -130,17 +136,22 @@ class RunRecorder:
         self._steps.append(cells)
         self._open = StepCells(RecordedStep(0))
         self._activations.begin_step()
-        # A loop may make new weights at every step, each of which is then at its first.
+        # If a loop makes new weights at every step, each step has the number 1. So limit the rows.
         if step.number >= self._last_step or len(self._steps) >= 8 * self._last_step:
             self._activations.is_on = False
 
     def _before_pass(self, call: BackwardCall) -> Ending | None:
+        """Prepare for a backward pass, and return what to call after it, or None to ignore it.
+
+        Only the graphs of the first two passes of the first two steps are inspected.
+        """
         if self._is_done or frameworks.is_inferring_shapes() or frames.is_called_by_gradwalk():
             return None
         if not self._has_begun:
             self._has_begun, world = True, frameworks.world()
             self._exchange = ranks.Exchange(world) if world and world.size > 1 else None
-            if not ((world and world.rank) or self._may_write()):
+            is_writer = not world or world.rank == 0
+            if is_writer and not self._may_write():
                 self._is_done, self._activations.is_on = True, False
         if self._activations.is_on and not self._activations.is_inside_module:
             self._close_step_if_over()
@@ -152,6 +163,7 @@ class RunRecorder:
         return self._guarded(functools.partial(self._after_pass, call, graph))
 
     def _after_pass(self, call: BackwardCall, graph: C.GraphQuery | None, error: object) -> None:
+        """Record a backward pass or, once there are enough steps, try to write the file."""
         if error is not None:
             return
         if self._activations.is_on:
@@ -174,7 +186,11 @@ class RunRecorder:
             self.close()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """A closure runs the passes inside the step, so the gradients are read when it returns."""
+        """Read the gradients that an optimizer is about to apply.
+
+        A closure runs the passes inside the step. In that case, return new arguments for the step,
+        with a closure that reads the gradients when the user's has returned.
+        """
         self._after_steps.pop(id(optimizer), None)  # the last step may have raised
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not self._activations.is_on:
@@ -184,19 +200,21 @@ class RunRecorder:
             return None
         read = self._guarded(functools.partial(self._read_gradients, optimizer))
         ours = functools.partial(C.call_then, lambda _: closure(), lambda _: read(), None)
-        return (
-            ((args[0], ours, *args[2:]), kwargs)
-            if len(args) > 1
-            else (args, kwargs | {"closure": ours})
-        )
+        if len(args) > 1:
+            return (args[0], ours, *args[2:]), kwargs
+        return args, kwargs | {"closure": ours}
 
     def _read_gradients(self, optimizer: Optimizer) -> None:
+        """Sketch an optimizer's gradients, only once in each step, and note any overflow."""
         is_first_call = id(optimizer) not in self._after_steps
         if self._has_begun and self._activations.is_on and is_first_call:
-            if after_step := self._weights.before_step(optimizer, self._open):
-                self._after_steps[id(optimizer)], self._open.step.has_optimizer = after_step, True
+            after_step = self._weights.before_step(optimizer, self._open)
+            if after_step:
+                self._after_steps[id(optimizer)] = after_step
+                self._open.step.has_optimizer = True
                 self._note_module_names()
-            if (overflow := getattr(optimizer, "found_inf", None)) is not None:
+            overflow = getattr(optimizer, "found_inf", None)
+            if overflow is not None:
                 self._inbox.then(overflow.view(1), functools.partial(_set_skipped, self._open.step))
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -204,15 +222,18 @@ class RunRecorder:
             after_step()
 
     def _after_scaling(self, scaler: GradScaler) -> None:
+        """Remember the loss scale, so that it can be divided out of the gradients."""
         if scaler.is_enabled():
             self._weights.scale = scaler._scale
 
     def _after_scaler_update(self, scaler: GradScaler) -> None:
+        """Note that the step has a loss scaler, which skipped it if no optimizer has stepped."""
         if scaler.is_enabled() and self._open.passes:
             self._open.step.has_scaler = True
             self._open.step.is_skipped |= not self._open.step.has_optimizer
 
     def _before_clipping(self, limit: object, norm: Tensor) -> None:
+        """Record the total norm that clipping was given, as a multiple of its limit."""
         step = self._open.step
 
         def receive(values: Sequence[float]) -> None:
@@ -230,7 +251,10 @@ class RunRecorder:
                 self._inbox.then(block.values.float().reshape(1), receive)
 
     def _note_module_names(self) -> None:
-        """The models may be gone by the time that the record is put together."""
+        """Look up the names of the modules that have run, and drop those that are in no model.
+
+        This cannot wait, since the models may be gone by the time that the record is put together.
+        """
         if self._activations.modules.keys() <= self._module_names.keys():
             return
         for model, root in self._loop.roster.models().items():
@@ -239,9 +263,10 @@ class RunRecorder:
         for key in self._activations.modules.keys() - self._module_names.keys():
             del self._activations.modules[key]  # such as a loss function
 
-    # The file.
+    # Writing the file.
 
     def _finish(self) -> None:
+        """Stop recording, build this rank's record, and send it to rank 0 if this is another."""
         if self._open.step.has_optimizer or (self._open.passes and not self._steps):
             self._close_step()
         self._close_step_if_over()
@@ -253,7 +278,7 @@ class RunRecorder:
             self._exchange.send(self._own)
 
     def _deliver(self, seconds: float, is_last: bool) -> None:
-        """Write the file, if the parts of all ranks have come within that time."""
+        """Write the file on rank 0, if the records of all other ranks arrive within `seconds`."""
         assert self._own is not None
         if self._exchange and self._exchange.rank:
             self._is_done, self.problem = True, ""
@@ -274,6 +299,7 @@ class RunRecorder:
             self.problem = str(error.strerror)
 
     def _record(self) -> Record:
+        """Put together this rank's record from the cells of all the steps."""
         weights, prefixes = self._weights, self._prefixes()
         parameters = [
             dataclasses.replace(
@@ -308,6 +334,7 @@ class RunRecorder:
             tables={},
         )
         whole.tables = whole.empty_tables()
+        # Weights, modules' ids and arguments' names never collide, so one dict has all the columns.
         keys = (weights.parameters, by_name.values(), arguments)
         columns: dict[object, int] = {key: n for own in keys for n, key in enumerate(own)}
         for weight, cell in weights.starting.items():
@@ -322,7 +349,7 @@ class RunRecorder:
         return whole
 
     def _prefixes(self) -> dict[Model | None, str]:
-        """Put the models' labels before the names, but only if those would otherwise clash."""
+        """Return each model's prefix for names: its label if names would clash, or else ""."""
         parameters = self._weights.parameters
         prefixes = collections.defaultdict[Model | None, str](str)
         if len({each.name for each in parameters.values()}) < len(parameters):
@@ -332,4 +359,5 @@ class RunRecorder:
 
 
 def _set_skipped(step: RecordedStep, overflows: Sequence[float]) -> None:
+    """Mark the step as skipped if the loss scaler found an overflow."""
     step.is_skipped |= bool(overflows[0])

@@ -1,8 +1,8 @@
-"""Go through two records in the order of the run, to the first place at which they part.
+"""Go through two records in the order of the run, and find the first place where they differ.
 
-The runs are judged by the gradients that their optimizers get, and by the updates. Right ports
-differ before that, through loss scales, late division and fused kernels. So the batch, the forward
-pass and the backward pass only serve to place a difference.
+The runs are judged by the gradients that their optimizers get, and by the updates. A correct port
+may differ before that, through loss scales, late division and fused kernels. So the batch, the
+forward pass and the backward pass serve only to locate a difference.
 """
 
 from __future__ import annotations
@@ -25,14 +25,16 @@ from gradwalk._debug.compare.updates import Updates
 
 @dataclasses.dataclass
 class Difference:
+    """The first place where two runs differ, with the evidence that helps to explain it."""
+
     stage: str
-    row: int  # in the records' steps
-    differs: Mask  # by parameter, as is the next
-    errors: Floats
+    row: int  # an index into the records' steps
+    differs: Mask  # for each parameter
+    errors: Floats  # for each parameter
     tolerance: float
     module: str | None = None
     ratio: float | None = None
-    # What helps to explain it.
+    # The remaining fields help to explain the difference.
     first_seen_in: str | None = None  # the first module whose output differs
     has_spread: bool = False  # the replicas differ among themselves
     is_sum_right: bool = False  # ... and they would be right if they were added up
@@ -41,7 +43,12 @@ class Difference:
     is_between_steps: bool = False  # the weights are changed outside the optimizer
 
 
-class Search:
+class DifferenceSearch:
+    """Searches a pair of records when constructed. `difference` is the result, or None.
+
+    `given` is the user's tolerance, if any, which replaces all the computed ones.
+    """
+
     def __init__(self, pair: Pair, given: float | None) -> None:
         self.pair, self._given = pair, given
         self.precision = tolerance.computed_in(pair)
@@ -54,16 +61,20 @@ class Search:
         #: By stage, and for the gradients of the first step alone: the largest error, with its
         #: tolerance.
         self.largest: dict[str, tuple[float, float]] = {}
-        self.unread: dict[str, Mask] = {}  # by stage
-        self.in_doubt: Mask | None = None  # at the step after those that were compared
+        #: By stage: the parameters that could not be compared.
+        self.unread: dict[str, Mask] = {}
+        #: The parameters whose errors rounding may explain, at the step after the last compared.
+        self.in_doubt: Mask | None = None
         self.updates: Updates | None = None
         self.difference = self._at_start() or self._at_steps()
 
     def _at_start(self) -> Difference | None:
+        """Return the difference between the starting weights, if there is one."""
         weights = ParameterErrors(*self.pair.parameter_cells("weights", 0), self.pair.sizes, False)
         found, allowed = weights.of(), self._or_given(tolerance.of_weights(self.pair))
         self._note("weights", found, allowed)
-        if not (differs := found > allowed).any():
+        differs = found > allowed
+        if not differs.any():
             return None
         has_spread = bool((weights.spreads() > allowed)[differs].all())
         return Difference(
@@ -71,6 +82,10 @@ class Search:
         )
 
     def _at_steps(self) -> Difference | None:
+        """Compare each step's gradients and then its update, and return the first difference.
+
+        If an error is too large to pass but rounding may explain it, set `in_doubt` and stop.
+        """
         drift = None
         for row in range(self._rows):
             modules = ModuleErrors(self.pair, row)
@@ -84,16 +99,17 @@ class Search:
                 self.in_doubt = step.found > allowed.gradients
                 return None
             self._note_step(step, difference)
-            if difference := difference or self._in_update(step):
+            if difference is None:
+                difference = self._in_update(step)
+            if difference is not None:
                 return difference
             self.rows_compared += 1
             drift = max(largest(step.found), drift or 0)
         return None
 
     def _in_update(self, step: _StepComparison) -> Difference | None:
-        if not all(
-            own.steps[step.row].has_optimizer for own in (self.pair.reference, self.pair.candidate)
-        ):
+        """Return the difference in a step's update, or in changes made before the next step."""
+        if not _both_have_optimizer(self.pair, step.row):
             return None
         self.updates = self.updates or Updates(self.pair, self._rows)
         found, allowed = self.updates.errors(step.row, step.found, step.gradients.has_signal)
@@ -102,16 +118,19 @@ class Search:
         if (found > allowed).any():
             differs = tolerance.affected(found, allowed, float(allowed.min()) / 20)
             return Difference("update", step.row, differs, found, float(allowed[differs].max()))
-        if (differs := self.updates.changed_in_one_run(step.row)).any():
+        differs = self.updates.changed_in_one_run(step.row)
+        if differs.any():
             return Difference(
                 "update", step.row, differs, np.where(differs, np.inf, 0), 0, is_between_steps=True
             )
         return None
 
     def _or_given(self, own: Floats) -> Floats:
+        """Return these tolerances, or the user's in their place if one was given."""
         return own if self._given is None else np.full(len(own), self._given)
 
     def _note_step(self, step: _StepComparison, difference: Difference | None) -> None:
+        """Add a step's errors to the largest errors and to the heat map."""
         modules, allowed = step.modules, step.allowed
         self._note("step", step.found, allowed.gradients)
         if step.row == 0:
@@ -125,26 +144,34 @@ class Search:
             self._add_heat("backward", owners, step.backward.of() / allowed.gradients)
 
     def _note(self, stage: str, found: Floats, allowed: Floats) -> None:
+        """Record the parameters' errors at a stage, and which of them could not be compared."""
         self.unread[stage] = self.unread.get(stage, False) | np.isnan(found)
         multiples = found / allowed
         self._add_heat(stage, list(map(parent_of, self.pair.names)), multiples)
         self._note_largest(stage, found, allowed)
 
     def _note_largest(self, key: str, found: Floats, allowed: Floats) -> None:
+        """Keep the largest error that has been seen under this key, with its tolerance."""
         if not np.isnan(found).all():
             worst = int(np.nanargmax(found))
             own = float(found[worst]), float(allowed[worst])
             self.largest[key] = max(own, self.largest.get(key, own))
 
     def _add_heat(self, stage: str, modules: list[str], multiples: Floats) -> None:
+        """Keep each module's largest error at a stage, as a multiple of its tolerance."""
         heat = self.heat[stage]
         for module, multiple in zip(modules, multiples.tolist(), strict=True):
             if not math.isnan(multiple):
                 heat[module] = max(heat.get(module, 0), multiple)
 
 
+def _both_have_optimizer(pair: Pair, row: int) -> bool:
+    """Return whether an optimizer stepped in both runs at this step."""
+    return all(run.steps[row].has_optimizer for run in (pair.reference, pair.candidate))
+
+
 class _StepComparison:
-    """The gradients of one step."""
+    """Compares the gradients of one step, and locates any difference in them."""
 
     def __init__(self, pair: Pair, row: int, modules: ModuleErrors, allowed: Tolerances) -> None:
         self.pair, self.row, self.modules, self.allowed = pair, row, modules, allowed
@@ -153,16 +180,19 @@ class _StepComparison:
         self.found = self.gradients.of()
 
     def difference(self) -> Difference | None:
+        """Return the difference in the gradients, at the earliest stage that shows it, or None."""
         found, allowed = self.found, self.allowed
         is_sure = bool((found > np.maximum(allowed.gradients, allowed.doubt)).any())
-        # What a kink might explain is a fault after all if the forward passes differ too.
+        # A kink, such as ReLU's, excuses a larger error only if the batches and the outputs agree.
         if (found > allowed.smooth).any():
             differs = tolerance.affected(found, allowed.smooth, allowed.noise)
             early = Difference("batch", self.row, differs, found, allowed.smooth)
             if self._has_other_batch():
                 return early
-            if (is_sure or not allowed.doubt) and (in_forward := self._in_forward(early)):
-                return in_forward
+            if is_sure or not allowed.doubt:
+                in_forward = self._in_forward(early)
+                if in_forward is not None:
+                    return in_forward
         if is_sure:
             return self._placed(tolerance.affected(found, allowed.gradients, allowed.noise))
         # One factor over all the tensors is measured far more exactly than any one of them.
@@ -172,10 +202,14 @@ class _StepComparison:
         return self._hidden_by_clipping()
 
     def _usual_error(self, factor: float) -> float:
+        """Return the median error that is left once the candidate is divided by `factor`."""
         return float(np.median(self.gradients.of(factor)[self.gradients.has_signal]))
 
     def _has_other_batch(self) -> bool:
-        """Arguments go by their shapes, since one run may pass by name what the other does not."""
+        """Return whether the two runs gave their models different data at this step.
+
+        Arguments are matched by shape, since one run may pass by keyword what the other does not.
+        """
         ours, theirs = (
             own.tables["batch"][self.row] for own in (self.pair.reference, self.pair.candidate)
         )
@@ -187,17 +221,25 @@ class _StepComparison:
         return bool(is_comparable[np.ix_(*is_unmatched)].any())
 
     def _in_forward(self, early: Difference) -> Difference | None:
+        """Return the difference as one of the forward pass, or None if the outputs agree."""
         modules, limit = self.modules, self.allowed.outputs
-        if not (differing := modules.differing_outputs(limit)):
+        differing = modules.differing_outputs(limit)
+        if not differing:
             return None
-        born = modules.of_forward(differing, limit)
-        module = None if born is None else modules.names[born] or None
+        origin = modules.of_forward(differing, limit)
+        module = None
+        if origin is not None and modules.names[origin]:  # "" would be the whole model
+            module = modules.names[origin]
         return dataclasses.replace(
             early, stage="forward", module=module, first_seen_in=modules.names[differing[0]]
         )
 
     def _placed(self, differs: Mask, limit: float | None = None) -> Difference:
-        """Tell whether these gradients were wrong when backward left them, or became so later."""
+        """Return the difference for these gradients, with the stage at which they went wrong.
+
+        That is "backward" if they were wrong when backward ended, and "step" if they became so
+        later.
+        """
         gradients, allowed = self.gradients, self.allowed
         ratio = self._common_factor(gradients, differs)
         limit = limit or float(allowed.gradients[differs].min())
@@ -215,10 +257,17 @@ class _StepComparison:
         return found
 
     def _find_module(self, found: Difference) -> None:
-        """Name the module at fault. That also tells which parameters its fault can have reached."""
+        """Set `found.module` to the module at fault, if that can be proven.
+
+        The module also tells which parameters the fault can have reached, so update
+        `found.differs`.
+        """
         is_over = self.found > found.tolerance
         names = list(itertools.compress(self.pair.names, is_over))
-        if not (names and (module := self.modules.of_backward(names, self.allowed.smooth))):
+        if not names:
+            return
+        module = self.modules.of_backward(names, self.allowed.smooth)
+        if not module:
             return
         found.module = module
         is_before = self.modules.are_used_before_end_of(module, self.pair.names)
@@ -227,10 +276,12 @@ class _StepComparison:
             found.differs = is_over | (is_before & (self.found > noise * tolerance.CLEAR_GAP))
 
     def _is_wrong_after_backward(self, found: Difference, has_spread: Mask) -> bool:
+        """Return whether the gradients already differed when backward ended.
+
+        This also sets `found.ratio` if clipping saw the same factor that backward left.
+        """
         backward, limits = self.backward, self.allowed.gradients
-        if not all(
-            own.steps[self.row].has_optimizer for own in (self.pair.reference, self.pair.candidate)
-        ):
+        if not _both_have_optimizer(self.pair, self.row):
             return True
         if found.is_missing and not backward.candidate_norms[found.differs].any():
             return True
@@ -238,17 +289,20 @@ class _StepComparison:
             return largest(self.modules.output_gradients) > float(limits.max())
         # Replicas that the program adds up by hand, after backward, are right to differ until then.
         is_reduced_later = (backward.spreads() > limits) & ~has_spread
-        counts = (
-            is_reduced_later if is_reduced_later[backward.has_signal].all() else ~is_reduced_later
-        )
+        counts = ~is_reduced_later
+        if is_reduced_later[backward.has_signal].all():
+            counts = is_reduced_later
         factor = backward.factor(counts) or 1
-        if (backward.of(factor, has_spread) > limits)[counts].any() or (
+        if (backward.of(factor, has_spread) > limits)[counts].any():
+            return True
+        # Only some gradients are off by the ratio, and backward had already left them so.
+        if (
             found.ratio
             and not found.differs[backward.has_signal].all()
             and self._is_near(backward.factor(found.differs), found.ratio)
         ):
             return True
-        # They differ by one factor at most, which a right port may yet divide out.
+        # After backward they differ by at most one factor, which a correct port may yet divide out.
         if self._is_near(factor, 1):
             return False
         if self._is_near(factor, self._factor_at_clipping()):
@@ -256,7 +310,10 @@ class _StepComparison:
         return self._is_near(factor, found.ratio)
 
     def _hidden_by_clipping(self) -> Difference | None:
-        """Clipping takes a wrong factor out again, but only while both runs are clipped."""
+        """Return the difference if backward left a wrong factor that clipping then removed.
+
+        It is still a fault, since clipping removes the factor only while both runs are clipped.
+        """
         factor = self._factor_at_clipping()
         limit = max(self.allowed.factor, 2 * largest(self.found))
         if factor is None or abs(factor - 1) <= limit:
@@ -269,17 +326,24 @@ class _StepComparison:
         )
 
     def _factor_at_clipping(self) -> float | None:
+        """Return the candidate's `clipped` over the reference's, or None unless both clip."""
         ours, theirs = (
             own.steps[self.row].clipped for own in (self.pair.reference, self.pair.candidate)
         )
-        return theirs / ours if ours and theirs and math.isfinite(theirs / ours) else None
+        if not (ours and theirs):
+            return None
+        factor = theirs / ours
+        return factor if math.isfinite(factor) else None
 
     def _common_factor(self, gradients: ParameterErrors, among: Mask) -> float | None:
+        """Return the one factor that explains the errors of all these gradients, or None."""
         factor = gradients.factor(among)
-        fits = factor and (gradients.of(factor) <= self.allowed.gradients)[among].all()
-        return factor if fits else None
+        if factor and (gradients.of(factor) <= self.allowed.gradients)[among].all():
+            return factor
+        return None
 
     def _is_near(self, factor: float | None, other: float | None) -> bool:
-        return bool(
-            factor and other and math.isclose(factor, other, rel_tol=2 * self.allowed.factor)
-        )
+        """Return whether two factors are both known, and equal within the tolerance."""
+        if not (factor and other):
+            return False
+        return math.isclose(factor, other, rel_tol=2 * self.allowed.factor)

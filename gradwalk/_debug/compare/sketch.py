@@ -1,8 +1,9 @@
-"""Reduce a tensor to 64 floats, on its own device.
+"""Reduce a tensor to 64 floats on its own device, as a sketch or as samples.
 
-Both reductions are linear, and depend only on the elements' places in the whole tensor. So those of
-shards and of micro-batches add up to that of the whole, and nothing has to be gathered. Records
-can be compared only if these give the same results, so a change here needs a new version of those.
+Both reductions are linear, and depend only on the elements' positions in the whole tensor. So the
+results for shards and micro-batches add up to the result for the whole, and nothing has to be
+gathered. Two records can be compared only if they were reduced in the same way, so a change here
+needs a new `record.VERSION`.
 """
 
 import functools
@@ -43,7 +44,9 @@ def samples(part: Part) -> Tensor:
     own = range(part.start, part.start + len(values)) if isinstance(part, Stretch) else part.indices
     positions, is_held = _sampled(part.shape, own, values.device)
     found = torch.where(is_held, values.take(positions).float(), 0)
-    return found / part.addend[1] if isinstance(part, Block) and part.is_averaged else found
+    if isinstance(part, Block) and part.is_averaged:
+        return found / part.addend[1]
+    return found
 
 
 def scrambled(integers: Tensor) -> Tensor:
@@ -52,6 +55,7 @@ def scrambled(integers: Tensor) -> Tensor:
 
 
 def forget_tables() -> None:
+    """Free the cached tables of signs and positions, which take memory on the devices."""
     for cache in (_row_signs, _column_tables, _sampled):
         cache.cache_clear()
 
@@ -67,6 +71,7 @@ def _split(shape: tuple[int, ...]) -> int:
 
 
 def _of_matrix(values: Tensor, rows: _Side, columns: _Side) -> Tensor:
+    """Sketch the values at these rows and columns of the whole tensor, seen as a matrix."""
     row_signs = _row_signs(rows, values.device)
     column_signs, buckets = _column_tables(columns, values.device)
     matrix = values.reshape(row_signs.shape[1], column_signs.shape[1])
@@ -80,7 +85,10 @@ def _of_matrix(values: Tensor, rows: _Side, columns: _Side) -> Tensor:
 
 
 def _of_stretch(part: Stretch, width: int) -> Tensor:
-    """A stretch is the end of one row, some whole rows, and the start of another."""
+    """Sketch consecutive elements of a flattened matrix whose rows have `width` elements.
+
+    They are split into the end of one row, some whole rows, and the start of another.
+    """
     total = part.values.new_zeros(WIDTH, dtype=torch.float32)
     position, left = part.start, part.values
     while len(left):
@@ -95,11 +103,13 @@ def _of_stretch(part: Stretch, width: int) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _row_signs(rows: _Side, device: torch.device) -> Tensor:
+    """Return the matrix of scaled random signs that mixes these rows."""
     return _on(device, _signs(_flat_positions(*rows), _ROWS) / np.float32(math.sqrt(_MIXES)))
 
 
 @functools.lru_cache(maxsize=256)
 def _column_tables(columns: _Side, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the random signs of these columns, and the matrix that adds them into buckets."""
     positions = _flat_positions(*columns)
     buckets = np.eye(_MIXES, dtype=np.float32)[positions % _MIXES]
     return _on(device, _signs(positions, _COLUMNS)), _on(device, buckets)
@@ -117,7 +127,8 @@ def _sampled(
         local, is_held = flat - own.start, (own.start <= flat) & (flat < own.stop)
     else:
         local, is_held = np.zeros(WIDTH, np.int64), np.ones(WIDTH, bool)
-        for wanted, held in zip(np.unravel_index(flat, shape) if shape else (), own, strict=True):
+        coordinates = np.unravel_index(flat, shape) if shape else ()
+        for wanted, held in zip(coordinates, own, strict=True):
             is_held &= [each in held for each in wanted.tolist()]
             offsets = [held.index(each) if each in held else 0 for each in wanted.tolist()]
             local = local * len(held) + np.array(offsets, np.int64)
@@ -125,6 +136,7 @@ def _sampled(
 
 
 def _flat_positions(sizes: Sequence[int], indices: Sequence[Indices]) -> NDArray[np.int64]:
+    """Return the row-major position of each combination of the indices."""
     positions = np.zeros(1, np.int64)
     for size, own in zip(sizes, indices, strict=True):
         positions = (positions[:, None] * size + np.array(own, np.int64)).ravel()
@@ -139,13 +151,13 @@ def _signs(positions: NDArray[np.int64], salt: int) -> NDArray[np.float32]:
 
 def _random_bits(positions: NDArray[np.int64], salt: int) -> NDArray[np.uint64]:
     """Return SplitMix64's hash of each position, which no release of any library can change."""
-    bits = (positions.astype(np.uint64) * np.uint64(4) + np.uint64(salt)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    seeds = positions.astype(np.uint64) * np.uint64(4) + np.uint64(salt)
+    bits = seeds * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
     return bits ^ bits >> np.uint64(31)
 
 
 def _on(device: torch.device, table: NDArray[np.generic]) -> Tensor:
+    """Copy a table to a device, without waiting for it."""
     return torch.from_numpy(table).to(device, non_blocking=True)

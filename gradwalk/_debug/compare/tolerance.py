@@ -1,8 +1,11 @@
-"""How far two right runs may differ by rounding. docs/comparing.md gives the table in words."""
+"""Decide how far two correct runs may differ by rounding. docs/comparing.md has the table.
+
+A "kink" is a point where an op's derivative jumps, as ReLU's does at zero. Rounding can tip a value
+over it, so a gradient that goes through such an op is allowed a larger error.
+"""
 
 from __future__ import annotations
 
-import itertools
 import re
 from typing import NamedTuple
 
@@ -45,7 +48,7 @@ _BY_DTYPE["tfloat32"] = _FLOAT16._replace(name="TF32")
 _LATER, _LATER_BEHIND_KINKS = 2e-2, 0.1
 #: An error may grow this many times from one step to the next, without a fault.
 _GROWTH = 4
-#: With no more activations than this, float32 tips one over in fewer than one run of 200.
+#: With at most this many activations, float32 tips one over a kink in under one run of 200.
 _FEW_ACTIVATIONS = 20_000
 #: Errors that are this many times apart have different causes.
 CLEAR_GAP = 2.5
@@ -54,19 +57,27 @@ _MOST = 0.5
 
 
 def precision_of(*dtypes: str) -> Precision:
-    """Return the coarsest. Any float8 counts as bfloat16, and an integer as exact."""
+    """Return the coarsest precision of the dtypes. Float8 counts as bfloat16, integers as exact."""
     found = (_BY_DTYPE.get(name, _BFLOAT16) for name in dtypes if "float" in name)
     return max(found, key=lambda precision: precision.gradients, default=_FLOAT32)
 
 
 def of_weights(pair: Pair) -> Floats:
-    """Weights of one dtype should be equal. Otherwise one run has rounded the other's."""
+    """Return the tolerance for each starting weight.
+
+    Weights of the same dtype should be equal. Otherwise, one run has rounded the other's.
+    """
     dtypes = ((a.dtype, b.dtype) for a, b in zip(pair.parameters, pair.others, strict=True))
-    return np.array([(_FLOAT32 if a == b else precision_of(a, b)).weights for a, b in dtypes])
+    precisions = [_FLOAT32 if a == b else precision_of(a, b) for a, b in dtypes]
+    return np.array([precision.weights for precision in precisions])
 
 
 def computed_in(pair: Pair) -> Precision:
-    """A gradient may also be rounded on its way between the ranks, which its samples show."""
+    """Return the coarsest precision that either run computed in.
+
+    A gradient may also be rounded on its way between the ranks. The low bits of its samples show
+    that.
+    """
     dtypes = [*pair.reference.dtypes, *pair.candidate.dtypes]
     for own in (pair.reference, pair.candidate):
         samples = own.tables["applied"]["values"][0].ravel()
@@ -79,7 +90,7 @@ def computed_in(pair: Pair) -> Precision:
 
 
 class Tolerances(NamedTuple):
-    """For one step."""
+    """The relative errors that are allowed at one step."""
 
     outputs: float
     smooth: float  # for a gradient that goes through no kink
@@ -91,67 +102,77 @@ class Tolerances(NamedTuple):
 
     @classmethod
     def given(cls, tolerance: float, parameters: int) -> Tolerances:
+        """Return tolerances that all equal the one that the user gave, with no room for doubt."""
         return cls(tolerance, tolerance, np.full(parameters, tolerance), 0, tolerance, tolerance)
 
 
 def at_step(
     pair: Pair, row: int, precision: Precision, forward: float | None, drift: float | None
 ) -> Tolerances:
-    """`forward` is the largest error of a module's output at this step, or None if that is unknown.
+    """Return the tolerances for one step.
 
-    `drift` is the largest error of a gradient at the step before, or None at the first.
+    `forward` is the largest error of a module's output at this step, or None if that is unknown.
+    `drift` is the largest error of a gradient at the earlier steps, or None at the first.
     """
     is_coarse = precision is not _FLOAT32
     smooth, behind_kinks, outputs = precision.gradients, precision.behind_kinks, precision.outputs
     noise, doubt = precision.noise, 0.0
     # If the forward passes round alike, no value is tipped over, and backward has the same inputs.
-    is_forward_alike = forward is not None and forward <= (_FLOAT32.outputs if is_coarse else 0)
+    alike_limit = _FLOAT32.outputs if is_coarse else 0
+    is_forward_alike = forward is not None and forward <= alike_limit
     if is_forward_alike or (not is_coarse and drift is None and _is_small(pair, row)):
-        smooth = behind_kinks = smooth / 2 if is_coarse else smooth
+        if is_coarse:
+            smooth /= 2
+        behind_kinks = smooth
     elif is_coarse and _is_behind(pair, "choice").any():
         doubt = 1  # one token that goes to another expert can change that much
     if drift is not None:
         smooth = max(smooth, _LATER, _GROWTH * drift)
         behind_kinks = max(behind_kinks, smooth, 0 if is_forward_alike else _LATER_BEHIND_KINKS)
         outputs, noise = max(outputs, smooth / 4), max(noise, drift)
-    doubt = max(doubt, behind_kinks if behind_kinks > _MOST else 0)
+    if behind_kinks > _MOST:
+        doubt = max(doubt, behind_kinks)
     is_rough = _is_behind(pair, "kink") | _is_behind(pair, "choice").any()
     gradients = np.minimum(np.where(is_rough, behind_kinks, smooth), _MOST)
-    factor = smooth if not is_coarse and drift is None else max(_LATER, smooth / 4)
+    factor = smooth
+    if is_coarse or drift is not None:
+        factor = max(_LATER, smooth / 4)
     return Tolerances(outputs, min(smooth, _MOST), gradients, doubt, factor, noise)
 
 
 def _is_small(pair: Pair, row: int) -> bool:
     """Return whether the modules' outputs, which bound the number of kinks, are known to be few."""
-    runs = (pair.reference, pair.candidate)
-    is_seen = (not any("opaque" in each.behind for each in own.parameters) for own in runs)
-    counts = [
-        own.tables["outputs"]["elements"][row].sum() for own in itertools.compress(runs, is_seen)
-    ]
+    counts = []
+    for run in (pair.reference, pair.candidate):
+        hides_ops = any("opaque" in parameter.behind for parameter in run.parameters)
+        if not hides_ops:
+            counts.append(run.tables["outputs"]["elements"][row].sum())
     return 0 < max(counts, default=0) <= _FEW_ACTIVATIONS
 
 
 def _is_behind(pair: Pair, kind: str) -> Mask:
-    """If neither run's graph shows what a region does, it is taken to have kinks."""
-    both = zip(pair.parameters, pair.others, strict=True)
-    return np.array(
-        [
-            kind in (*a.behind, *b.behind)
-            or (kind == "kink" and "opaque" in a.behind and "opaque" in b.behind)
-            for a, b in both
-        ],
-        bool,
-    )
+    """Return which parameters' gradients go through a kind of op in `ROUGH_NODES`, in either run.
+
+    If a compiled or checkpointed region hides its ops in both runs, it is taken to have kinks.
+    """
+    answers = []
+    for ours, theirs in zip(pair.parameters, pair.others, strict=True):
+        is_seen = kind in ours.behind or kind in theirs.behind
+        is_hidden = "opaque" in ours.behind and "opaque" in theirs.behind
+        answers.append(is_seen or (kind == "kink" and is_hidden))
+    return np.array(answers, bool)
 
 
 def affected(errors: Floats, tolerances: Floats | float, noise: float) -> Mask:
     """Return which parameters differ, given that some exceed their tolerance.
 
-    A fault may fade on its way back, and leave others below theirs. So the line is drawn at the
-    first clear gap above the errors that rounding makes.
+    A fault may fade as backward goes on, and leave some parameters within their tolerance. So the
+    line is drawn at the first clear gap above the errors that rounding makes.
     """
     is_over = errors > tolerances
     below = np.maximum(errors[~is_over & ~np.isnan(errors)], noise)
     levels = np.sort([noise, *below])
     [gaps] = np.nonzero(levels[1:] >= CLEAR_GAP * levels[:-1])
-    return is_over | (errors > levels[gaps[0]]) if len(gaps) else is_over
+    if not len(gaps):
+        return is_over
+    return is_over | (errors > levels[gaps[0]])

@@ -1,7 +1,8 @@
-"""Does the candidate's optimizer do what the reference's would, with the candidate's gradients?
+"""Check that the candidate's optimizer does what the reference's would with the same gradients.
 
-Adam turns the rounding of a tiny gradient into a full step, so two right runs have different
-updates. The reference's optimizer is therefore run again, on the elements that were sampled.
+Adam turns the rounding error of a tiny gradient into a full step, so two correct runs have
+different updates. The reference's optimizer is therefore replayed on the sampled elements, with the
+candidate's gradients.
 """
 
 from __future__ import annotations
@@ -23,15 +24,17 @@ from gradwalk._debug.compare.record import WIDTH, Floats, Mask
 #: torch's optimizers that treat each element by itself. No other class is ever looked up.
 _ELEMENTWISE = "SGD Adam AdamW NAdam RAdam Adamax RMSprop Adagrad Adadelta Rprop ASGD"
 _KINDS: dict[str, Any] = {name: getattr(torch.optim, name) for name in _ELEMENTWISE.split()}
-#: These choose a kernel, and not a result.
+#: These settings choose an optimizer's kernel, and do not change its result.
 KERNEL_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
-#: For an optimizer that cannot be run again, the two runs' updates are compared directly.
+#: For an optimizer that cannot be replayed, the two runs' updates are compared directly. These are
+#: the least tolerance, the tolerance as a multiple of the gradient's error, and the most that is
+#: still of use.
 _DIRECT, _DIRECT_FOR_EACH_OF_GRADIENT, _MOST_DIRECT = 0.05, 5, 0.5
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
 
 
 class Samples(NamedTuple):
-    """Of one run. Each has a row for each step, and in that one for each parameter."""
+    """The sampled elements of one run. Arrays are indexed by step, and then by parameter."""
 
     before: Floats
     applied: Floats
@@ -50,13 +53,14 @@ class Samples(NamedTuple):
 
 
 def _samples(pair: Pair, side: int, steps: int) -> Samples:
+    """Gather the samples of the first steps. `side` is 0 for the reference, 1 for the candidate."""
     before, applied, after = (
         np.stack([pair.parameter_cells(table, row)[side] for row in range(steps)])
         for table in ("before", "applied", "after")
     )
     is_stepped = before["share"] != 0
     is_known = errors.is_whole(before) & errors.is_whole(applied) & errors.is_whole(after)
-    # The optimizer may hold a master in float32, which its values show.
+    # The optimizer may step a float32 master copy of a 16-bit weight. The low bits show that.
     is_wide = (after["values"].view(np.uint32) & 0x1FFF).any((0, 2))
     bits = [_SIGNIFICANT_BITS.get(each.dtype, 24) for each in (pair.parameters, pair.others)[side]]
     rounding = 2.0 ** (1 - np.where(is_wide, 24, bits))
@@ -73,6 +77,8 @@ def _samples(pair: Pair, side: int, steps: int) -> Samples:
 
 
 class Updates:
+    """Compares the updates that the two runs make to their weights."""
+
     def __init__(self, pair: Pair, steps: int) -> None:
         self._reference, self._candidate = _samples(pair, 0, steps), _samples(pair, 1, steps)
         self._settings = pair.reference.optimizers, pair.candidate.optimizers
@@ -89,7 +95,11 @@ class Updates:
         self._is_replayed = np.logical_and.accumulate(is_faithful)
 
     def errors(self, row: int, of_gradients: Floats, has_signal: Mask) -> tuple[Floats, Floats]:
-        """Return each parameter's error at a step, and its tolerance."""
+        """Return the relative error of each parameter's update at a step, and its tolerance.
+
+        The update is compared with the replayed one where that can be trusted, and otherwise
+        directly, and more loosely, with the reference's.
+        """
         ours, theirs = self._reference, self._candidate
         expected = self._expected[row]
         distances = np.hypot(
@@ -97,7 +107,7 @@ class Updates:
         )
         replayed = distances / np.maximum(errors.norms(expected), 1e-30)
 
-        # A few elements may rightly have moved the other way, so this goes by the median.
+        # A few elements may rightly have moved the other way, so the direct error is a median.
         own = ours.after[row] - ours.before[row]
         slack = 2 * ours.rounding[:, None] * abs(ours.before[row])
         distances = np.maximum(theirs.beyond_rounding(row, own) - slack, 0)
@@ -107,13 +117,14 @@ class Updates:
         direct[has_signal & (loose > _MOST_DIRECT)] = np.nan
 
         found = np.where(self._is_replayed[row], replayed, direct)
-        found[~np.isfinite(theirs.after[row]).all(-1) & np.isfinite(ours.after[row]).all(-1)] = (
-            np.inf
-        )
+        is_ours_finite = np.isfinite(ours.after[row]).all(-1)
+        is_theirs_finite = np.isfinite(theirs.after[row]).all(-1)
+        found[is_ours_finite & ~is_theirs_finite] = np.inf
         found[~(ours.is_known[row] & theirs.is_known[row])] = np.nan
         return found, np.where(self._is_replayed[row], self._tolerances, loose)
 
     def are_all_replayed(self, row: int) -> bool:
+        """Return whether the replay can be trusted for every parameter, up to this step."""
         return bool(self._is_replayed[row].all())
 
     def changed_in_one_run(self, row: int) -> Mask:
@@ -129,18 +140,20 @@ class Updates:
         return (np.minimum(*changes) == 0) & (np.maximum(*changes) > _DIRECT)  # type: ignore[no-any-return]
 
     def settings(self, row: int, parameter: int) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-        """Return those of the reference's and the candidate's optimizer. Either may be empty."""
+        """Return each run's optimizer settings for a parameter at a step, the reference's first.
+
+        They are empty for a run that applied no gradient to it.
+        """
         ours = [{}, *self._settings[0]][self._reference.optimizers[row, parameter]]
         return ours, [{}, *self._settings[1]][self._candidate.optimizers[row, parameter]]
 
     def _replayed(self) -> tuple[Floats, Floats]:
         """Return the updates that the reference's optimizers make of each run's gradients."""
         runs = (self._reference, self._candidate)
-        before, applied = (
-            np.stack([r.before for r in runs], 1),
-            np.stack([r.applied for r in runs], 1),
-        )
+        before = np.stack([run.before for run in runs], 1)
+        applied = np.stack([run.applied for run in runs], 1)
         updates = np.full(before.shape, np.nan)
+        # Parameters that have the same settings at every step are replayed together.
         alike = collections.defaultdict[tuple[int, ...], list[int]](list)
         for parameter, numbers in enumerate(self._reference.optimizers.T.tolist()):
             alike[tuple(numbers)].append(parameter)
@@ -155,9 +168,10 @@ class Updates:
 def _replay(
     settings: Sequence[Mapping[str, Any] | None], before: Floats, applied: Floats
 ) -> Floats:
-    """Return the update at each step, which is zero at one that has no settings."""
+    """Run an optimizer on samples, and return each step's update: zero where it has no settings."""
     weight = torch.zeros(before.shape[1:], dtype=torch.float64, device="cpu")
-    updates, optimizer = np.zeros(before.shape), None
+    updates = np.zeros(before.shape)
+    optimizer: Any = None
     for row, own in enumerate(settings):
         if own is None:
             continue
@@ -168,7 +182,8 @@ def _replay(
             for key, value in own.items()
             if key in accepted
         }
-        optimizer = optimizer or kind([weight], **given)
+        if optimizer is None:
+            optimizer = kind([weight], **given)
         optimizer.param_groups[0].update(given)
         weight.copy_(torch.from_numpy(before[row]))
         weight.grad = torch.from_numpy(applied[row].copy())
@@ -178,6 +193,11 @@ def _replay(
 
 
 def _class_for(settings: Mapping[str, Any]) -> Any:
-    """Another library's optimizer with Adam's settings is tried as AdamW, which most are."""
+    """Return the torch optimizer with which to replay these settings, or raise a KeyError.
+
+    Another library's optimizer with Adam's settings is tried as AdamW, which most of them are.
+    """
     name = settings["class"].rpartition(".")[2]
-    return _KINDS["AdamW"] if name not in _KINDS and "betas" in settings else _KINDS[name]
+    if name not in _KINDS and "betas" in settings:
+        return _KINDS["AdamW"]
+    return _KINDS[name]

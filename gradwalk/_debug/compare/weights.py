@@ -27,6 +27,8 @@ from gradwalk._walk.load import C
 
 @dataclasses.dataclass
 class StepCells:
+    """The cells that one rank has collected for one step."""
+
     step: RecordedStep
     passes: int = 0
     #: By the table and the weight.
@@ -35,19 +37,20 @@ class StepCells:
 
 
 class Weights:
+    """Collects the sketches and samples of one rank's weights and their gradients."""
+
     def __init__(self, loop: Loop, inbox: Inbox) -> None:
         self._roster, self._inbox = loop.roster, inbox
-        self.parameters: dict[
-            Weight, RecordedParameter
-        ] = {}  # their names lack their models' labels
+        #: The names in these do not yet begin with their models' labels.
+        self.parameters: dict[Weight, RecordedParameter] = {}
         self.starting: dict[Weight, ParameterCell] = {}
         self.optimizers: list[dict[str, Any]] = []
         self.dtypes: set[str] = set()
-        self.scale: Tensor | None = None  # that a GradScaler has put on the loss
+        self.scale: Tensor | None = None  # the factor that a GradScaler has put on the loss
         self._steps = collections.Counter[Weight]()
 
     def slots(self) -> dict[Weight, tuple[Subject, Slot]]:
-        """Return where each weight is now, and sketch the values of those that are new."""
+        """Return where each weight is now kept, and sketch the starting values of new weights."""
         by_model = collections.defaultdict[Any, dict[Weight, Subject]](dict)
         for weight, subject in self._roster.everything().items():
             if weight.role is not Role.UNREGISTERED or weight.optimizer_handle:
@@ -86,6 +89,7 @@ class Weights:
             self.dtypes.add("tfloat32")
 
     def after_pass(self, cells: StepCells) -> None:
+        """Sketch the gradients as backward has left them, with any loss scale divided out."""
         with own_ops():
             for weight, (_, slot) in self.slots().items():
                 gradient = placement.accumulated_gradient(slot.tensor)
@@ -97,7 +101,10 @@ class Weights:
                     )
 
     def before_step(self, optimizer: Optimizer, cells: StepCells) -> Callable[[], None] | None:
-        """Return what to call after the step, or None if the optimizer is not the loop's."""
+        """Record an optimizer's weights and gradients just before it steps.
+
+        Return what to call after the step, or None if the optimizer is not one of the loop's.
+        """
         handle = self._roster.handle_of(optimizer)
         if handle is None:
             return None
@@ -143,11 +150,14 @@ class Weights:
                 stepped[weight] = slot._replace(tensor=tensors[weight])
             elif not parts.has_zero_master(subject.held):
                 stepped[weight] = None
-            elif master := parts.slot_of_zero_master(subject.held, held):
-                stepped[weight] = master
+            else:
+                master = parts.slot_of_zero_master(subject.held, held)
+                if master:
+                    stepped[weight] = master
         return stepped
 
     def _at_step(self, slot: Slot, scale: Tensor | None, settings: int) -> dict[str, ParameterCell]:
+        """Return one weight's cells before a step, by table. A missing gradient counts as zeros."""
         own, gradient = slot.part_of(slot.tensor), slot.tensor.grad
         if gradient is None:
             gradient = placement.accumulated_gradient(slot.tensor)
@@ -168,6 +178,7 @@ class Weights:
         scale: Tensor | None = None,
         settings: int = 0,
     ) -> ParameterCell:
+        """Return a cell that gets `reduce(part) / scale` when the inbox is next read."""
         cell = ParameterCell(part if C.may_run_ops() else None, settings)
         if part is not None and C.may_run_ops():
             values = reduce(part)
@@ -175,11 +186,11 @@ class Weights:
         return cell
 
     def _number_of(self, optimizer: Optimizer, group: Mapping[str, Any]) -> int:
-        """Return 1 + the index in `optimizers` of this group's class and settings."""
-        kinds = (kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
-        kind = (
-            type(optimizer) if type(optimizer).__module__.startswith("torch.optim") else next(kinds)
-        )
+        """Return 1 + the index in `optimizers` of a group's class and settings, adding new ones."""
+        kind: type = type(optimizer)
+        if not kind.__module__.startswith("torch.optim"):
+            # Any other optimizer is named for the class that defines its step().
+            kind = next(base for base in kind.__mro__ if "step" in vars(base))
         settings = {"class": f"{kind.__module__}.{kind.__name__}"}
         for key, value in group.items():
             with contextlib.suppress(TypeError):
@@ -207,6 +218,7 @@ def _uses_tf32(nodes: Iterable[str]) -> bool:
     """Return whether CUDA rounds the factors of float32 products to 10 bits in this graph."""
 
     def allows(backend: Any, old: Any) -> bool:
+        """Return whether a backend allows TF32. An older torch has only `old.allow_tf32`."""
         precision = getattr(backend, "fp32_precision", None)
         return bool(old.allow_tf32) if precision is None else precision == "tf32"
 

@@ -1,4 +1,4 @@
-"""Say what a difference is, what it usually means where the evidence shows that, and what to do."""
+"""Put a difference into words: what it is, what the evidence says that it means, and the fix."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from gradwalk._debug.compare.errors import largest
 from gradwalk._debug.compare.origin import is_inside
 from gradwalk._debug.compare.pair import Pair
-from gradwalk._debug.compare.search import Difference, Search
+from gradwalk._debug.compare.search import Difference, DifferenceSearch
 from gradwalk._debug.compare.updates import KERNEL_SETTINGS
 from gradwalk._debug.report.names import counted, number
 
@@ -26,8 +26,8 @@ PLACES = {
 }
 
 
-def explained(search: Search, difference: Difference) -> tuple[str, str]:
-    """Return the reason and the fix."""
+def explained(search: DifferenceSearch, difference: Difference) -> tuple[str, str]:
+    """Return the reason for a difference, and its fix."""
     pair = search.pair
     if difference.stage == "weights":
         return _weights(difference)
@@ -41,6 +41,7 @@ def explained(search: Search, difference: Difference) -> tuple[str, str]:
 
 
 def _size(difference: Difference) -> str:
+    """Return words on how large the difference is, to follow a subject such as "these weights"."""
     error = largest(difference.errors[difference.differs])
     if math.isinf(error):
         return "are NaN or Inf in one run only"
@@ -51,6 +52,7 @@ def _size(difference: Difference) -> str:
 
 
 def _weights(difference: Difference) -> tuple[str, str]:
+    """Return the reason and the fix for a difference in the starting weights."""
     if difference.has_spread:
         return (
             "The ranks of one run start with different values of these weights, so nothing later "
@@ -61,13 +63,14 @@ def _weights(difference: Difference) -> tuple[str, str]:
     fix = "Load one state_dict into both models, or set the same seed just before each is built."
     if not difference.differs[difference.errors >= 0].all():
         fix += (
-            " Since the other weights agree, look for keys that load_state_dict(strict=False) "
-            "skips."
+            " Since the other weights agree, look for keys that "
+            "load_state_dict(strict=False) skips."
         )
     return f"These weights {_size(difference)}, so nothing later can be compared.", fix
 
 
 def _batch(pair: Pair, difference: Difference) -> tuple[str, str]:
+    """Return the reason and the fix for a difference in the data."""
     reason = "The models are given different data, so nothing later can be compared."
     tables = (own.tables["batch"][difference.row] for own in (pair.reference, pair.candidate))
     ours, theirs = (int(table["rows"].max()) for table in tables)
@@ -86,15 +89,16 @@ def _batch(pair: Pair, difference: Difference) -> tuple[str, str]:
 
 
 def _forward(pair: Pair, difference: Difference) -> tuple[str, str]:
+    """Return the reason and the fix for a difference in the forward pass."""
     first = difference.first_seen_in or ""
     if difference.module:
         reason = (
-            f"`{difference.module}` is given the same input in both runs, and returns another "
-            "output."
+            f"`{difference.module}` is given the same input in both runs, "
+            "and returns another output."
         )
         fix = (
-            "Compare that module's code, its settings and its buffers, and any mask that it is "
-            "given."
+            "Compare that module's code, its settings and its buffers, "
+            "and any mask that it is given."
         )
     else:
         where = f"`{first}`" if first else "the model"
@@ -103,6 +107,7 @@ def _forward(pair: Pair, difference: Difference) -> tuple[str, str]:
     name = difference.module or first
     inner = [both for both in pair.modules if both[0].name == name or is_inside(both[0].name, name)]
     draws = [any(both[side].draws_random for both in inner) for side in (0, 1)]
+    has_batch_norm = any(module.mixes_rows for both in inner for module in both)
     if all(draws):
         reason += " It draws random numbers, which differ if the batch is split in another way."
         fix = "Turn dropout off in both runs, by setting its p to 0, and record them again."
@@ -113,18 +118,17 @@ def _forward(pair: Pair, difference: Difference) -> tuple[str, str]:
         fix = (
             "Give dropout the same p, and the model the same train() or eval() mode, in both runs."
         )
-    elif any(module.mixes_rows for both in inner for module in both) and _is_split_otherwise(
-        pair, difference.row
-    ):
+    elif has_batch_norm and _is_split_differently(pair, difference.row):
         reason += " A batch norm takes its statistics from each micro-batch on each rank by itself."
         fix = (
-            "Split the batch alike, use SyncBatchNorm, or put the norms into eval mode in both "
-            "runs."
+            "Split the batch alike, use SyncBatchNorm, "
+            "or put the norms into eval mode in both runs."
         )
     return reason, fix
 
 
-def _is_split_otherwise(pair: Pair, row: int) -> bool:
+def _is_split_differently(pair: Pair, row: int) -> bool:
+    """Return whether the runs split a step's batch into different numbers of parts."""
     ours, theirs = (
         own.ranks * own.steps[row].micro_batches for own in (pair.reference, pair.candidate)
     )
@@ -132,16 +136,17 @@ def _is_split_otherwise(pair: Pair, row: int) -> bool:
 
 
 def _gradients(pair: Pair, difference: Difference) -> tuple[str, str]:
+    """Return the reason and the fix for gradients that go wrong in backward, or before the step."""
     moment = "After backward" if difference.stage == "backward" else "As the optimizer gets them"
     reason = f"{moment}, these gradients {_size(difference)}."
     if difference.ratio:
         reason = f"{moment}, these gradients are {number(difference.ratio)} times the reference's"
         meaning, fix = next(_meanings_of_ratio(pair, difference))
-        reason += (
-            f"{meaning}." + " Clipping then hides that, for now." * difference.is_hidden_by_clipping
-        )
+        reason += f"{meaning}."
+        if difference.is_hidden_by_clipping:
+            reason += " Clipping then hides that, for now."
         return reason, fix
-    if _are_tied_otherwise(pair, difference):
+    if _are_tied_differently(pair, difference):
         reason += " They are one tied Parameter in one run, and separate ones in the other."
         return reason, "Tie them again after the call that parts them, such as to_empty()."
     if difference.is_missing:
@@ -172,7 +177,7 @@ def _gradients(pair: Pair, difference: Difference) -> tuple[str, str]:
             fix += " The norm to clip by is that of the whole gradient, and not of one rank's part."
         return reason, fix
     fix = "Compare the losses: their labels, masks and terms, and the backward of any fused loss."
-    if _is_split_otherwise(pair, difference.row):
+    if _is_split_differently(pair, difference.row):
         reason += " The batch is split in another way in the two runs."
         fix = (
             "Divide every term of the loss by its count over the whole batch: a mean of means is "
@@ -181,16 +186,21 @@ def _gradients(pair: Pair, difference: Difference) -> tuple[str, str]:
     return reason, fix
 
 
-def _are_tied_otherwise(pair: Pair, difference: Difference) -> bool:
+def _are_tied_differently(pair: Pair, difference: Difference) -> bool:
+    """Return whether every differing parameter has more names in one run than in the other."""
     both = itertools.compress(zip(pair.parameters, pair.others, strict=True), difference.differs)
     return all(len(ours.aliases) != len(theirs.aliases) for ours, theirs in both)
 
 
 def _meanings_of_ratio(pair: Pair, difference: Difference) -> Iterator[tuple[str, str]]:
-    """Yield words to follow "these gradients are 0.5 times the reference's", each with its fix."""
+    """Yield explanations of a constant factor, each with its fix. The caller takes the first.
+
+    Each follows words such as "these gradients are 0.5 times the reference's".
+    """
     ratio, row = difference.ratio or 1, difference.row
 
     def is_about(value: float) -> bool:
+        """Return whether the ratio is about `value` or its inverse, and `value` is not 1."""
         return value != 1 and any(
             math.isclose(ratio, each, rel_tol=0.02) for each in (value, 1 / value)
         )
@@ -207,8 +217,8 @@ def _meanings_of_ratio(pair: Pair, difference: Difference) -> Iterator[tuple[str
             yield (
                 f", and there are {ranks} ranks{name}",
                 "Check the collectives between these parameters and the loss: all_gather and "
-                "all_reduce send no gradient back. torch.distributed.nn.functional has forms that "
-                "do.",
+                "all_reduce send no gradient back. "
+                "torch.distributed.nn.functional has forms that do.",
             )
         if is_about(ranks):
             yield (
@@ -238,7 +248,8 @@ def _meanings_of_ratio(pair: Pair, difference: Difference) -> Iterator[tuple[str
     yield "", "Compare what the loss is divided by: a sum in the place of a mean, or another count."
 
 
-def _update(search: Search, difference: Difference) -> tuple[str, str]:
+def _update(search: DifferenceSearch, difference: Difference) -> tuple[str, str]:
+    """Return the reason and the fix for a difference in the changes to the weights."""
     if difference.is_between_steps:
         reason = "Only one of the programs changes these weights between this step and the next."
         return reason, "Look for a clamp, a decay or a copy that is done outside the optimizer."
@@ -269,6 +280,7 @@ def _update(search: Search, difference: Difference) -> tuple[str, str]:
 
 
 def _shown(setting: object) -> str:
+    """Format an optimizer's setting for a message. A class is shown without its module."""
     if isinstance(setting, list):
         return f"({', '.join(map(_shown, setting))})"
     is_number = isinstance(setting, float | int) and not isinstance(setting, bool)

@@ -1,1 +1,1 @@
-"""Findings, and their forms as text, JSON and HTML. Nothing here imports torch."""
+"""Define findings and reports, and render them as text, JSON and HTML. Nothing imports torch."""

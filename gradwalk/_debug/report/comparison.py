@@ -1,4 +1,4 @@
-"""What a report on two runs has besides its findings."""
+"""Hold what a report on two runs has besides its findings."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ STAGES = ("weights", "forward", "backward", "step", "update")
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
+    """The headline of a comparison of two runs, and the errors that it measured."""
+
     summary: str  # the headline; empty if nothing could be compared
     #: By stage, and for the gradients of the "first step": the largest error, and its tolerance.
     largest: Mapping[str, tuple[float, float]]

@@ -1,4 +1,4 @@
-"""All that a report holds, and the summaries that every form of it shares."""
+"""Hold everything in a report, and write the summaries that its text and its HTML share."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _LISTED_TERMS = 8
 
 
 def _excuse(finding: Finding) -> str:
+    """Return the label of the reason why a tensor need not learn, or "" if there is none."""
     if finding._detail.ignored:
         return "ignored"
     if finding.ok and finding.cause is Cause.FROZEN:
@@ -34,6 +35,8 @@ def _excuse(finding: Finding) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Content:
+    """Everything that a report holds. `Report` wraps it, and the renderers read it."""
+
     findings: tuple[Finding, ...]
     noun: str = "input"  # or "parameter"
     groups: tuple[Group, ...] = ()
@@ -46,24 +49,28 @@ class Content:
     memory: Memory | None = None
     comparison: Comparison | None = None
     history: History | None = None
-    have_moved: bool = False  # all the weights that get a gradient were seen to
+    have_moved: bool = False  # all the weights that get a gradient were seen to change
     #: Whether to list the frozen and the tied weights.
     shows_inventory: bool = dataclasses.field(default=True, compare=False)
 
     @property
     def ok(self) -> bool:
+        """Whether nothing fails and nothing is missing. Warnings do not count."""
         return not (self.groups or self.missing) and all(f.ok for f in self.all_findings)
 
     @property
     def all_findings(self) -> tuple[Finding, ...]:
+        """The findings on tensors, followed by those on loss terms."""
         return self.findings + self.failed_terms
 
     @property
     def all_notes(self) -> tuple[str, ...]:
+        """The notes, preceded by the scope if there is one."""
         return (self.scope, *self.notes) if self.scope else self.notes
 
     @functools.cached_property
     def folder(self) -> Folder:
+        """A Folder that abbreviates lists of this report's names."""
         return Folder(finding.name for finding in self.findings)
 
     @functools.cached_property
@@ -71,12 +78,15 @@ class Content:
         return set(map(id, self.failed_terms))
 
     def noting(self, *notes: str) -> Content:
+        """Return a copy with these notes added."""
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
     def lacking(self, *missing: str) -> Content:
+        """Return a copy that is incomplete, with these sentences first among what is missing."""
         return dataclasses.replace(self, missing=(*missing, *self.missing))
 
     def ignoring(self, causes: Collection[str]) -> Content:
+        """Return a copy without the groups and warnings of these causes, whose findings pass."""
         dropped = {id(f) for group in self.groups if group.cause in causes for f in group.findings}
         return dataclasses.replace(
             self,
@@ -86,10 +96,13 @@ class Content:
         )
 
     def starting_after(self, step: int) -> Content:
-        """Return it with the steps counted on from that one, as for a run that was resumed."""
+        """Return a copy with `step` added to every step number, as for a run that was resumed."""
 
         def shifted(groups: tuple[Group, ...]) -> tuple[Group, ...]:
-            return tuple(dataclasses.replace(g, step=g.step and g.step + step) for g in groups)
+            return tuple(
+                dataclasses.replace(group, step=group.step + step if group.step else group.step)
+                for group in groups
+            )
 
         history = self.history
         if history:
@@ -99,22 +112,20 @@ class Content:
         )
 
     def norm_around(self, group: Group) -> str:
-        """Return words on the gradient's norm before and after a late finding, if that is known."""
+        """Describe the gradient's norm before a group's step and at the end, or return ""."""
         if not (self.history and group.step):
             return ""
         both = self.history.norm_around(group.step, (finding.name for finding in group.findings))
-        return (
-            f"{number(both[0])} before step {group.step:,}, and {number(both[1])} at the end"
-            if both
-            else ""
-        )
+        if both is None:
+            return ""
+        before, at_end = both
+        return f"{number(before)} before step {group.step:,}, and {number(at_end)} at the end"
 
     def listed(self, findings: tuple[Finding, ...] | list[Finding]) -> str:
-        """Folded names, with how much they come to."""
+        """Return the abbreviated names of the findings, with their count of tensors and values."""
         terms = [f"the loss term {f.name!r}" for f in findings if id(f) in self._term_ids]
-        terms[_LISTED_TERMS:] = [f"and {len(terms) - _LISTED_TERMS:,} more"] * (
-            len(terms) > _LISTED_TERMS
-        )
+        if len(terms) > _LISTED_TERMS:
+            terms[_LISTED_TERMS:] = [f"and {len(terms) - _LISTED_TERMS:,} more"]
         findings = [finding for finding in findings if id(finding) not in self._term_ids]
         if not findings:
             return ", ".join(terms)
@@ -126,21 +137,30 @@ class Content:
 
     @property
     def headline_parts(self) -> list[str]:
-        """The result, and then what was not seen. That all is well is said only if all was seen."""
+        """The result, followed by a sentence for each thing that was not seen.
+
+        The result says that all is well only if everything was seen.
+        """
         if self.comparison:
             result = self.comparison.summary
         else:
-            result = self._failures() or ("" if self.missing else self._all_clear())
+            result = self._failures()
+            if not result and not self.missing:
+                result = self._all_clear()
         if result and self.warnings:
             result += f", with {counted(len(self.warnings), 'warning')}"
         return [result, *self.missing] if result else list(self.missing)
 
     @property
     def headline(self) -> str:
+        """The parts of the headline, joined into one paragraph."""
         first, *rest = self.headline_parts
-        return " ".join([first if not rest or first in self.missing else f"{first}.", *rest])
+        if rest and first not in self.missing:
+            first += "."  # unlike the sentences on what is missing, the result has no full stop
+        return " ".join([first, *rest])
 
     def _failures(self) -> str:
+        """Return the headline that says what fails, or "" if nothing does."""
         raising = [group for group in self.groups if group._detail.raises]
         behind = {id(finding) for group in raising for finding in group.findings}
         failed = [f for f in self.findings if not f.ok and id(f) not in behind]
@@ -167,7 +187,8 @@ class Content:
                 outcome = f"{'gets' if one else 'get'} no useful gradient"
             subject = failed[0].name if len(self.findings) == 1 else f"{len(failed):,} of {total}"
             clauses.append(f"{subject} {outcome}")
-        if count := sum(not term.ok for term in self.failed_terms):
+        count = sum(not term.ok for term in self.failed_terms)
+        if count:
             verb = "trains" if count == 1 else "train"
             clauses.append(f"{count} of {counted(len(self.terms), 'loss term')} {verb} nothing")
         if not clauses:
@@ -175,11 +196,16 @@ class Content:
         return " and ".join(clauses) + (reasons if len(self.findings) != 1 else "")
 
     def _all_clear(self) -> str:
-        """What is frozen, or in no optimizer, is not counted: it would read like a failure."""
+        """Return the headline for a report with no failure.
+
+        Weights that are frozen or in no optimizer are left out of the count, where they would read
+        like a failure.
+        """
         labels = collections.Counter(map(_excuse, self.findings))
         reached, skipped = labels[""], labels["ignored"]
         outcome = "gets a gradient" if reached == 1 else "get a gradient"
-        outcome += (" and moves" if reached == 1 else " and move") * self.have_moved
+        if self.have_moved:
+            outcome += " and moves" if reached == 1 else " and move"
         noun = self.noun if reached == len(self.findings) else f"trained {self.noun}"
         if not reached:
             result = "Nothing fails"
@@ -187,26 +213,31 @@ class Content:
             result = f"{next(f.name for f in self.findings if not _excuse(f))} {outcome}"
         else:
             result = f"All {counted(reached, noun)} {outcome}"
-        if stopped := labels["stopped"]:
+        stopped = labels["stopped"]
+        if stopped:
             result = result.removeprefix("All ") if reached else "Nothing fails"
             result += f"; {counted(stopped, 'other' if reached else self.noun)} stopped earlier"
         return f"{result} ({skipped:,} ignored)" if skipped else result
 
     def remarks(self) -> list[tuple[str, str]]:
-        """What is worth knowing but is no failure, as (label, text)."""
+        """Return what is worth knowing but is no failure, as rows of a label and a text."""
         excused, noted = dict[str, list[Finding]](), dict[str, list[Finding]]()
         for finding in self.findings:
             detail = finding._detail
-            if (label := _excuse(finding)) and label != "stopped":
+            label = _excuse(finding)
+            if label and label != "stopped":
                 excused.setdefault(label, []).append(finding)
             elif finding.ok:
-                made = f" It was made at {detail.place}." if detail.place and finding.cause else ""
-                reason = [f"{detail.reason}{made} {finding.fix}"] if finding.cause else []
+                reason = []
+                if finding.cause:
+                    made = f" It was made at {detail.place}." if detail.place else ""
+                    reason.append(f"{detail.reason}{made} {finding.fix}")
                 for note in (*reason, *detail.notes):
                     noted.setdefault(note, []).append(finding)
         inventory = sorted(excused.items()) if self.shows_inventory else []
         rows = [(label, self.listed(them)) for label, them in inventory]
-        if tied := [f for f in self.findings if f._detail.aliases and self.shows_inventory]:
+        tied = [finding for finding in self.findings if finding._detail.aliases]
+        if tied and self.shows_inventory:
             ties = [" = ".join((f.name, *f._detail.aliases[:2])) for f in tied[:2]]
             more = [f"and {len(tied) - 2:,} more"] if len(tied) > 2 else []
             rows.append(("tied", "; ".join(ties + more)))
@@ -216,14 +247,17 @@ class Content:
         return rows + [("note", note) for note in self.all_notes if note not in self.missing]
 
     def term_table(self) -> tuple[str, list[str], list[tuple[str, list[str]]]]:
-        """The heading of the first column, those of the others, and the rows."""
+        """Return the table of what each loss term trains.
+
+        The result is the heading of the first column, the headings of the others, and the rows.
+        """
         if len(self.terms) <= _LISTED_TERMS:
             return "trained by", list(self.terms), self._term_grid()
         rows = [(term, [self.folder.summary(them, 80) or "-"]) for term, them in self.terms.items()]
         return "loss term", ["trains"], rows
 
     def _term_grid(self) -> list[tuple[str, list[str]]]:
-        """Rows of modules that the same terms train, with a cell for each term."""
+        """Return a row for each set of modules that the same terms train, with a cell per term."""
         trained = [set(names) for names in self.terms.values()]
         rows: dict[tuple[bool, ...], list[str]] = {}
         for finding in self.findings:

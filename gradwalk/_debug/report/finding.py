@@ -1,4 +1,4 @@
-"""The plain data that a report is made of."""
+"""Define the plain data that a report is made of."""
 
 import dataclasses
 import enum
@@ -14,7 +14,10 @@ Status: TypeAlias = Literal["reachable", "unreachable", "unknown"]
 
 
 class Rule(str, enum.Enum):
-    """The variants that some decision depends on. Any other only keeps groups apart."""
+    """The variants of a verdict that some decision depends on.
+
+    Any other variant is a plain string, which only keeps groups apart.
+    """
 
     ASSIGNED = "assigned"
     CLONE_INPUT = "clone-input"
@@ -79,7 +82,7 @@ class Cause(str, enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A line of code, with its text, so that a report stays whole away from the sources."""
+    """A line of code. It includes its text, so a report can be read without the source files."""
 
     file: str
     line: int
@@ -91,14 +94,17 @@ class Place:
 
     @property
     def heading(self) -> str:
+        """The file and the line, with the function if that is known."""
         return f"{self} in {self.function}" if self.function else str(self)
 
     @property
     def listing(self) -> str:
+        """The line's number and text, or "" if the text is unknown."""
         return f"{self.line:>6} | {self.source}" if self.source else ""
 
 
 def _working_folder() -> str:
+    """Return the current directory, or "" if it no longer exists."""
     try:
         return os.getcwd()
     except FileNotFoundError:  # the program has deleted it
@@ -107,7 +113,7 @@ def _working_folder() -> str:
 
 @functools.lru_cache(maxsize=256)
 def _shortened(file: str, folder: str) -> str:
-    """From its package on, or else relative to the folder."""
+    """Return an installed file's path from its package on, and any other relative to `folder`."""
     installed: str = re.split(r"(?:site|dist)-packages[/\\]", file)[-1]
     return installed.removeprefix(os.path.join(folder, ""))
 
@@ -116,7 +122,7 @@ def _shortened(file: str, folder: str) -> str:
 class Detail:
     """What the renderers need beyond a finding's public fields."""
 
-    reason: str = ""  # speaks of no tensor by name, so that it can speak for a group
+    reason: str = ""  # names no tensor, so that it can serve for a whole group
     notes: tuple[str, ...] = ()
     place: Place | None = None
     library: Place | None = None  # the frame inside a library that `place` called
@@ -124,11 +130,11 @@ class Detail:
     way: tuple[str, ...] = ()  # the ops from the cut onwards
     aliases: tuple[str, ...] = ()  # a tied parameter's other names
     spellings: tuple[str, ...] = ()  # its names with the parts that wrappers add
-    values: int = 0
+    values: int = 0  # how many elements the tensor, or all of a group's tensors, have
     ignored: bool = False
     untrained: bool = False  # no optimizer holds it, so that it needs no gradient
-    raises: bool = False  # backward does, or would
-    so_far: bool = False  # later steps may refute it
+    raises: bool = False  # backward raises, or would if it were run
+    so_far: bool = False  # later steps may refute the finding
     stopped: bool = False  # it learnt at first, and was frozen or no longer used later
 
 
@@ -153,7 +159,7 @@ class Finding:
     _detail: Detail = dataclasses.field(default=Detail(), repr=False)
 
     def __str__(self) -> str:
-        # The name goes first, since a line break in it is not one of the message's own.
+        # Escape the name first, since a line break in it is not one of the message's own.
         message = self.message.replace(self.name, printable(self.name))
         return printable_lines(f"{message}\nfix: {self.fix}" if self.fix else message)
 
@@ -166,7 +172,7 @@ class Group:
     `step` is the optimizer step at which it was first seen, counted from 1, or None.
 
     In a comparison, `stage` is where in that step the runs part. `module` is where the difference
-    was born, and `ratio` turns the reference's gradients into the candidate's; either may be None.
+    begins, and `ratio` turns the reference's gradients into the candidate's; either may be None.
     """
 
     cause: Cause | str
@@ -185,26 +191,33 @@ class Group:
 
 
 def names_of(finding: Finding) -> tuple[str, ...]:
+    """Return every name under which a finding can be looked up."""
     return (finding.name, *finding._detail.aliases, *finding._detail.spellings)
 
 
 def with_note(finding: Finding, note: str) -> Finding:
+    """Return a copy of the finding with a note added to its message and its detail."""
     detail = dataclasses.replace(finding._detail, notes=(*finding._detail.notes, note))
     return dataclasses.replace(finding, message=f"{finding.message}\n{note}", _detail=detail)
 
 
 def ignored(finding: Finding) -> Finding:
+    """Return a copy of the finding that is marked as ignored, and so counts as ok."""
     detail = dataclasses.replace(finding._detail, ignored=True)
     return dataclasses.replace(finding, ok=True, _detail=detail)
 
 
 def renamed(finding: Finding, name: str) -> Finding:
+    """Return a copy of the finding with another name, also at the start of its message."""
     message = name + finding.message.removeprefix(finding.name)
     return dataclasses.replace(finding, name=name, message=message)
 
 
 def message_lines(opening: str, detail: Detail, module: str | None = None) -> list[str]:
-    """`module` is the class of the one that was running at the place."""
+    """Return the lines of a message: the opening, the places with their source, and the notes.
+
+    `module` is the class name of the module that was running at the place.
+    """
     lines = [opening]
     if detail.place:
         running = f", while {module} ran" if module else ""

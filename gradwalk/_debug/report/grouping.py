@@ -20,7 +20,7 @@ from gradwalk._debug.report.names import Folder, ranges
 
 
 class Member(NamedTuple):
-    """A finding, with what only its group keeps of the verdict on it."""
+    """A finding, with the parts of its verdict that are stored only in its group."""
 
     finding: Finding
     variant: str = ""  # tells apart the faults that share a cause and a place
@@ -29,7 +29,7 @@ class Member(NamedTuple):
 
 
 def by_root_cause(members: Iterable[Member]) -> tuple[Group, ...]:
-    """The largest loss comes first."""
+    """Group findings by cause, place and variant. The group that affects most values is first."""
     alike: dict[object, list[Member]] = {}
     for member in members:
         finding, detail = member.finding, member.finding._detail
@@ -40,10 +40,12 @@ def by_root_cause(members: Iterable[Member]) -> tuple[Group, ...]:
 
 
 def members_of(groups: Iterable[Group]) -> list[Member]:
+    """Take groups apart into their members, so that those can be grouped again."""
     return [Member(f, g._variant, g.step, g.places) for g in groups for f in g.findings]
 
 
 def _group(members: Sequence[Member]) -> Group:
+    """Build the group of findings that share one root cause."""
     findings = tuple(member.finding for member in members)
     first, details = findings[0], [finding._detail for finding in findings]
     shared = details[0]
@@ -61,7 +63,7 @@ def _group(members: Sequence[Member]) -> Group:
     )
     return group_of(
         first.cause or Cause.UNDETERMINED,
-        # Other cuts may follow the shared one for only some, and their fix covers those too.
+        # Some findings may have further cuts after the shared one. The longest fix covers those.
         max((finding.fix for finding in findings), key=lambda fix: len(fix or "")),
         detail,
         findings=findings,
@@ -72,7 +74,7 @@ def _group(members: Sequence[Member]) -> Group:
 
 
 def group_of(cause: Cause | str, fix: str | None, detail: Detail, **more: object) -> Group:
-    """A group whose culprit is `detail.place`. It has findings only if `more` gives some."""
+    """Return a group whose line to edit is `detail.place`. `more` sets fields, such as findings."""
     file, line = (detail.place.file, detail.place.line) if detail.place else (None, None)
     message = "\n".join(message_lines(detail.reason, detail))
     group = Group(cause, file, line, fix, (), detail, message)
@@ -80,7 +82,7 @@ def group_of(cause: Cause | str, fix: str | None, detail: Detail, **more: object
 
 
 def of_ranks(by_rank: Mapping[int, Content]) -> Content:
-    """The ranks share a model, and each parameter gets the worst of its findings."""
+    """Merge the reports of ranks that share a model. Each parameter gets its worst finding."""
     first = next(iter(by_rank.values()))
     contents = {id(content): content for content in by_rank.values()}.values()
     if len(contents) == 1:
@@ -91,6 +93,7 @@ def of_ranks(by_rank: Mapping[int, Content]) -> Content:
     failed: list[Member] = []
 
     def worst(found: Mapping[int, Finding]) -> Finding:
+        """Return the worst of the ranks' findings, and add it to `failed` if it is in a group."""
         chosen = min(found.values(), key=lambda f: (f.ok, f.status == "reachable"))
         noted = with_note(chosen, _where_reached(found)) if _is_uneven(found) else chosen
         if id(chosen) in members:
@@ -98,7 +101,8 @@ def of_ranks(by_rank: Mapping[int, Content]) -> Content:
         return noted
 
     notes = _said_by({rank: content.notes for rank, content in by_rank.items()})
-    if uneven := [name for name, found in findings.items() if _is_uneven(found)]:
+    uneven = [name for name, found in findings.items() if _is_uneven(found)]
+    if uneven:
         notes.append(
             f"Reached on some ranks only: {Folder(findings).summary(uneven)}. Unless "
             "find_unused_parameters is on, this makes DDP hang or fail."
@@ -122,7 +126,11 @@ def of_ranks(by_rank: Mapping[int, Content]) -> Content:
 
 
 def side_by_side(by_name: Mapping[str, Content]) -> Content:
-    """For jobs, or the stages of a pipeline, where equal names do not mean the same parameter."""
+    """Merge the reports of separate jobs, or of the stages of a pipeline.
+
+    Equal names there do not mean the same parameter, so each name gets its report's key as a
+    prefix.
+    """
     contents = list(by_name.values())
     if len(contents) == 1:
         return contents[0]
@@ -148,11 +156,12 @@ def side_by_side(by_name: Mapping[str, Content]) -> Content:
 
 
 def named_ranks(ranks: Sequence[int]) -> str:
+    """Return words such as "rank 0" or "ranks 1..3"."""
     return f"rank{'s' if len(ranks) > 1 else ''} {ranges(ranks)}"
 
 
 def _without_findings(lists: Iterable[tuple[Group, ...]]) -> tuple[Group, ...]:
-    """The groups that belong to no input, each once."""
+    """Return the groups that have no findings, each only once."""
     found: dict[object, Group] = {}
     for group in (group for groups in lists for group in groups if not group.findings):
         found.setdefault((group.cause, group.file, group.line, group._variant), group)
@@ -160,13 +169,17 @@ def _without_findings(lists: Iterable[tuple[Group, ...]]) -> tuple[Group, ...]:
 
 
 def _first_nan_only(groups: tuple[Group, ...]) -> tuple[Group, ...]:
-    """One rank's NaN spoils the weights of all, which the others then see at their next step."""
+    """Return the groups without those on a NaN or Inf that came later than the first.
+
+    One rank's NaN gets into the weights of all, and the other ranks then see it at their next step.
+    """
     steps = [group.step for group in groups if group.cause is Cause.NON_FINITE and group.step]
     first = min(steps, default=None)
     return tuple(g for g in groups if g.cause is not Cause.NON_FINITE or g.step == first)
 
 
 def _said_by(by_rank: Mapping[int, tuple[str, ...]]) -> list[str]:
+    """Return each sentence once. One that only some of the ranks have begins with those ranks."""
     said: dict[str, list[int]] = {}
     for rank, sentences in by_rank.items():
         for sentence in sentences:
@@ -178,6 +191,7 @@ def _said_by(by_rank: Mapping[int, tuple[str, ...]]) -> list[str]:
 
 
 def _by_name(by_rank: Mapping[int, tuple[Finding, ...]]) -> dict[str, dict[int, Finding]]:
+    """Return the findings by name, and then by rank."""
     found: dict[str, dict[int, Finding]] = {}
     for rank, findings in by_rank.items():
         for finding in findings:
@@ -186,10 +200,12 @@ def _by_name(by_rank: Mapping[int, tuple[Finding, ...]]) -> dict[str, dict[int, 
 
 
 def _is_uneven(found: Mapping[int, Finding]) -> bool:
+    """Return whether a gradient reaches a tensor on some ranks, and not on others."""
     return {"reachable", "unreachable"} <= {finding.status for finding in found.values()}
 
 
 def _where_reached(found: Mapping[int, Finding]) -> str:
+    """Return a sentence on which ranks reach a tensor, and which do not."""
     reached = [rank for rank, finding in found.items() if finding.status == "reachable"]
     missed = [rank for rank in found if rank not in reached]
     return f"Reached on {named_ranks(reached)}, but not on {named_ranks(missed)}."

@@ -1,4 +1,4 @@
-"""The loss and the gradients' norms over a run."""
+"""Hold the loss and the gradients' norms over the steps of a run."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ _POINTS_BEFORE = 8
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class History:
-    """Lists of equal length, with at most 256 points.
+    """The loss and the gradients' norms over a run, as lists of equal length.
 
-    A point holds the largest value of the steps since the last point, so that a spike stays. It is
-    `inf` where a value was not finite, and `nan` where there was none.
+    There are at most 256 points. A point holds the largest value of the steps since the previous
+    point, so that no spike is lost. It is `inf` where a value was not finite, and `nan` where there
+    was none.
     """
 
     steps: list[int]  # the last step of each point
@@ -34,15 +35,17 @@ class History:
         )
 
     def norm_around(self, step: int, parameters: Iterable[str]) -> tuple[float, float] | None:
-        """Return the norm of these parameters' modules before a step, and the last since.
+        """Return the gradient norm of these parameters' modules before a step, and at the end.
 
-        With no parameters it is that of all. Return None if either is unknown.
+        With no parameters, use the norm of the whole gradient. Return None if no norm is known from
+        before the step, or none from that step on.
         """
         owners = {name.rpartition(".")[0] for name in parameters} & self.gradient_norms.keys()
-        series = [self.gradient_norms[name] for name in owners] or [self.gradient_norm]
-        points = zip(
-            self.steps, (math.hypot(*own) for own in zip(*series, strict=True)), strict=True
-        )
+        series = [self.gradient_norms[name] for name in owners]
+        if not series:
+            series = [self.gradient_norm]
+        norms = (math.hypot(*at_point) for at_point in zip(*series, strict=True))
+        points = zip(self.steps, norms, strict=True)
         known = [(last_step, norm) for last_step, norm in points if not math.isnan(norm)]
         before = [norm for last_step, norm in known if last_step < step][-_POINTS_BEFORE:]
         if not before or known[-1][0] < step:
@@ -51,5 +54,5 @@ class History:
 
 
 def rounded(values: Iterable[float]) -> list[float]:
-    """Return them with the digits that a float32 has, which keeps the JSON short."""
+    """Round the values to the digits that a float32 has, which keeps the JSON short."""
     return [float(f"{value:.7g}") for value in values]

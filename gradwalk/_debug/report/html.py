@@ -1,4 +1,4 @@
-"""A report as one self-contained page, from the templates in page/."""
+"""Render a report as one self-contained HTML page, from the templates in page/."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 
 
 def page(content: Content) -> str:
+    """Return the report as a whole HTML document."""
     return _templates().get_template("page.html").render(content=content, tree=_tree(content))
 
 
 def framed(content: Content) -> str:
-    """Put the page into an iframe, so that its styles and a notebook's do not meet."""
+    """Return the page inside an iframe, which keeps its styles and a notebook's apart."""
     height = 320 + 330 * len(content.groups + content.warnings)
     if content.terms or content.memory or content.comparison or content.history:
         height += 400
@@ -37,6 +38,7 @@ def framed(content: Content) -> str:
 
 @functools.cache
 def _templates() -> jinja2.Environment:
+    """Return the Jinja environment, with the functions and filters that the templates use."""
     import jinja2
 
     templates = jinja2.Environment(
@@ -63,33 +65,37 @@ def _level_of_error(multiple: float) -> int:
 
 
 def _error_rows(compared: comparison.Comparison) -> list[heat.Row]:
+    """Return the rows of a comparison's heat map. Layers that fail at the same stages share one."""
     return heat.rows(compared.by_module(), lambda own: tuple(multiple > 1 for multiple in own))
 
 
 def _has_both_sides(row: heat.Row) -> bool:
-    """Return whether, at some stage, only some of its modules are within their tolerance."""
+    """Return whether, at some stage, only some of a row's modules are within their tolerance."""
     return any(least <= 1 < most for most, least in zip(row.values, row.least, strict=True))
 
 
 def _with_code(words: str) -> str:
-    """Return HTML in which what stood between backticks is code."""
+    """Escape text for HTML, and mark up as code whatever stands between backticks."""
     from markupsafe import Markup, escape
 
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(printable_lines(words)))))
 
 
 def _state(finding: Finding) -> str:
+    """Return the CSS class for a finding: "ok", "idle", "failed" or "unknown"."""
     if not finding.ok:
         return "unknown" if finding.status == "unknown" else "failed"
-    return "ok" if finding.status == "reachable" and not finding._detail.ignored else "idle"
+    if finding.status == "reachable" and not finding._detail.ignored:
+        return "ok"
+    return "idle"
 
 
 @dataclasses.dataclass
-class _Branch:
+class _FindingBranch:
     """A module or a parameter, with the findings on all that is below it."""
 
     findings: list[Finding] = dataclasses.field(default_factory=list)
-    children: dict[str, _Branch] = dataclasses.field(default_factory=dict)
+    children: dict[str, _FindingBranch] = dataclasses.field(default_factory=dict)
 
     def outline(self) -> object:
         """Return a value that is equal for branches which would be drawn alike."""
@@ -97,13 +103,14 @@ class _Branch:
             return _state(self.findings[0]), self.findings[0].cause
         return tuple((name, child.outline()) for name, child in self.children.items())
 
-    def absorb(self, other: _Branch) -> None:
+    def absorb(self, other: _FindingBranch) -> None:
+        """Add the findings of a branch that has the same outline, at every level."""
         self.findings += other.findings
         for name, child in self.children.items():
             child.absorb(other.children[name])
 
-    def folded(self) -> dict[str, _Branch]:
-        """Return the children by label. Numbered ones that are alike become one."""
+    def folded(self) -> dict[str, _FindingBranch]:
+        """Return the children by label, after merging numbered ones that would be drawn alike."""
         alike: dict[object, list[str]] = {}
         for name, child in self.children.items():
             key = child.outline() if names.is_number(name) else name
@@ -117,11 +124,12 @@ class _Branch:
         return by_label
 
 
-def _tree(content: Content) -> _Branch:
-    root = _Branch()
+def _tree(content: Content) -> _FindingBranch:
+    """Arrange the findings as a tree, by the dotted parts of their names."""
+    root = _FindingBranch()
     for finding in content.findings:
         branch = root
         for part in finding.name.split(".", 32):
-            branch = branch.children.setdefault(part, _Branch())
+            branch = branch.children.setdefault(part, _FindingBranch())
             branch.findings.append(finding)
     return root

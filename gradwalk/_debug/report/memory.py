@@ -1,4 +1,4 @@
-"""What a graph keeps for backward and what a step needs on a GPU, as plain data and tables."""
+"""Hold and tabulate what a graph keeps for backward, and what a step needs on a GPU."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import NamedTuple
 from gradwalk._debug.report.finding import Place
 from gradwalk._debug.report.names import in_bytes, printable, ranges
 
-_POINTS = 120  # of a curve, for each pass
+#: The most points that a curve has for each phase.
+_POINTS = 120
 
 
 class Curve(NamedTuple):
@@ -22,23 +23,28 @@ class Curve(NamedTuple):
 
     @classmethod
     def of(cls, *phases: Sequence[int]) -> Curve:
+        """Return the curve of these sizes, which are given for each phase in order."""
         return cls(*map(_thinned, phases))
 
     @property
     def phase_of_peak(self) -> str:
+        """The name of the phase in which the most bytes are in use."""
         phases = self._asdict()
         return max(phases, key=lambda name: max(phases[name], default=0))
 
 
 def _thinned(sizes: Sequence[int]) -> tuple[int, ...]:
-    """The largest of each stretch, so that the peak is among them."""
+    """Reduce the sizes to at most `_POINTS`. Keep the largest of each run, so the peak stays."""
     stretch = len(sizes) // _POINTS + 1
     return tuple(max(sizes[start : start + stretch]) for start in range(0, len(sizes), stretch))
 
 
 @dataclasses.dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes on one GPU. `total` is the most at any moment, so the parts add up to more."""
+    """The bytes that a training step needs on one GPU.
+
+    `total` is the most at any one moment, so the parts add up to more than that.
+    """
 
     setup: str
     weights: int
@@ -62,17 +68,21 @@ class MemoryPlan:
 
     @property
     def limit(self) -> int | None:
+        """The GPU's memory less the margin, or None if its memory was not given."""
         return None if self.gpu_memory is None else self.gpu_memory - (self.margin or 0)
 
 
 def verdict(plan: MemoryPlan) -> str:
+    """Return the words that say what a step needs and, if the GPU is known, whether it fits."""
     needs = f"{in_bytes(plan.total)} on each GPU, with {plan.setup}"
     if plan.gpu_memory is None:
         return f"A step needs {needs}."
-    largest = {
-        None: "",
-        0: " No batch fits.",
-    }.get(plan.largest_batch, f" The largest batch is {plan.largest_batch or 0:,} for each GPU.")
+    if plan.largest_batch is None:
+        largest = ""
+    elif plan.largest_batch == 0:
+        largest = " No batch fits."
+    else:
+        largest = f" The largest batch is {plan.largest_batch:,} for each GPU."
     return (
         f"It {'fits' if plan.fits else 'does not fit'} in {in_bytes(plan.gpu_memory)}, less a "
         f"margin of {in_bytes(plan.margin or 0)}: a step needs {needs}.{largest}"
@@ -80,9 +90,10 @@ def verdict(plan: MemoryPlan) -> str:
 
 
 def sections(plan: MemoryPlan) -> Iterator[tuple[str, list[tuple[str, int, str]]]]:
-    """Each has a title, and rows of a label, a size and a remark."""
+    """Yield the sections of a plan. Each has a title, and rows of a label, a size and a remark."""
 
     def compared(total: int) -> str:
+        """Say how another total differs from the plan's, and whether it fits."""
         change = "less" if total < plan.total else "more"
         words = [f"{in_bytes(abs(plan.total - total))} {change}"] if total != plan.total else []
         if plan.limit is not None:
@@ -108,7 +119,7 @@ def sections(plan: MemoryPlan) -> Iterator[tuple[str, list[tuple[str, int, str]]
 
 
 def _plan_table(plan: MemoryPlan) -> Iterator[tuple[str, str]]:
-    """Lines of text, each with its style."""
+    """Yield the plan as lines of `(style, text)`."""
     yield {True: "bold green", False: "bold red", None: "bold"}[plan.fits], verdict(plan)
     for title, rows in sections(plan):
         yield from [("", ""), ("bold", title)]
@@ -119,7 +130,7 @@ def _plan_table(plan: MemoryPlan) -> Iterator[tuple[str, str]]:
     yield from (("dim", note) for note in plan.notes)
 
 
-#: Keys for what cannot be placed. No module or file has such a name.
+#: The keys for bytes that belong to no known module or line. No real one has such a name.
 UNTRACED, OUTSIDE_MODULES = "(untraced)", "(outside modules)"
 
 _ROWS, _DEEPEST = 8, 32
@@ -159,10 +170,12 @@ Memory.__module__ = "gradwalk"
 
 
 def largest_first(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Return the sizes sorted from the largest down, and by name where they are equal."""
     return dict(sorted(sizes.items(), key=lambda item: (-item[1], item[0])))
 
 
 def headline(memory: Memory) -> str:
+    """Return the line that compares the bytes kept for backward with the weights and gradients."""
     devices = ", ".join(f"{in_bytes(size)} on {name}" for name, size in memory.by_device.items())
     where = f" ({devices})" if len(memory.by_device) > 1 else ""
     return (
@@ -172,7 +185,7 @@ def headline(memory: Memory) -> str:
 
 
 def about_the_peak(memory: Memory) -> tuple[str, str]:
-    """A sentence, and the line's place with its text."""
+    """Return a sentence on the peak, and the line of code that completes it, or "" if unknown."""
     sentence = (
         f"{in_bytes(memory.peak or 0)} above the weights at the peak, in the "
         f"{memory._curve.phase_of_peak} pass"
@@ -184,39 +197,44 @@ def about_the_peak(memory: Memory) -> tuple[str, str]:
 
 
 @dataclasses.dataclass
-class Branch:
-    """A module with all that is under it, where layers that differ only in number are one."""
+class MemoryBranch:
+    """A module and all that is under it. Layers that differ only in their number share a branch."""
 
     name: str = ""
     size: int = 0
     own: int = 0  # kept by its own ops
     numbers: set[int] = dataclasses.field(default_factory=set)
-    children: dict[str, Branch] = dataclasses.field(default_factory=dict)
+    children: dict[str, MemoryBranch] = dataclasses.field(default_factory=dict)
 
     @property
     def label(self) -> str:
+        """The module's name, or the numbers of its layers, as in `{0..11}`."""
         listed = ranges(self.numbers) if self.numbers else self.name
         return f"{{{listed}}}" if len(self.numbers) > 1 else listed
 
     @property
-    def largest_first(self) -> list[Branch]:
+    def largest_first(self) -> list[MemoryBranch]:
+        """The children, from the one that keeps most bytes to the one that keeps least."""
         return sorted(self.children.values(), key=lambda child: -child.size)
 
 
-def module_tree(memory: Memory) -> Branch:
-    root = Branch(size=memory.total)
+def module_tree(memory: Memory) -> MemoryBranch:
+    """Arrange the bytes that each module keeps as a tree, and return its root."""
+    root = MemoryBranch(size=memory.total)
     for name, size in memory.by_module.items():
         branch = root
         for part in name.split(".", _DEEPEST):
             is_number = part.isascii() and part.isdigit()
-            branch = branch.children.setdefault("." if is_number else part, Branch(part))
+            branch = branch.children.setdefault("." if is_number else part, MemoryBranch(part))
             branch.size += size
-            branch.numbers.update([int(part)] if is_number else [])
+            if is_number:
+                branch.numbers.add(int(part))
         branch.own += size
     return root
 
 
 def _folded(memory: Memory) -> dict[str, int]:
+    """Return the bytes that each module's own ops keep, with numbered layers added together."""
     queue = [(child.label, child) for child in module_tree(memory).children.values()]
     for path, branch in queue:
         queue += [(f"{path}.{child.label}", child) for child in branch.children.values()]
@@ -224,6 +242,7 @@ def _folded(memory: Memory) -> dict[str, int]:
 
 
 def lines_with_sources(memory: Memory) -> Iterator[tuple[str, int, str]]:
+    """Yield the place, the size and the source text of each line that keeps memory."""
     for key, size in memory.by_line.items():
         file, _, line = key.rpartition(":")
         place = str(Place(file, int(line))) if line.isdecimal() else key
@@ -231,14 +250,17 @@ def lines_with_sources(memory: Memory) -> Iterator[tuple[str, int, str]]:
 
 
 def table(memory: Memory) -> list[tuple[str, str]]:
-    """Lines of text, each with its style."""
+    """Return the whole report on memory as lines of `(style, text)`."""
 
     def section(title: str, rows: Iterable[tuple[str, int]]) -> Iterator[tuple[str, str]]:
+        """Yield a titled list of sizes, with the smallest added into one row if it is long."""
         listed = list(rows)
         if len(listed) > _ROWS + 1:
             rest = sum(size for _, size in listed[_ROWS:])
             listed[_ROWS:] = [(f"{len(listed) - _ROWS:,} more", rest)]
-        yield from [("", ""), ("bold", title)] if listed else []
+        if listed:
+            yield "", ""
+            yield "bold", title
         for label, size in listed:
             yield "", f"{in_bytes(size):>13} {size / memory.total:>4.0%}  {label}"
 
@@ -247,14 +269,18 @@ def table(memory: Memory) -> list[tuple[str, str]]:
         for place, size, source in lines_with_sources(memory)
     )
     sentence, line = about_the_peak(memory)
-    peak = [("bold", sentence), ("", f"    {line}"[:99].rstrip())]
-    return [
-        ("bold", headline(memory)),
-        *(peak[: 1 + bool(line)] if memory.peak is not None else []),
-        *section("by module", _folded(memory).items()),
-        *section("by line", lines),
-        *section("by op", memory.by_op.items()),
-        *[("", "")] * bool(memory.notes),
-        *(("dim", note) for note in memory.notes),
-        *([("", ""), *_plan_table(memory.plan)] if memory.plan else []),
-    ]
+    styled = [("bold", headline(memory))]
+    if memory.peak is not None:
+        styled.append(("bold", sentence))
+        if line:
+            styled.append(("", f"    {line}"[:99].rstrip()))
+    styled += section("by module", _folded(memory).items())
+    styled += section("by line", lines)
+    styled += section("by op", memory.by_op.items())
+    if memory.notes:
+        styled.append(("", ""))
+        styled += (("dim", note) for note in memory.notes)
+    if memory.plan:
+        styled.append(("", ""))
+        styled += _plan_table(memory.plan)
+    return styled

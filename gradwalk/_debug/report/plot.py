@@ -17,8 +17,8 @@ _NO_VALUE, _ZERO, _NOT_FINITE, _SHADES = "_", "0", "!", "abcdefghijkl"
 _MOST_DECADES = 8
 
 
-class Curve(NamedTuple):
-    """In a box of 100 by 100, with y downwards."""
+class SvgCurve(NamedTuple):
+    """A curve that is laid out in a box of 100 by 100, with y pointing downwards."""
 
     path: str  # for SVG
     low: float
@@ -34,13 +34,19 @@ def position(history: History, step: float) -> float:
     return round(min(100, max(0, 100 * (step - first - 0.5) / (steps[-1] - first))), 2)
 
 
-def curve(values: Sequence[float]) -> Curve | None:
+def curve(values: Sequence[float]) -> SvgCurve | None:
+    """Lay the values out as a curve, or return None if none of them is finite.
+
+    The scale is logarithmic if no value is negative, and the positive ones span a factor of over
+    30.
+    """
     finite = [value for value in values if math.isfinite(value)]
     if not finite:
         return None
     smallest = min((value for value in finite if value > 0), default=0)
     is_logarithmic = min(finite) >= 0 and max(finite) > 30 * smallest > 0
-    low, high = smallest if is_logarithmic else min(finite), max(finite)
+    low = smallest if is_logarithmic else min(finite)
+    high = max(finite)
 
     def height(value: float) -> float:
         if is_logarithmic:
@@ -51,14 +57,18 @@ def curve(values: Sequence[float]) -> Curve | None:
     for number, value in enumerate(values):
         x = round(100 * (number + 0.5) / len(values), 2)
         if math.isfinite(value):
-            path.append(f"{pen}{x} {96 - 92 * height(value):.1f}" + "h0" * (pen == "M"))
+            path.append(f"{pen}{x} {96 - 92 * height(value):.1f}")
+            if pen == "M":
+                path.append("h0")  # a line of no length, so that a lone point is drawn
         elif math.isinf(value):
             not_finite.append(x)
         pen = "L" if math.isfinite(value) else "M"
-    return Curve("".join(path), low, high, is_logarithmic, not_finite)
+    return SvgCurve("".join(path), low, high, is_logarithmic, not_finite)
 
 
 class HeatMap:
+    """The rows and the colour scale for the heat map of modules' gradient norms."""
+
     def __init__(self, history: History, findings: Sequence[Finding]) -> None:
         # A module that is frozen or ignored from the start would be red for no fault.
         failing = {finding.name.rpartition(".")[0] for finding in findings if not finding.ok}
@@ -71,27 +81,31 @@ class HeatMap:
         self.high = max(norms, default=1)
         self.low = max(min(norms, default=1), self.high / 10**_MOST_DECADES)
         self._decades = max(1, math.log10(self.high / self.low))
-        self.rows = heat.rows(shown, self._look)
+        self.rows = heat.rows(shown, self._folding_key)
 
     def shades(self, values: Sequence[float]) -> str:
+        """Return a character for each value, which page.js paints as a colour."""
         return "".join(map(self._shade, values))
 
     def _shade(self, value: float) -> str:
+        """Return the character for one norm, on a logarithmic scale."""
         if not 0 < value < math.inf:
             return {0: _ZERO, math.inf: _NOT_FINITE}.get(value, _NO_VALUE)
         share = math.log10(max(value, self.low) / self.low) / self._decades
         return _SHADES[min(int(share * len(_SHADES)), len(_SHADES) - 1)]
 
-    def _look(self, values: Sequence[float]) -> object:
-        """Modules are folded together if they are in trouble at the same points, and else alike."""
+    def _folding_key(self, values: Sequence[float]) -> object:
+        """Return a key that is equal for modules that may share a row.
+
+        Their norms are zero or Inf at the same points, and otherwise of a similar magnitude.
+        """
         trouble = tuple(number for number, value in enumerate(values) if value in (0, math.inf))
-        usual = statistics.median(
-            [value for value in values if 0 < value < math.inf] or [self.high]
-        )
+        norms = [value for value in values if 0 < value < math.inf]
+        usual = statistics.median(norms) if norms else self.high
         return trouble, int(math.log10(self.high / usual) / 3)
 
 
 def has_hidden_trouble(row: heat.Row) -> bool:
-    """Return whether some of its modules have ended with no gradient, and others have one."""
+    """Return whether only some of a row's modules end with a gradient of zero, or of Inf."""
     most, least = row.values[-1], row.least[-1]
     return least == 0 < most or least < most == math.inf

@@ -1,4 +1,4 @@
-"""The Report: what users get, over the Content that the renderers share."""
+"""Define Report, the public face of the Content that the renderers share."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from gradwalk._debug.report.memory import Memory
 
 
 class Report:
-    """What a diagnosis or a comparison found. It is true if all is well, and prints the rest.
+    """What a diagnosis or a comparison found.
 
-    It holds no tensor, so it can be kept, pickled and stored as JSON.
+    It is true if all is well, and printing it shows what is wrong. It holds no tensor, so it can be
+    kept, pickled and stored as JSON.
     """
 
     def __init__(self, content: Content) -> None:
@@ -25,12 +26,12 @@ class Report:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """One for each input, in order; a tied parameter appears once."""
+        """One finding for each input, in order. A tied parameter appears once."""
         return self._content.findings
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        """One for each root cause of a failure, the largest loss first."""
+        """One group for each root cause of a failure. The one that affects most values is first."""
         return self._content.groups
 
     @property
@@ -45,12 +46,12 @@ class Report:
 
     @property
     def complete(self) -> bool:
-        """False if something went unseen that the report should cover. Its headline says what."""
+        """False if gradwalk missed something that the report should cover, as the headline says."""
         return not self._content.missing
 
     @property
     def warnings(self) -> tuple[Group, ...]:
-        """What looks like a mistake, but may be meant."""
+        """One group for each thing that looks like a mistake, but may be meant."""
         return self._content.warnings
 
     @property
@@ -68,11 +69,12 @@ class Report:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, Finding]:
+        """The findings by all their names. One's own name wins over another's alias."""
         others = {name: finding for finding in self.findings for name in names_of(finding)}
         return others | {finding.name: finding for finding in self.findings}
 
     def __getitem__(self, name: object) -> Finding:
-        """The finding for any name of a tensor; unnamed inputs are `inputs[0]`, and so on."""
+        """Return the finding for any name of a tensor. Unnamed inputs are `inputs[0]` and so on."""
         if str(name) not in self._by_name:
             close = difflib.get_close_matches(str(name), self._by_name, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "See report.findings."
@@ -92,11 +94,11 @@ class Report:
         return text.plain(text.lines(self._content))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Through JSON, whose format is kept readable from one release to the next.
+        # Pickle as JSON, because that format stays readable from one release to the next.
         return Report.from_json, (self.to_json(),)
 
     def to_json(self) -> str:
-        """The whole report; docs/api.md gives the schema."""
+        """Return the whole report as JSON. docs/api.md gives the schema."""
         return storage.dump(self._content)
 
     @classmethod
@@ -105,10 +107,11 @@ class Report:
         return cls(storage.load(text))
 
     def to_html(self) -> str:
-        """One page that needs no other file and no network."""
+        """Return the report as one HTML page, which needs no other file and no network."""
         return html.page(self._content)
 
     def _repr_html_(self) -> str:
+        """Return the HTML that a notebook shows."""
         return html.framed(self._content)
 
 

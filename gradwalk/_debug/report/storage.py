@@ -1,4 +1,4 @@
-"""A report as JSON. Whatever a release has written, every later one must read."""
+"""Write and read a report as JSON. Every release must read what any earlier one has written."""
 
 import dataclasses
 import json
@@ -17,18 +17,31 @@ SCHEMA_VERSION = 4
 
 Document: TypeAlias = dict[str, Any]
 
-_FINDING = ("name", "status", "ok", "cause", "op", "file", "line", "message", "fix", "verified")
-_GROUP = ("cause", "file", "line", "fix", "message", "step", "stage", "module", "ratio")
-_PLACES = ("place", "library", "root")
-_LISTS = ("notes", "way", "aliases", "spellings")
+_FINDING_FIELDS = (
+    "name",
+    "status",
+    "ok",
+    "cause",
+    "op",
+    "file",
+    "line",
+    "message",
+    "fix",
+    "verified",
+)
+_GROUP_FIELDS = ("cause", "file", "line", "fix", "message", "step", "stage", "module", "ratio")
+_DETAIL_PLACES = ("place", "library", "root")
+_DETAIL_LISTS = ("notes", "way", "aliases", "spellings")
 
 
 def dump(content: Content) -> str:
+    """Return a report's content as JSON text."""
     return json.dumps(to_document(content), indent=1)
 
 
 def to_document(content: Content) -> Document:
-    numbers = _numbers(content.all_findings)
+    """Return a report's content as a dict that `json` can write, in the current schema."""
+    positions = _positions(content.all_findings)
     return {
         "schema_version": SCHEMA_VERSION,
         "ok": content.ok,
@@ -38,8 +51,8 @@ def to_document(content: Content) -> Document:
         "scope": content.scope,
         "have_moved": content.have_moved,
         "notes": content.all_notes,
-        "groups": [_dump_group(group, numbers) for group in content.groups],
-        "warnings": [_dump_group(group, numbers) for group in content.warnings],
+        "groups": [_dump_group(group, positions) for group in content.groups],
+        "warnings": [_dump_group(group, positions) for group in content.warnings],
         "memory": _dump_memory(content.memory) if content.memory else None,
         "comparison": _dump_comparison(content.comparison) if content.comparison else None,
         "history": _dump_history(content.history) if content.history else None,
@@ -49,12 +62,17 @@ def to_document(content: Content) -> Document:
     }
 
 
-def _numbers(findings: tuple[Finding, ...]) -> dict[int, int]:
-    """A loss term may have a parameter's name, so a group's members also go by position."""
+def _positions(findings: tuple[Finding, ...]) -> dict[int, int]:
+    """Return the position of each finding, by its id.
+
+    A group lists its members by position as well as by name, since a loss term may have the name of
+    a parameter.
+    """
     return {id(finding): number for number, finding in enumerate(findings)}
 
 
 def _dump_memory(memory: Memory | MemoryPlan) -> Document:
+    """Return the fields as a dict, with no underscore before the names of private ones."""
     return {
         key.lstrip("_"): _dump_memory(value) if isinstance(value, MemoryPlan) else value
         for key, value in vars(memory).items()
@@ -62,7 +80,7 @@ def _dump_memory(memory: Memory | MemoryPlan) -> Document:
 
 
 def _dump_number(value: float) -> float | str | None:
-    """JSON has neither NaN nor Inf."""
+    """Return a float in a form that JSON allows: None for NaN, and a string for an infinity."""
     if math.isfinite(value):
         return value
     return None if math.isnan(value) else str(value)
@@ -93,6 +111,7 @@ def _dump_comparison(comparison: Comparison) -> Document:
 
 
 def _dump_detail(detail: Detail) -> Document:
+    """Return the fields of a Detail as a dict, without those that are empty."""
     return {
         key: vars(value) if isinstance(value, Place) else value
         for key, value in vars(detail).items()
@@ -101,21 +120,23 @@ def _dump_detail(detail: Detail) -> Document:
 
 
 def _dump_finding(finding: Finding) -> Document:
-    fields = {field: getattr(finding, field) for field in _FINDING}
+    fields = {field: getattr(finding, field) for field in _FINDING_FIELDS}
     return fields | {"detail": _dump_detail(finding._detail)}
 
 
-def _dump_group(group: Group, numbers: dict[int, int]) -> Document:
-    return {field: getattr(group, field) for field in _GROUP} | {
+def _dump_group(group: Group, positions: dict[int, int]) -> Document:
+    """Return a group as a dict. `positions` comes from `_positions`."""
+    return {field: getattr(group, field) for field in _GROUP_FIELDS} | {
         "places": {role: dataclasses.asdict(place) for role, place in group.places.items()},
         "findings": [finding.name for finding in group.findings],
-        "members": [numbers[id(finding)] for finding in group.findings],
+        "members": [positions[id(finding)] for finding in group.findings],
         "variant": group._variant,
         "detail": _dump_detail(group._detail),
     }
 
 
 def load(text: str | bytes) -> Content:
+    """Read JSON of this or an earlier schema. Raise a ValueError if it is no report, or too new."""
     remedy = "Pass the string that Report.to_json() returned, or the content of a --json file."
     if not isinstance(text, str | bytes):
         raise TypeError(f"text is of type {type(text).__name__}. {remedy}")
@@ -138,9 +159,11 @@ def load(text: str | bytes) -> Content:
 
 
 def from_document(document: Document) -> Content:
+    """Build a report's content from a document in the current schema."""
     findings = tuple(map(_load_finding, document["findings"]))
     failed_terms = tuple(map(_load_finding, document["failed_terms"]))
     members = findings + failed_terms
+    first_note = 1 if document["scope"] else 0  # the scope is also stored as the first note
     content = Content(
         findings=findings,
         noun=document["noun"],
@@ -150,7 +173,7 @@ def from_document(document: Document) -> Content:
         failed_terms=failed_terms,
         scope=document["scope"],
         have_moved=document["have_moved"],
-        notes=tuple(document["notes"][bool(document["scope"]) :]),
+        notes=tuple(document["notes"][first_note:]),
         missing=tuple(document["missing"]),
         memory=_load_memory(document["memory"]) if document["memory"] else None,
         history=_load_history(document["history"]) if document["history"] else None,
@@ -162,6 +185,8 @@ def from_document(document: Document) -> Content:
 
 
 def _load_memory(stored: Document) -> Memory:
+    """Build a Memory, with its plan if it has one."""
+
     def fields(kind: type[Memory | MemoryPlan], stored: Document) -> Document:
         found = {name: stored[name.lstrip("_")] for name in kind.__dataclass_fields__}
         return found | {
@@ -174,10 +199,12 @@ def _load_memory(stored: Document) -> Memory:
 
 
 def _load_number(stored: float | str | None) -> float:
+    """Return the float that `_dump_number` stored."""
     return math.nan if stored is None else float(stored)
 
 
 def _load_history(stored: Document) -> History:
+    """Build a History. Raise a ValueError if its lists are empty, or differ in length."""
     steps = list(map(int, stored["steps"]))
 
     def points(values: list[Any]) -> list[float]:
@@ -205,7 +232,7 @@ def _load_comparison(stored: Document) -> Comparison:
 
 
 def _load_cause(name: str | None) -> Cause | str | None:
-    """A later release may have written a cause that this one does not know."""
+    """Return the Cause with this name, or the name itself if only a later release knows it."""
     try:
         return Cause(name)
     except ValueError:
@@ -213,6 +240,7 @@ def _load_cause(name: str | None) -> Cause | str | None:
 
 
 def _load_place(stored: Document) -> Place:
+    """Build a Place. Raise a ValueError if a field has the wrong type."""
     place = Place(**stored)
     if tuple(map(type, dataclasses.astuple(place))) != (str, int, str, str):
         raise ValueError(f"a place has the file {place.file!r} and the line {place.line!r}")
@@ -220,23 +248,25 @@ def _load_place(stored: Document) -> Place:
 
 
 def _load_detail(stored: Document) -> Detail:
+    """Build a Detail, skipping unknown fields. Raise a ValueError if one has the wrong type."""
     detail = {key: value for key, value in stored.items() if key in Detail.__dataclass_fields__}
-    detail |= {key: _load_place(detail[key]) for key in _PLACES if key in detail}
-    detail |= {key: tuple(detail[key]) for key in _LISTS if key in detail}
+    detail |= {key: _load_place(detail[key]) for key in _DETAIL_PLACES if key in detail}
+    detail |= {key: tuple(detail[key]) for key in _DETAIL_LISTS if key in detail}
     for key, value in detail.items():
-        if key not in _PLACES and type(value) is not type(getattr(Detail, key)):
+        if key not in _DETAIL_PLACES and type(value) is not type(getattr(Detail, key)):
             raise ValueError(f"the {key} of a finding is of type {type(value).__name__}")
     return Detail(**detail)
 
 
 def _load_finding(stored: Document) -> Finding:
-    fields = {field: stored[field] for field in _FINDING}
+    fields = {field: stored[field] for field in _FINDING_FIELDS}
     fields["cause"] = _load_cause(fields["cause"])
     return Finding(**fields, _detail=_load_detail(stored["detail"]))
 
 
 def _load_group(stored: Document, members: tuple[Finding, ...]) -> Group:
-    fields = {field: stored[field] for field in _GROUP}
+    """Build a group. The positions that it stores are indices into `members`."""
+    fields = {field: stored[field] for field in _GROUP_FIELDS}
     fields["cause"] = _load_cause(fields["cause"])
     return Group(
         **fields,
@@ -248,7 +278,10 @@ def _load_group(stored: Document, members: tuple[Finding, ...]) -> Group:
 
 
 def _from_version_1(document: Document) -> Document:
-    """Version 1 grouped findings by their fix, and told only in a note of what it had not seen."""
+    """Migrate a document to version 2.
+
+    Version 1 grouped findings by their fix, and told only in a note of what it had not seen.
+    """
     findings = tuple(map(_load_finding, (*document["findings"], *document["failed_terms"])))
     variants: dict[str | None, int] = {}
     groups = by_root_cause(
@@ -258,18 +291,23 @@ def _from_version_1(document: Document) -> Document:
     )
     signs = ("gradwalk stopped watching after a fault", "ranks reported.")
     missing = [note for note in document["notes"] if any(sign in note for sign in signs)]
-    numbers = _numbers(findings)
+    if not missing and not findings:
+        missing = [NOTHING_AUDITED]
+    positions = _positions(findings)
     return document | {
-        "missing": missing or ([] if findings else [NOTHING_AUDITED]),
+        "missing": missing,
         "scope": "",
-        "groups": [_dump_group(group, numbers) for group in groups],
+        "groups": [_dump_group(group, positions) for group in groups],
         "warnings": [],
         "memory": None,
     }
 
 
 def _from_version_2(document: Document) -> Document:
-    """Version 2 told by a group's cause or variant whether backward raises."""
+    """Migrate a document to version 3.
+
+    In version 2, only a group's cause or variant told whether backward raises.
+    """
     members = [*document["findings"], *document["failed_terms"]]
     for group in document["groups"]:
         is_sure = group["cause"] in (Cause.MODIFIED_IN_PLACE, Cause.FREED_GRAPH)
@@ -282,13 +320,13 @@ def _from_version_2(document: Document) -> Document:
 
 
 def _from_version_3(document: Document) -> Document:
-    """Version 3 had no history of a run, and could not compare two."""
+    """Migrate a document to version 4. Version 3 had neither histories nor comparisons."""
     for group in (*document["groups"], *document["warnings"]):
         group |= {"stage": None, "module": None, "ratio": None}
     return document | {"comparison": None, "history": None}
 
 
-#: Each takes a document of its version to the next.
+#: By version, the function that migrates a document from it to the next.
 _MIGRATIONS: dict[int, Callable[[Document], Document]] = {
     1: _from_version_1,
     2: _from_version_2,
