@@ -1,6 +1,6 @@
 """Find out whether a gradient will arrive and, if not, which line cut it.
 
-PYTEST_DONT_REWRITE: else pytest warns of a plugin that was imported before it started.
+PYTEST_DONT_REWRITE: without this marker, pytest warns that the plugin was already imported.
 """
 
 import importlib
@@ -35,7 +35,7 @@ __all__ = [
 
 
 def load_ipython_extension(ipython: object) -> None:
-    """`%load_ext gradwalk` calls this, which adds the `%%gradwalk` cell magic."""
+    """Add the `%%gradwalk` cell magic. IPython calls this for `%load_ext gradwalk`."""
     from gradwalk._hosts.ipython import magic
 
     magic.register(ipython)
@@ -56,9 +56,9 @@ if TYPE_CHECKING:
     from gradwalk._walk.benchmark import benchmark
     from gradwalk._walk.queries import HiddenGraphWarning, Step, leaves, path, reachable, stats
 else:
-    # Loaded on first use, so that `gradwalk run` does not import torch before the program has set
-    # the environment variables that torch reads.
-    _HOMES = {
+    # Names are loaded on first use, so that `gradwalk run` does not import torch before the program
+    # has set the environment variables that torch reads.
+    _NAMES_BY_MODULE = {
         "_walk.queries": ("HiddenGraphWarning", "Step", "leaves", "path", "reachable", "stats"),
         "_walk.benchmark": ("benchmark",),
         "_debug.report.finding": ("Cause", "Finding", "Group", "Place"),
@@ -67,15 +67,19 @@ else:
         "_debug.report.report": ("Report",),
         "_debug.compare.compare": ("compare",),
         "_debug.trace": ("Trace", "trace"),
-        **{f"_debug.{name}": (name,) for name in ("audit", "explain", "memory", "watch")},
+        "_debug.audit": ("audit",),
+        "_debug.explain": ("explain",),
+        "_debug.memory": ("memory",),
+        "_debug.watch": ("watch",),
     }
 
     def __getattr__(name: str) -> object:
+        """Import a public name on its first use."""
         if name in ("callbacks", "testing"):
             return importlib.import_module(f"gradwalk.{name}")
-        for home, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"gradwalk.{home}"), name)
+                globals()[name] = getattr(importlib.import_module(f"gradwalk.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'gradwalk' has no attribute {name!r}")
 

@@ -1,3 +1,5 @@
+"""Run the command line for `python -m gradwalk`."""
+
 import os
 import sys
 

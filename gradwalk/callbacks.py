@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        homes = {"LightningCallback": "lightning", "TrainerCallback": "transformers"}
-        if name not in homes:
+        """Import a callback, and with it the library that it is for."""
+        modules = {"LightningCallback": "lightning", "TrainerCallback": "transformers"}
+        if name not in modules:
             raise AttributeError(f"module 'gradwalk.callbacks' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"gradwalk._hosts.trainers.{homes[name]}"), name)
+        return getattr(importlib.import_module(f"gradwalk._hosts.trainers.{modules[name]}"), name)

@@ -29,7 +29,8 @@ def assert_reachable(outputs: object, inputs: object, *, trace: Trace | None = N
     """
     __tracebackhide__ = True
     recorder, roots, subjects = recorder_of(trace), flatten_outputs(outputs), subjects_of(inputs)
-    if is_module := isinstance(inputs, nn.Module):
+    is_module = isinstance(inputs, nn.Module)
+    if is_module:
         subjects = [subject for subject in subjects if requires_grad(subject.value)]
         if not subjects:
             raise AssertionError(
@@ -70,20 +71,27 @@ def assert_unreachable(outputs: object, inputs: object, *, trace: Trace | None =
         f"A gradient {verb} reach {len(leaks):,} of {counted(len(subjects), 'tensor')} that "
         f"should get none: {names}"
     ]
-    if steps := _steps(evidence, first):
-        lines += [f"The shortest path from the output to {first.name}:", *steps]
+    path = _describe_path(evidence, first)
+    if path:
+        lines += [f"The shortest path from the output to {first.name}:", *path]
         lines.append("Cut it with .detach(), or compute that part under torch.no_grad().")
     else:
         lines += filter(None, (verdict.reason, *verdict.notes, verdict.fix))
     raise AssertionError("\n".join(lines))
 
 
-def _steps(evidence: Evidence, subject: Subject) -> list[str]:
+def _describe_path(evidence: Evidence, subject: Subject) -> list[str]:
+    """Return one line of text for each node on the shortest path from the output to `subject`."""
     nodes = evidence.graph.nodes_on_path([subject.value])
+    # None stands for the middle of a long path, which is left out.
+    shown = nodes if len(nodes) <= 16 else [*nodes[:8], None, *nodes[-7:]]
     lines = []
-    for node in nodes if len(nodes) <= 16 else [*nodes[:8], None, *nodes[-7:]]:
+    for node in shown:
         op = evidence.trace.op_of(node) if node and evidence.trace else None
         place = op.site.place if op else None
         name = node.name if node else f"... {len(nodes) - 15:,} more"
-        lines.append(f"  {name:<28}{place}   {place.source}" if place else f"  {name}")
+        if place:
+            lines.append(f"  {name:<28}{place}   {place.source}")
+        else:
+            lines.append(f"  {name}")
     return lines

@@ -1,1 +1,1 @@
-"""The debugger: from the graph, a trace and a training loop to a report."""
+"""The debugger, which turns a graph, a trace or a training loop into a report."""

@@ -1,4 +1,4 @@
-"""Which parameters of this model will not learn, and why?"""
+"""Find the parameters of a model that will not learn, and say why: `gradwalk.audit`."""
 
 from __future__ import annotations
 
@@ -63,9 +63,9 @@ def audit(
     `optimizer` (one or several) adds the check that every gradient is applied. `terms=True` takes
     a mapping of named losses, and tells which trains what. Parameters that match an `ignore`
     pattern are no failure. With `process_group`, every rank calls this and gets the merged report.
-    `memory=True` adds what the graph keeps for backward; on the meta device, what a GPU would keep,
-    and the peak, for which a backward pass runs.
-    `all_cuts=True` warns of every cut between a parameter and the loss, though it gets a gradient.
+    `memory=True` adds what the graph keeps for backward. On the meta device it adds what a GPU
+    would keep, and the peak, for which a backward pass runs. `all_cuts=True` warns of every cut
+    between a parameter and the loss, even if the parameter gets a gradient by another path.
     """
     check_model(model)
     given, patterns, recorder = optimizers.listed(optimizer), Ignore(ignore), recorder_of(trace)
@@ -75,47 +75,57 @@ def audit(
     if callable(outputs) and trace is not None:
         raise ValueError("trace is given, but audit traces a function itself. Leave trace out.")
 
-    def on_this_rank() -> Content:
+    def audit_this_rank() -> Content:
+        """Return this process's report, running the forward pass if `outputs` is a function."""
         if not callable(outputs):
             with buffers_kept(model) if verify else contextlib.nullcontext():
-                return of_result(outputs, recorder, None, whole=False)
+                return audit_result(outputs, recorder, None, whole=False)
         with undisturbed(model):
-            if not (memory and any(parameter.is_meta for parameter in model.parameters())):
-                return of_result(*_traced(outputs), None, whole=True)
+            predicts_gpu = memory and any(parameter.is_meta for parameter in model.parameters())
+            if not predicts_gpu:
+                return audit_result(*_run_traced(outputs), None, whole=True)
             from gradwalk._models import cuda_kernels, peak
 
             passes = peak.Passes.of(model, outputs)
             with cuda_kernels.assumed() as kernels:
-                result, own = _traced(passes)
-                content = of_result(result, own, kernels, whole=True)
+                result, own_recorder = _run_traced(passes)
+                content = audit_result(result, own_recorder, kernels, whole=True)
                 assert content.memory is not None
                 kept = passes.with_peak(content.memory, _roots(result, terms, Draft()))
                 return dataclasses.replace(content, memory=kept)
 
-    def of_result(
-        result: object, own: C.Recorder | None, kernels: Iterable[str] | None, whole: bool
+    def audit_result(
+        result: object, own_recorder: C.Recorder | None, kernels: Iterable[str] | None, whole: bool
     ) -> Content:
+        """Judge the result of a forward pass. `whole` says that the trace has all of that pass."""
         draft = Draft(ignore=patterns)
         roots = _roots(result, terms, draft)
-        kept = count_memory(roots, model, own, kernels) if memory else None
-        parameters = _judge(draft, model, roots, given, own, Extras(all_cuts, verify), whole)
+        kept = count_memory(roots, model, own_recorder, kernels) if memory else None
+        parameters = _judge(
+            draft, model, roots, given, own_recorder, Extras(all_cuts, verify), whole
+        )
         if terms:
-            loss_terms.judge(draft, result, parameters, own, whole)
+            loss_terms.judge(draft, result, parameters, own_recorder, whole)
         return dataclasses.replace(draft.finish(), memory=kept)
 
     with paused():
         if process_group is None:
-            return Report(on_this_rank())
-        texts = frameworks.from_all_ranks(lambda: storage.dump(on_this_rank()), process_group)
+            return Report(audit_this_rank())
+        texts = frameworks.from_all_ranks(lambda: storage.dump(audit_this_rank()), process_group)
         return Report(grouping.of_ranks({rank: storage.load(text) for rank, text in texts.items()}))
 
 
-def _traced(function: Callable[[], object]) -> tuple[object, C.Recorder | None]:
-    with paused(False), Trace(checks_values=True) as own:
-        return call_traced(function), recorder_of(own)
+def _run_traced(function: Callable[[], object]) -> tuple[object, C.Recorder | None]:
+    """Call `function` under a new trace, and return its result and the trace's recorder."""
+    with paused(False), Trace(checks_values=True) as trace:
+        return call_traced(function), recorder_of(trace)
 
 
 def _roots(outputs: object, terms: bool, draft: Draft) -> list[Endpoint]:
+    """Return the tensors that the backward pass would start from.
+
+    Of a mapping with a `loss` entry, only that entry is used, and `draft` gets a note saying so.
+    """
     if terms:
         loss_terms.check(outputs)
     elif isinstance(outputs, Mapping) and outputs.get("loss") is not None:
@@ -135,7 +145,7 @@ def _judge(
     extras: Extras,
     whole: bool,
 ) -> list[Subject]:
-    """Returns the parameters."""
+    """Add the findings on the predicted pass to `draft`, and return the model's parameters."""
     loop = explain.new_loop(recorder)
     loop.log.extras = Extras(extras.all_cuts)
     finder, graph = Given(model, given), C.GraphQuery(roots)
@@ -163,7 +173,9 @@ def _ddp_advice(model: nn.Module, parameters: list[Subject], verdicts: list[Verd
         return []
     waited_for = averaged_by(ddp)
     statuses = [
-        v.status for s, v in zip(parameters, verdicts, strict=False) if id(s.held) in waited_for
+        verdict.status
+        for parameter, verdict in zip(parameters, verdicts, strict=False)
+        if id(parameter.held) in waited_for
     ]
     setting = f"It is {'on' if ddp.find_unused_parameters else 'off'}."
     if ddp.static_graph:

@@ -1,4 +1,7 @@
-"""Why does this tensor get no gradient? The checks judge a log of one pass that has not run."""
+"""Say why a tensor gets no gradient: `gradwalk.explain`.
+
+No backward pass has to run. The pass is predicted and written into a log, which the checks judge.
+"""
 
 from __future__ import annotations
 
@@ -49,6 +52,7 @@ def explain(
 
 
 def new_loop(recorder: C.Recorder | None) -> Loop:
+    """Return an empty Loop for a pass that is only predicted."""
     log = Log(is_predicted=True, has_ended=True)
     return Loop(log, Roster(log), lambda: [recorder] if recorder else [])
 
@@ -56,14 +60,16 @@ def new_loop(recorder: C.Recorder | None) -> Loop:
 def predict(
     loop: Loop, bound: Bound, evidence: Evidence, verdicts: Sequence[Verdict], demand: C.Demand
 ) -> None:
-    """Logs the pass, and a step of each optimizer in the roster."""
+    """Log a pass that has these verdicts, and then one step of each optimizer in the roster."""
     log, checks = loop.log, [check(loop) for check in CHECKS]
     recording = Recording(evidence.recorder, evidence.outputs) if evidence.recorder else None
     running = BackwardPass(1, bound, evidence, recording, demand=demand)
-    arrivals = {w.number: Received(v, Grad.UNREAD) for w, v in zip(bound, verdicts, strict=True)}
-    log.add_pass(
-        PassRecord(1, arrivals, [s for check in checks for s in check.after_pass(running)])
-    )
+    arrivals = {
+        weight.number: Received(verdict, Grad.UNREAD)
+        for weight, verdict in zip(bound, verdicts, strict=True)
+    }
+    entries = [entry for check in checks for entry in check.after_pass(running)]
+    log.add_pass(PassRecord(1, arrivals, entries))
     for handle, optimizer in loop.roster.optimizers().items():
         step = OptimizerStep(1, handle, optimizer, loop.roster)
         outcomes = {w.number: Outcome(arrivals[w.number], Grad.UNREAD) for w in step.bound}
@@ -82,6 +88,11 @@ def explained(
     whole: bool = False,
     honours_comments: bool = True,
 ) -> Content:
+    """Diagnose each subject, and return the content of the report.
+
+    `whole` says that the trace holds the entire forward pass. `honours_comments` says whether `#
+    gradwalk: ignore` counts.
+    """
     evidence, loop = Evidence(outputs, subjects, recorder, whole), new_loop(recorder)
     diagnosis = Diagnosis(evidence)
     verdicts = diagnosis.verdicts(verify)
@@ -90,7 +101,8 @@ def explained(
     for index, subject in enumerate(subjects):
         if not subject.is_named:
             home = Case(evidence, index).home if verdicts[index].cause else None
-            subject.label = f"{subject.name} ({home.name if home else described(subject.value)})"
+            description = home.name if home else described(subject.value)
+            subject.label = f"{subject.name} ({description})"
     role = Role.PARAMETER if are_parameters else Role.INPUT
     bound = {loop.roster.add_bare(subject, role): subject for subject in subjects}
     predict(loop, bound, evidence, verdicts, C.Demand.GRAD_OF_INPUTS)

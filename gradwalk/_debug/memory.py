@@ -1,4 +1,4 @@
-"""What does this graph keep for backward?"""
+"""Count what a graph keeps for its backward pass: `gradwalk.memory`."""
 
 from __future__ import annotations
 
@@ -50,10 +50,17 @@ def count_memory(
     recorder: C.Recorder | None,
     kernels: Iterable[str] | None = None,
 ) -> Memory:
-    """`kernels` are those of CUDA's that stood in on the meta device; None if none could."""
+    """Sum the bytes that the graph saves, by module, line, op and device.
+
+    `kernels` names the CUDA kernels that were imitated on the meta device. It is None if none could
+    be, because gradwalk did not run the forward pass itself.
+    """
     recording = Recording(recorder) if recorder else None
-    ran = [m for ref in (recording.modules if recording else ()) if (m := ref()) is not None]
-    models = outermost([model, *(m for m in ran if m is not model)] if model is not None else ran)
+    references = recording.modules if recording else ()
+    modules = [module for reference in references if (module := reference()) is not None]
+    if model is not None:
+        modules = [model, *(module for module in modules if module is not model)]
+    models = outermost(modules)
     count = C.MemoryShares(outputs, _weights(models), recording.query if recording else None)
     names = _module_names(models, model) if recording else {}
 
@@ -66,7 +73,8 @@ def count_memory(
         by_op[_KEPT_AS.get(share.kept_as.name, name)] += share.bytes
         if recording:
             module = recording.module_of(op) if op else None
-            by_module[names.get(id(module), OUTSIDE_MODULES) if op else UNTRACED] += share.bytes
+            module_name = names.get(id(module), OUTSIDE_MODULES) if op else UNTRACED
+            by_module[module_name] += share.bytes
             place = op.site.nearest if op else None
             line = f"{place.file}:{place.line}" if place else UNTRACED
             by_line[line] += share.bytes
@@ -85,16 +93,22 @@ def count_memory(
 
 
 def _weights(models: Sequence[nn.Module]) -> list[Tensor]:
+    """Return the parameters and buffers of the models, except lazy ones that have no values yet."""
     tensors = (t for model in models for t in (*model.parameters(), *model.buffers()))
     return [tensor for tensor in tensors if not is_lazy(tensor)]
 
 
 def _module_names(models: Sequence[nn.Module], given: nn.Module | None) -> dict[int, str]:
-    """As in named_modules(). An outermost module, which has no name, goes by its class."""
+    """Return the name of each module, as in `named_modules()`, by the module's id.
+
+    An outermost module has no name there, so it goes by its class.
+    """
     names: dict[int, str] = {}
-    for model in [given, *models] if given is not None else models:
+    roots = models if given is None else [given, *models]
+    for model in roots:
         kind = type(model).__name__
-        prefix = "" if model is given or (given is None and len(models) == 1) else f"{kind}."
+        is_main_model = model is given or (given is None and len(models) == 1)
+        prefix = "" if is_main_model else f"{kind}."
         for name, module in model.named_modules():
             own = own_name(model, name)
             names.setdefault(id(module), prefix + own if own else kind)
@@ -102,6 +116,7 @@ def _module_names(models: Sequence[nn.Module], given: nn.Module | None) -> dict[
 
 
 def _notes_on_meta(kernels: Iterable[str] | None) -> tuple[str, ...]:
+    """Return the note that says how far a count on the meta device holds for a GPU."""
     if kernels is None:
         return (
             "This graph was built on the meta device, whose attention and dropout keep more than a "

@@ -31,7 +31,10 @@ class Trace:
     """A record of a forward pass, for `explain` and `audit`. It holds no tensor."""
 
     def __init__(self, max_ops: int = DEFAULT_MAX_OPS, checks_values: bool = False) -> None:
-        """With `checks_values` it looks for NaN and Inf, which on a GPU takes a kernel for each."""
+        """Prepare a trace, which starts to record at `__enter__`.
+
+        With `checks_values` it checks values for NaN and Inf. On a GPU each check takes a kernel.
+        """
         self._max_ops, self._checks_values = max_ops, checks_values
         self._recorder: C.Recorder | None = None
         self._thread = 0
@@ -39,7 +42,7 @@ class Trace:
 
     @property
     def ops(self) -> int:
-        """How many ops were recorded on the thread that opened it."""
+        """How many ops were recorded on the thread that opened the trace."""
         return self._recorder.ops_of_first_thread() if self._recorder else 0
 
     @property
@@ -51,7 +54,7 @@ class Trace:
     def __enter__(self) -> Self:
         if self._recorder is not None:
             raise RuntimeError("A trace records once. Call gradwalk.trace() again for another.")
-        _guard_process()
+        _abandon_traces_at_fork_and_exit()
         try:
             with _lock:
                 self._thread = threading.get_ident()
@@ -79,6 +82,7 @@ class Trace:
         return f"<gradwalk trace of {self.ops:,} ops{', truncated' if self.truncated else ''}>"
 
     def _new_recorder(self, on_full: Callable[[], None] | None = None) -> C.Recorder:
+        """Start a C++ recorder, which calls `on_full` when it reaches `max_ops`."""
         recorder = C.Recorder(
             frames.owners(call_traced.__code__), frames.FRAMEWORKS, self._max_ops, on_full
         )
@@ -90,7 +94,7 @@ class Trace:
 
 
 class RollingTrace(Trace):
-    """For a loop of any length: when it is full, it starts again empty, on the same threads."""
+    """A trace for a loop of any length. When it is full, it starts again on the same threads."""
 
     def __init__(self, max_ops: int, is_shared: bool, starts_again: bool = True) -> None:
         super().__init__(max_ops, checks_values=starts_again)
@@ -99,6 +103,7 @@ class RollingTrace(Trace):
 
     @property
     def recorder(self) -> C.Recorder:
+        """The current recorder. The trace must have begun."""
         assert self._recorder is not None
         return self._recorder
 
@@ -107,19 +112,24 @@ class RollingTrace(Trace):
         return self._recorder is not None
 
     def leave_thread(self) -> None:
-        """Until `return_to_thread`, the ops of the calling thread cost what they would untraced."""
+        """Stop recording the calling thread until `return_to_thread`.
+
+        Meanwhile its ops cost what they would without a trace.
+        """
         own = C.traces_of_thread()
         if self.recorder in own:
             self._threads_left.add(threading.get_ident())
             C.set_traces_of_thread([each for each in own if each is not self.recorder])
 
     def return_to_thread(self) -> None:
+        """Record the calling thread again, if it has called `leave_thread`."""
         if threading.get_ident() in self._threads_left:
             self._threads_left.remove(threading.get_ident())
             self.recorder.join()
 
     @uncompiled
     def restart(self) -> None:
+        """Replace the recorder with an empty one, which takes over its threads."""
         with _lock:
             if self in _open:
                 old, self._recorder = self.recorder, self._new_recorder()
@@ -153,7 +163,10 @@ def trace(max_ops: int = DEFAULT_MAX_OPS) -> Trace:
 
 
 def recorder_of(given: object) -> C.Recorder | None:
-    """The recorder behind a `trace=` argument, where None means this thread's newest open trace."""
+    """Return the recorder behind a `trace=` argument.
+
+    An argument of None means this thread's newest open trace, if it has one.
+    """
     if given is None:
         mine = [each for each in _open if each._is_shared and each._thread == threading.get_ident()]
         return mine[-1]._recorder if mine else None
@@ -167,7 +180,7 @@ def recorder_of(given: object) -> C.Recorder | None:
 
 
 def call_traced(function: Callable[[], T]) -> T:
-    """The recorder looks for the user's line no further up the stack than this frame."""
+    """Call `function`. The recorder's search up the stack for the user's line stops here."""
     return function()
 
 
@@ -183,8 +196,12 @@ def paused(pause: bool = True) -> Iterator[None]:
 
 
 @functools.cache
-def _guard_process() -> None:
-    """A forked DataLoader worker must not go on recording, nor an interpreter on its way out."""
+def _abandon_traces_at_fork_and_exit() -> None:
+    """Arrange, once, for all traces to be abandoned in a forked child and at exit.
+
+    A forked DataLoader worker must not go on recording, and nor must an interpreter that is
+    shutting down.
+    """
 
     def abandon() -> None:
         global _lock

@@ -1,4 +1,4 @@
-"""Does this training loop learn?"""
+"""Watch a training loop, and say whether it learns: `gradwalk.watch`."""
 
 from __future__ import annotations
 
@@ -59,11 +59,12 @@ class Watch:
         return Report(content or self._judge())
 
     def resuming_after(self, step: int) -> Self:
-        """Count the steps on from this one, for a run that is resumed."""
+        """Number the steps as if `step` had come before them, for a run that is resumed."""
         self._steps_before = step
         return self
 
     def _judge(self) -> Content:
+        """Turn the log into a report, which also tells of a crash or of a record not written."""
         content = judgement.of_loop(self._log, self._ignore)
         if self._has_died and not any(group._detail.raises for group in content.groups):
             crash = judgement.of_crash(self._log)
@@ -74,7 +75,8 @@ class Watch:
             )
         return content.starting_after(self._steps_before)
 
-    def _tell_of_step(self, step: int, values: dict[str, float]) -> None:
+    def _call_on_step(self, step: int, values: dict[str, float]) -> None:
+        """Call the user's `on_step`, counting the steps before a resumed run too."""
         assert self._on_step is not None
         self._on_step(self._steps_before + step, values)
 
@@ -83,13 +85,13 @@ class Watch:
             raise RuntimeError("A watch runs once. Call gradwalk.watch() again for another.")
         session = self._session = Session(self._finder, self._steps, self._extras)
         if self._record:
-            # If this run fails to write its record, the last one must not pass for it.
+            # If this run fails to write its record, an old file must not be mistaken for it.
             Path(self._record).resolve().unlink(missing_ok=True)
             session.record(self._record, self._steps)
         session.begin()
         self._finder, self._log = None, session.log
         if self._on_step or self._on_finding:
-            on_step = self._tell_of_step if self._on_step else None
+            on_step = self._call_on_step if self._on_step else None
             self._live = Live(session, self._judge, on_step, self._on_finding)
             self._live.begin()
         return self
@@ -100,7 +102,7 @@ class Watch:
         session, self._session = self._session, None
         live, self._live = self._live, None
         if session:
-            # A generator that is closed, and a program that exits with 0, end as they mean to.
+            # It is no crash if a generator is closed, or if the program exits with 0.
             is_exit = isinstance(error, SystemExit) and error.code in (None, 0)
             self._has_died = not (error is None or is_exit or isinstance(error, GeneratorExit))
             session.close(error if self._has_died else None)

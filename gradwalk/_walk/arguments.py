@@ -1,4 +1,4 @@
-"""The many forms of `outputs` and `inputs`, as flat lists."""
+"""Turn the many forms of `outputs` and `inputs` into flat lists."""
 
 import dataclasses
 from collections import deque
@@ -18,12 +18,17 @@ _INPUT_FORMS = "a tensor, a GradientEdge, a list or mapping of them, or an nn.Mo
 
 
 class Inputs(NamedTuple):
+    """The tensors and edges of an `inputs` argument, with their names if it gave any."""
+
     values: list[Endpoint]
     names: list[Any] | None = None
 
 
 def flatten_outputs(outputs: object, argument: str = "outputs") -> list[Endpoint]:
-    """The tensors and edges inside any nesting of containers, in order."""
+    """Return the tensors and edges inside any nesting of containers, in order.
+
+    Raise if there is none. `argument` is what the error calls `outputs`.
+    """
     if isinstance(outputs, ENDPOINT):
         return [outputs]
     found = find_endpoints(list(outputs) if isinstance(outputs, Iterator) else outputs, argument)
@@ -41,14 +46,11 @@ def flatten_outputs(outputs: object, argument: str = "outputs") -> list[Endpoint
 
 def split_outputs(outputs: object) -> tuple[list[list[Endpoint]], list[Any] | None]:
     """Return the tensors and edges in each member of a sequence or mapping, and any keys."""
-    is_ordered = isinstance(outputs, Iterable) and not isinstance(
-        outputs, (*ENDPOINT, str, set, frozenset, nn.Module)
-    )
-    if not (isinstance(outputs, Iterable) and is_ordered):
+    is_refused = isinstance(outputs, (*ENDPOINT, str, set, frozenset, nn.Module))
+    if is_refused or not isinstance(outputs, Iterable):
         raise TypeError(
             f"outputs is of type {type(outputs).__name__}, and each=True needs several. Pass a "
-            "list "
-            "or a mapping of them; for the rows of one tensor, pass tensor.unbind()."
+            "list or a mapping of them; for the rows of one tensor, pass tensor.unbind()."
         )
     pairs = list(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
     if not pairs:
@@ -57,10 +59,15 @@ def split_outputs(outputs: object) -> tuple[list[list[Endpoint]], list[Any] | No
         [member] if isinstance(member, ENDPOINT) else flatten_outputs(member, f"outputs[{key!r}]")
         for key, member in pairs
     ]
-    return members, list(outputs) if isinstance(outputs, Mapping) else None
+    keys = list(outputs) if isinstance(outputs, Mapping) else None
+    return members, keys
 
 
 def find_endpoints(outputs: object, argument: str = "outputs") -> list[Endpoint]:
+    """Return the tensors and edges inside any nesting of containers, which may be none.
+
+    A container that appears twice is read once, and one that contains itself raises ValueError.
+    """
     if type(outputs) is tuple and all(isinstance(each, ENDPOINT) for each in outputs):
         return list(outputs)  # as the engine is given them, at every pass
     found: list[Endpoint] = []
@@ -85,6 +92,7 @@ def find_endpoints(outputs: object, argument: str = "outputs") -> list[Endpoint]
 
 
 def _children(item: object) -> Iterable[object] | None:
+    """Return the members of a container or a dataclass, and None for anything else."""
     if isinstance(item, Mapping):
         return item.values()
     if isinstance(item, list | tuple | deque | set | frozenset | ValuesView):
@@ -95,6 +103,7 @@ def _children(item: object) -> Iterable[object] | None:
 
 
 def parse_inputs(inputs: object) -> Inputs:
+    """Return the tensors and edges in an `inputs` argument, or raise if it has a wrong form."""
     if isinstance(inputs, ENDPOINT):
         return Inputs([inputs])
     if isinstance(inputs, nn.Module):
@@ -124,12 +133,17 @@ def parse_inputs(inputs: object) -> Inputs:
 
 
 def _check_endpoints(items: list[Any], container: object) -> None:
+    """Raise for the first item that is neither a tensor nor a GradientEdge."""
     for index, item in enumerate(items):
-        if not isinstance(item, ENDPOINT):
-            raise _holds_itself("inputs", item) if item is container else _no_tensor(index, item)
+        if isinstance(item, ENDPOINT):
+            continue
+        if item is container:
+            raise _holds_itself("inputs", item)
+        raise _no_tensor(index, item)
 
 
 def _is_pair(item: object) -> bool:
+    """Return whether an item has the form (name, value)."""
     return (
         isinstance(item, tuple | list)
         and not isinstance(item, GradientEdge)
@@ -140,6 +154,7 @@ def _is_pair(item: object) -> bool:
 
 
 def _named(pairs: list[Any], container: object) -> Inputs:
+    """Flatten (name, value) pairs. The names in nested mappings are joined with dots."""
     for index, pair in enumerate(pairs):
         if not isinstance(container, Mapping) and not _is_pair(pair):
             raise TypeError(
@@ -172,6 +187,7 @@ def _named(pairs: list[Any], container: object) -> Inputs:
 
 
 def _no_tensor(key: object, value: object) -> TypeError:
+    """Return the error for an input that is not a tensor."""
     if isinstance(value, nn.Module):
         remedy = "Pass a module as inputs itself, or put dict(module.named_parameters()) here."
     elif isinstance(value, list | tuple):
@@ -184,6 +200,7 @@ def _no_tensor(key: object, value: object) -> TypeError:
 
 
 def _holds_itself(argument: str, container: object) -> ValueError:
+    """Return the error for a container that contains itself."""
     return ValueError(
         f"{argument} has a {type(container).__name__} that holds itself. "
         "Pass the tensors without the cycle."
@@ -191,13 +208,12 @@ def _holds_itself(argument: str, container: object) -> ValueError:
 
 
 def requires_grad(endpoint: Endpoint) -> bool:
+    """Return whether a tensor requires grad. A GradientEdge always does."""
     return isinstance(endpoint, GradientEdge) or endpoint.requires_grad
 
 
 def leaf_behind(endpoint: Endpoint) -> Endpoint:
-    """For the edge into a leaf's accumulator, that leaf; for anything else, itself."""
-    return (
-        getattr(endpoint.node, "variable", endpoint)
-        if isinstance(endpoint, GradientEdge)
-        else endpoint
-    )
+    """Return the leaf for an edge into its accumulator, and any other endpoint as it is."""
+    if isinstance(endpoint, GradientEdge):
+        return getattr(endpoint.node, "variable", endpoint)
+    return endpoint

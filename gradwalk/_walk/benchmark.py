@@ -15,13 +15,14 @@ from gradwalk._walk.engine import Engine, EngineUnavailable
 from gradwalk._walk.load import W
 from gradwalk._walk.queries import HiddenGraphWarning, reachable
 
-#: A chain of 30,000 nodes with Python objects is still freed on an 8 MB stack; 100,000 is not.
+#: The Python walk is skipped on deeper graphs. A chain of 30,000 nodes with Python objects can
+#: still be freed on an 8 MB stack, but one of 100,000 cannot.
 _DEEPEST_FOR_PYTHON = 10_000
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Timings:
-    """`seconds` and, for each method left out, why it was `skipped`. Prints as a table."""
+    """The `seconds` that each method took, and why any was `skipped`. It prints as a table."""
 
     seconds: dict[str, float]
     skipped: dict[str, str]
@@ -52,7 +53,7 @@ def benchmark(outputs: object, inputs: Any) -> Timings:
     outputs, inputs = (list(x) if isinstance(x, Iterator) else x for x in (outputs, inputs))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", HiddenGraphWarning)
-        seconds = {"gradwalk": _best(lambda: reachable(outputs, inputs))}
+        seconds = {"gradwalk": _best_time(lambda: reachable(outputs, inputs))}
     skipped = {}
     roots = flatten_outputs(outputs)
 
@@ -64,22 +65,24 @@ def benchmark(outputs: object, inputs: Any) -> Timings:
             raise EngineUnavailable("no input requires grad")
         engine = Engine(roots)
         seconds["autograd.grad"] = engine.run(
-            lambda: _best(lambda: _finish(engine.grad(trainable())))
+            lambda: _best_time(lambda: _synchronize(engine.grad(trainable())))
         )
     except EngineUnavailable as why:
         skipped["autograd.grad"] = str(why)
 
-    if (depth := W.Graph(roots).size()[2]) > _DEEPEST_FOR_PYTHON:
+    _, _, depth = W.Graph(roots).size()
+    if depth > _DEEPEST_FOR_PYTHON:
         skipped["python walk"] = (
             f"the graph is {depth:,} edges deep, and torch can crash when it frees so long a "
             "chain of nodes that Python has touched"
         )
     else:
-        seconds["python walk"] = _best(lambda: python_walk(roots, parse_inputs(inputs).values))
+        seconds["python walk"] = _best_time(lambda: python_walk(roots, parse_inputs(inputs).values))
     return Timings(seconds, skipped)
 
 
-def _best(run: Callable[[], object]) -> float:
+def _best_time(run: Callable[[], object]) -> float:
+    """Return the shortest time of up to five runs. No run starts after half a second in all."""
     times: list[float] = []
     while len(times) < 5 and sum(times) < 0.5:
         start = time.perf_counter()
@@ -88,16 +91,23 @@ def _best(run: Callable[[], object]) -> float:
     return min(times)
 
 
-def _finish(gradients: Sequence[Tensor | None]) -> None:
+def _synchronize(gradients: Sequence[Tensor | None]) -> None:
+    """Wait for the GPUs that compute these gradients."""
     for device in {g.device for g in gradients if g is not None and g.is_cuda}:
         torch.cuda.synchronize(device)
 
 
 def python_walk(outputs: Sequence[Endpoint], inputs: Sequence[Endpoint]) -> list[bool]:
-    """The baseline: an iterative walk over `next_functions` that stops when all are found."""
+    """Return whether each input is reachable, by a walk over `next_functions` in Python.
+
+    This is the baseline. It is iterative, and stops when all inputs are found.
+    """
 
     def key(endpoint: Endpoint) -> object:
-        """A leaf goes by its id, since finding its accumulator would take an op."""
+        """Return what identifies an endpoint in the walk, or None if it needs no gradient.
+
+        A leaf goes by its id, since finding its accumulator would take an op.
+        """
         if not isinstance(endpoint, Tensor):
             return endpoint.node, endpoint.output_nr
         if endpoint.grad_fn is not None:

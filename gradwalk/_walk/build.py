@@ -18,7 +18,7 @@ from types import ModuleType
 from gradwalk._walk import recipe
 
 # torch's builder runs in a child: it needs ninja on PATH, and imports the result where it lies.
-_CHILD = """
+_BUILD_SCRIPT = """
 import json, sys
 path, options = json.loads(sys.argv[1])
 sys.path[:] = path
@@ -26,8 +26,9 @@ from torch.utils.cpp_extension import load
 load(**options)
 """
 
-#: On some shared file systems a lock holds for one node only, so each clears only its own builds.
-_PRIVATE = f"build-{platform.node()}+"
+#: On some shared file systems a lock holds for one node only, so each node clears only its own
+#: abandoned builds.
+_BUILD_FOLDER_PREFIX = f"build-{platform.node()}+"
 
 
 class BuildError(RuntimeError):
@@ -55,6 +56,7 @@ def load(
 
 
 def import_binary(name: str, path: Path) -> ModuleType:
+    """Import the extension module at `path`, without adding it to `sys.path`."""
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError(f"{path} is not an extension module")
@@ -64,6 +66,7 @@ def import_binary(name: str, path: Path) -> ModuleType:
 
 
 def _cache_dirs() -> Iterator[Path]:
+    """Yield the folders that may hold the cache, best first."""
     if chosen := os.environ.get("GRADWALK_CACHE_DIR"):
         yield Path(os.path.expanduser(chosen)).absolute()
         return
@@ -80,6 +83,7 @@ def _cache_dirs() -> Iterator[Path]:
 
 
 def _writable_cache() -> Path:
+    """Return the first cache folder that can be written to, or raise BuildError."""
     problems = []
     for folder in _cache_dirs():
         try:
@@ -96,7 +100,10 @@ def _writable_cache() -> Path:
 
 @contextlib.contextmanager
 def _lock(folder: Path) -> Iterator[None]:
-    """One build at a time. The system frees this lock when its holder dies, however it dies."""
+    """Allow one build at a time in `folder`, and clear away builds that were abandoned.
+
+    The system frees this lock when the process that has it dies, however it dies.
+    """
     import fcntl
 
     folder.mkdir(exist_ok=True)
@@ -106,13 +113,13 @@ def _lock(folder: Path) -> Iterator[None]:
         except OSError:
             pass  # a file system without locks: builds are private, so racing only wastes time
         else:
-            for abandoned in folder.glob(f"{_PRIVATE}*"):
+            for abandoned in folder.glob(f"{_BUILD_FOLDER_PREFIX}*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
         yield
 
 
 def _announced(title: str, folder: Path) -> contextlib.AbstractContextManager[object]:
-    """One line and, on a terminal, a clock below it for as long as the block runs."""
+    """Print that a build begins, and return a context that shows a timer on a terminal."""
     import torch
     from rich import progress
     from rich.console import Console
@@ -132,9 +139,13 @@ def _announced(title: str, folder: Path) -> contextlib.AbstractContextManager[ob
 def _compile(
     name: str, sources: Sequence[Path], flags: Sequence[str], binary: Path, path: str
 ) -> None:
+    """Compile in a child process and a private folder, then move the result to `binary`.
+
+    `path` is the child's PATH. On failure, write the output to build.log and raise BuildError.
+    """
     import torch
 
-    private = tempfile.mkdtemp(prefix=_PRIVATE, dir=binary.parent)
+    private = tempfile.mkdtemp(prefix=_BUILD_FOLDER_PREFIX, dir=binary.parent)
     options = {
         "name": name,
         "sources": [str(source) for source in sources],
@@ -147,7 +158,7 @@ def _compile(
     own = {key: value for key, value in os.environ.items() if not key.startswith("GRADWALK_RUN_")}
     try:
         child = subprocess.run(
-            [sys.executable, "-c", _CHILD, json.dumps([list(map(str, sys.path)), options])],
+            [sys.executable, "-c", _BUILD_SCRIPT, json.dumps([list(map(str, sys.path)), options])],
             env={**own, "PATH": path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -159,8 +170,14 @@ def _compile(
         if child.returncode:
             log = binary.with_name("build.log")
             log.write_text(child.stdout, encoding="utf-8")
-            errors = [line for line in child.stdout.splitlines() if "error:" in line]
-            reason = (errors or child.stdout.splitlines()[-1:] or ["the build was killed"])[0]
+            lines = child.stdout.splitlines()
+            errors = [line for line in lines if "error:" in line]
+            if errors:
+                reason = errors[0]
+            elif lines:
+                reason = lines[-1]
+            else:
+                reason = "the build was killed"
             raise BuildError(
                 f"gradwalk could not compile its extension for torch {torch.__version__}: "
                 f"{reason.strip()[:300]} (the whole output is in {log})"
@@ -171,7 +188,10 @@ def _compile(
 
 
 def _tool_path() -> str:
-    """A PATH with the build tools on it, even where the environment is not activated."""
+    """Return a PATH with the build tools on it, even where the environment is not activated.
+
+    Raise BuildError if the compiler, ninja or Python's headers are missing.
+    """
     folders = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
     with contextlib.suppress(ImportError):
         import ninja

@@ -14,26 +14,31 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 __unittest = True  # unittest leaves this module's frames out of tracebacks
 
-_FRAMES: Any = torch._C._dynamo.eval_frame
-_FOLDERS = tuple(
+_EVAL_FRAME: Any = torch._C._dynamo.eval_frame
+_COMPILER_FOLDERS = tuple(
     os.path.join(os.path.dirname(torch.__file__), *parts, "")
     for parts in (("_dynamo",), ("_inductor",), ("_functorch", "_aot_autograd"))
 )
 
 
 def never_compile(*codes: CodeType) -> None:
+    """Tell Dynamo to skip these code objects, and the functions that are defined inside them."""
     for code in codes:
-        if hasattr(_FRAMES, "skip_code"):  # which, unlike its successor, skips only the one frame
-            _FRAMES.skip_code(code)
+        # Older versions of torch have skip_code. Unlike its successor, it skips only the one frame.
+        if hasattr(_EVAL_FRAME, "skip_code"):
+            _EVAL_FRAME.skip_code(code)
             never_compile(*(inner for inner in code.co_consts if isinstance(inner, CodeType)))
         else:
-            skip = _FRAMES._FrameAction.SKIP
-            _FRAMES.set_code_exec_strategy(code, _FRAMES._FrameExecStrategy(skip, skip))
+            skip = _EVAL_FRAME._FrameAction.SKIP
+            _EVAL_FRAME.set_code_exec_strategy(code, _EVAL_FRAME._FrameExecStrategy(skip, skip))
 
 
 def uncompiled(function: F) -> F:
-    """As torch.compiler.disable: a compiled caller breaks its graph here, and this runs as is."""
-    set_compiler = _FRAMES.set_eval_frame
+    """Wrap a function as torch.compiler.disable does, but without importing the compiler.
+
+    A compiled caller breaks its graph at the call, and the function runs eagerly.
+    """
+    set_compiler = _EVAL_FRAME.set_eval_frame
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -60,9 +65,11 @@ def without_backend() -> contextlib.AbstractContextManager[None]:
 
 
 def is_compilers_code(code: CodeType) -> bool:
-    return code.co_filename.startswith(_FOLDERS)
+    """Return whether the code belongs to Dynamo, Inductor or AOTAutograd."""
+    return code.co_filename.startswith(_COMPILER_FOLDERS)
 
 
 def compiles_autograd() -> bool:
+    """Return whether compiled autograd is enabled."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(getattr(module, "compiled_autograd_enabled", False))

@@ -22,7 +22,11 @@ class EngineUnavailable(Exception):
 
 
 class Engine:
-    """Backward passes from `outputs`, all with the same seeds."""
+    """Runs backward passes from `outputs`, all with the same random seed gradients.
+
+    Making one raises EngineUnavailable if a pass could not run, or would change the program's
+    state.
+    """
 
     def __init__(self, outputs: Sequence[Endpoint]) -> None:
         self._graph = graph = W.Graph([*outputs])
@@ -44,15 +48,17 @@ class Engine:
             self._seeds = [_seed(output, generator) for output in self._outputs]
 
     def run(self, passes: Callable[[], T], is_alone: bool = True) -> T:
-        """Call `grad` only inside `passes`. The engine's errors turn into EngineUnavailable.
+        """Call `passes` and return its result. Any error in it turns into EngineUnavailable.
 
-        Unless it `is_alone`, another thread may be reading the graph's hooks, so they must stay.
+        Call `grad` only inside `passes`. If `is_alone` is False, another thread may be reading the
+        graph's hooks, so those of `retain_grad()` are not taken off meanwhile.
         """
         with self._undisturbed():
             return self._graph.sparing_retained(passes) if is_alone else passes()
 
     def grad(self, inputs: Sequence[Endpoint], scale: float = 1) -> Sequence[Tensor | None]:
-        with _saved_tensors_kept(self._graph.custom_functions()) as memories:
+        """Return the gradients of `inputs`, with the seeds multiplied by `scale`."""
+        with _saved_tensors_kept(self._graph.custom_functions()) as storages:
             gradients = torch.autograd.grad(
                 self._outputs,  # type: ignore[arg-type]
                 inputs,  # type: ignore[arg-type]
@@ -60,10 +66,11 @@ class Engine:
                 retain_graph=True,
                 allow_unused=True,
             )
-            return [each.clone() if _memory_of(each) in memories else each for each in gradients]
+            return [each.clone() if _storage_of(each) in storages else each for each in gradients]
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
+        """Keep the random state, leave inference mode, and turn errors into EngineUnavailable."""
         try:
             with random_state_kept(self._devices), torch.inference_mode(False):
                 yield
@@ -75,42 +82,48 @@ class Engine:
 def _saved_tensors_kept(contexts: Sequence[Any]) -> Iterator[Collection[object]]:
     """Undo what custom backwards write over the tensors that they have kept, as Liger's do.
 
-    No version counter tells of such a write, so all are copied, into the host's memory.
+    No version counter tells of such a write, so all of them are copied into the host's memory.
+    This yields the storages that will be restored.
     """
-    copies = {}
+    copies: dict[torch.UntypedStorage, Tensor] = {}
     for context in contexts:
         kept = list(vars(context).values())
         with contextlib.suppress(RuntimeError):  # they are freed, and its backward may not care
             kept += context.saved_tensors
         for tensor in kept:
-            if (memory := _memory_of(tensor)) is not None and memory not in copies:
-                copies[memory] = _bytes_of(memory).to("cpu", copy=True)
+            storage = _storage_of(tensor)
+            if storage is not None and storage not in copies:
+                copies[storage] = _bytes_of(storage).to("cpu", copy=True)
     try:
         yield copies.keys()
     finally:
-        for memory, copy in copies.items():
-            now = _bytes_of(memory)
+        for storage, copy in copies.items():
+            now = _bytes_of(storage)
             if now.shape == copy.shape and not torch.equal(now.cpu(), copy):
                 now.copy_(copy)
 
 
-def _memory_of(tensor: object) -> torch.UntypedStorage | None:
+def _storage_of(tensor: object) -> torch.UntypedStorage | None:
+    """Return the storage of a plain, dense tensor that has values, and None for anything else."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
     if is_plain and isinstance(tensor, Tensor) and tensor.layout == torch.strided:
         return None if tensor.is_nested or tensor.is_meta else tensor.untyped_storage()
     return None
 
 
-def _bytes_of(memory: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    """Return a tensor of bytes that shares this storage."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def lacks_values(tensor: Tensor) -> bool:
+    """Return whether this is a meta or a fake tensor."""
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
 @contextlib.contextmanager
 def random_state_kept(devices: set[torch.device]) -> Iterator[None]:
+    """Restore the random state of the CPU and of `devices` at the end of the block."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         for device in devices:
@@ -120,7 +133,10 @@ def random_state_kept(devices: set[torch.device]) -> Iterator[None]:
 
 
 def _seed(output: Endpoint, generator: torch.Generator) -> Tensor:
-    """Random values, since ones give a false zero behind softmax or LayerNorm."""
+    """Return a random gradient for `output`.
+
+    A gradient of ones would give a false zero behind softmax or LayerNorm.
+    """
     like = output.detach() if isinstance(output, Tensor) else W.zeros_for([output])
     if like.is_sparse:
         like = like.coalesce().clone()
@@ -134,6 +150,7 @@ def _seed(output: Endpoint, generator: torch.Generator) -> Tensor:
 
 
 def _reason(error: Exception) -> str:
+    """Say in a few words why a backward pass has failed."""
     text = str(error)
     if "second time" in text:
         return "an earlier backward pass has freed the graph"

@@ -19,12 +19,16 @@ _loading = threading.Lock()
 
 
 def extension() -> list[ModuleType]:
-    """Both binaries, for all but the queries."""
+    """Load and return both binaries. The queries need only the walker; all else needs both."""
     return [binary(recipe.WALKER), binary(recipe.TRACER)]
 
 
 def binary(which: recipe.Binary) -> ModuleType:
-    """The build for this torch: the one compiled at install time if it fits, else the cache's."""
+    """Load and return the build of a binary that fits this torch.
+
+    That is the one compiled at install time if it fits. Otherwise it is the cache's, which is
+    compiled first if need be.
+    """
     with _loading:
         return _load(which)
 
@@ -43,7 +47,11 @@ def _load(which: recipe.Binary) -> ModuleType:
 
 
 def _lazy(which: recipe.Binary) -> object:
+    """Return a stand-in for a binary, which loads it when an attribute is first read."""
+
     class Lazy:
+        """Fetches each attribute from the binary once, and then keeps it."""
+
         def __getattr__(self, name: str) -> object:
             if name.startswith("_"):  # doctest, inspect and the like probe every global
                 raise AttributeError(name)

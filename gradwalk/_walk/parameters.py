@@ -11,7 +11,10 @@ from gradwalk._walk.load import W
 
 
 def named_parameters(module: nn.Module) -> tuple[list[str], list[Tensor]]:
-    """What `named_parameters(remove_duplicate=False)` gives, without its nested generators."""
+    """Return the names and the tensors of `module.named_parameters(remove_duplicate=False)`.
+
+    Where the modules override nothing, C++ lists them, which avoids torch's nested generators.
+    """
     kind = type(module)
     if (
         kind.named_parameters is nn.Module.named_parameters
@@ -30,7 +33,7 @@ def named_parameters(module: nn.Module) -> tuple[list[str], list[Tensor]]:
 
 
 def _has_plain_tables(kind: type[nn.Module]) -> bool:
-    """Whether torch finds the members of such a module in its `__dict__`."""
+    """Return whether torch finds the members of such a module in its `__dict__`."""
     return (
         kind.named_modules is nn.Module.named_modules
         and kind.__getattribute__ is nn.Module.__getattribute__
@@ -40,17 +43,25 @@ def _has_plain_tables(kind: type[nn.Module]) -> bool:
 
 
 def fsdp2_states() -> Iterator[Any]:
-    """What FSDP2 keeps of each parameter."""
+    """Yield the state that FSDP2 keeps for each parameter."""
     registry = sys.modules.get("torch.distributed._composable_state")
-    for state in list(registry._module_state_mapping.values()) if registry else ():
-        state = state() if callable(state) else state
+    if not registry:
+        return
+    for state in list(registry._module_state_mapping.values()):
+        if callable(state):  # it is a weak reference
+            state = state()
         groups = getattr(state, "_fsdp_param_groups", None)
-        for group in groups or [getattr(state, "_fsdp_param_group", None)]:
+        if not groups:
+            groups = [getattr(state, "_fsdp_param_group", None)]
+        for group in groups:
             yield from getattr(group, "fsdp_params", ())
 
 
 def any_in_fsdp(tensors: Iterable[object]) -> bool:
-    """Whether FSDP computes with, or delivers gradients to, others in the place of one of these."""
+    """Return whether FSDP manages any of these tensors that requires grad.
+
+    FSDP computes with, or delivers gradients to, other tensors in the place of those it manages.
+    """
     if "torch.distributed.fsdp" not in sys.modules:
         return False
     managed = {
@@ -67,9 +78,10 @@ def any_in_fsdp(tensors: Iterable[object]) -> bool:
 
 
 def is_flat_parameter(tensor: object) -> bool:
+    """Return whether this is one of FSDP1's flat parameters."""
     return hasattr(tensor, "_is_flat_param")
 
 
 def is_flattened(tensor: object) -> bool:
-    """Whether FSDP1 has copied it into a flat parameter."""
+    """Return whether FSDP1 has copied this tensor into a flat parameter."""
     return getattr(tensor, "_fsdp_flattened", False) and not is_flat_parameter(tensor)

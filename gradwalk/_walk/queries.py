@@ -42,6 +42,7 @@ class Stats:
 
 
 def _ambiguous(_: object) -> NoReturn:
+    """Raise, as the `__bool__` of a container of answers."""
     raise TypeError(
         "The truth value of several answers is ambiguous. Use .all() or .any(), "
         "as in `assert reachable(loss, model).all()`."
@@ -49,35 +50,41 @@ def _ambiguous(_: object) -> NoReturn:
 
 
 def _flattened(answers: Iterable[Any]) -> Iterator[bool]:
-    """Under `each=True`, each answer may be several in its turn."""
+    """Yield every single answer. Under `each=True`, an answer may itself be a list or a dict."""
     for answer in answers:
         if isinstance(answer, bool):
             yield answer
+        elif isinstance(answer, dict):
+            yield from answer.values()
         else:
-            yield from answer.values() if isinstance(answer, dict) else answer
+            yield from answer
 
 
 class Answers(list[Any]):
-    """A list of answers that cannot pass for one answer."""
+    """A list of answers. It refuses `bool()`, so that it cannot be mistaken for one answer."""
 
     __bool__ = _ambiguous
 
     def all(self) -> bool:
+        """Return whether every answer is True."""
         return all(_flattened(self))
 
     def any(self) -> bool:
+        """Return whether at least one answer is True."""
         return any(_flattened(self))
 
 
 class NamedAnswers(dict[Any, Any]):
-    """A dict of answers that cannot pass for one answer."""
+    """A dict of answers. It refuses `bool()`, so that it cannot be mistaken for one answer."""
 
     __bool__ = _ambiguous
 
     def all(self) -> bool:
+        """Return whether every answer is True."""
         return all(_flattened(self.values()))
 
     def any(self) -> bool:
+        """Return whether at least one answer is True."""
         return any(_flattened(self.values()))
 
 
@@ -105,8 +112,8 @@ def reachable(outputs: object, inputs: object, *, each: bool = False) -> Any:
     """Tell whether a gradient from `outputs` will arrive at `inputs`, with no backward pass.
 
     The answer is True where `torch.autograd.grad(outputs, input, allow_unused=True)` would return
-    a tensor, be it zeros. One input gives a bool, a sequence a list, and a mapping, (name, tensor)
-    pairs or a module a dict. The list and the dict have `.all()` and `.any()`.
+    a tensor, even one of zeros. One input gives a bool, and a sequence gives a list. A mapping,
+    (name, tensor) pairs or a module give a dict. The list and the dict have `.all()` and `.any()`.
 
     >>> layer, x = torch.nn.Linear(2, 1), torch.ones(2, requires_grad=True)
     >>> gradwalk.reachable(layer(x.detach()), x)
@@ -137,6 +144,7 @@ def reachable(outputs: object, inputs: object, *, each: bool = False) -> Any:
 
 
 def _for_each_output(outputs: object, inputs: object, each: object) -> Answers | NamedAnswers:
+    """Answer `reachable(..., each=True)` for all the outputs, with one walk."""
     if each is not True:
         raise TypeError(f"each is of type {type(each).__name__}. Pass True or False.")
     members, output_names = split_outputs(outputs)
@@ -167,6 +175,10 @@ def _for_each_output(outputs: object, inputs: object, each: object) -> Answers |
 def _warn_if_hidden(
     hidden_by: str, inputs: list[Endpoint], answers: list[bool], stacklevel: int = 4
 ) -> None:
+    """Warn if an input that was not reached may get a gradient from `.backward()` all the same.
+
+    `hidden_by` is a key of `_HIDDEN_BY`, or is empty if only FSDP could be the reason.
+    """
     missed = (x for x, hit in zip(inputs, answers, strict=True) if not hit)
     is_in_fsdp = any_in_fsdp(missed)
     if is_in_fsdp or hidden_by:
@@ -179,7 +191,8 @@ class Leaves(list[Tensor]):
     """A list of tensors that prints their shapes, and not their values."""
 
     def __repr__(self) -> str:
-        return f"[{_in_brief(list(map(_summary, self[:_SHOWN])), len(self))}]"
+        shown = [_summary(leaf) for leaf in self[:_SHOWN]]
+        return f"[{_in_brief(shown, len(self))}]"
 
 
 class NamedLeaves(dict[str, Tensor]):
@@ -187,20 +200,22 @@ class NamedLeaves(dict[str, Tensor]):
 
     def __repr__(self) -> str:
         first = itertools.islice(self.items(), _SHOWN)
-        return (
-            f"{{{_in_brief([f'{name!r}: {_summary(leaf)}' for name, leaf in first], len(self))}}}"
-        )
+        shown = [f"{name!r}: {_summary(leaf)}" for name, leaf in first]
+        return "{" + _in_brief(shown, len(self)) + "}"
 
 
+#: How many leaves are printed.
 _SHOWN = 8
 
 
 def _summary(leaf: Tensor) -> str:
+    """Describe a tensor by its dtype and shape, as in `<float32 [2]>`."""
     shape = "nested" if leaf.is_nested else list(leaf.shape)
     return f"<{str(leaf.dtype).removeprefix('torch.')} {shape}>"
 
 
 def _in_brief(first: list[str], count: int) -> str:
+    """Join the first few of `count` items, and say how many more there are."""
     more = [f"and {count - len(first):,} more"] if count > len(first) else []
     return ", ".join(first + more)
 
@@ -256,7 +271,9 @@ def path(outputs: object, input: Endpoint) -> tuple[Step, ...] | None:
     answers, hidden_by = W.reach(roots, [input], None)
     if hidden_by is not None:
         _warn_if_hidden(hidden_by, [input], answers)
-    return tuple(map(Step._make, W.Graph(roots).path([input]))) if answers[0] else None
+    if not answers[0]:
+        return None
+    return tuple(map(Step._make, W.Graph(roots).path([input])))
 
 
 @uncompiled

@@ -27,11 +27,14 @@ FLAGS = (
 
 
 class Binary(NamedTuple):
+    """One of the two compiled extensions."""
+
     module: str
     folder: Path  # with all the sources that it depends on
     title: str
 
     def sources(self) -> list[Path]:
+        """Return the files that are given to the compiler."""
         return sorted((self.folder / "units").glob("*.cpp"))
 
 
@@ -40,12 +43,12 @@ TRACER = Binary("gradwalk._C", SOURCE_DIR, "the tracer")
 
 
 def key_file(binary: Path) -> Path:
-    """It lies beside a binary that setup.py compiled, and holds its key."""
+    """Return the path of the file that holds the key of a binary that setup.py compiled."""
     return binary.with_name(binary.name.partition(".")[0] + ".key")
 
 
 def include_dirs() -> list[str]:
-    """pybind11's headers, unless torch brings its own copy, which must win."""
+    """Return the folder of pybind11's headers, unless torch has its own copy, which must win."""
     import torch
 
     if (Path(torch.__file__).parent / "include" / "pybind11").is_dir():
@@ -56,7 +59,10 @@ def include_dirs() -> list[str]:
 
 
 def key(source_dir: Path = SOURCE_DIR, flags: tuple[str, ...] = FLAGS) -> str:
-    """Name all that a binary depends on: one made for another torch loads, then misreads nodes."""
+    """Return a name that covers all that a binary depends on: sources, flags, torch and Python.
+
+    A binary that was made for another torch would load, and then misread nodes.
+    """
     import torch
 
     digest = hashlib.sha256()

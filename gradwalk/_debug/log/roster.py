@@ -34,22 +34,25 @@ _MOST_LOGGED = 100_000
 
 
 class Roster:
+    """Maps live tensors, modules and optimizers to their handles, without keeping them alive."""
+
     def __init__(self, log: Log, observer: C.Observer | None = None) -> None:
         self._observer = observer
         self._observed: dict[Weight, None] = {}
         self._log, self._numbers = log, itertools.count(1)
-        self._models: dict[int, Model] = {}  # by id, as are the next two
+        self._models: dict[int, Model] = {}  # by the object's id, as are the next two
         self._handles: dict[int, OptimizerHandle] = {}
-        self.weights_by_id: dict[int, Weight] = {}  # of each of its tensors, and of its master
-        self._held: dict[int, tuple[OptimizerHandle, Holding]] = {}  # by the tensor
+        self.weights_by_id: dict[int, Weight] = {}  # under each of its tensors, and its master
+        self._held: dict[int, tuple[OptimizerHandle, Holding]] = {}  # by the tensor's id
         self._labels = collections.Counter[str]()
-        #: No pass will use a Parameter that has taken another's place, as by a move to the CPU.
+        #: While this is set, a Parameter that has replaced another, as by a move to the CPU, is
+        #: ignored, since no pass will use it.
         self.is_after_training = False
 
     # Models and optimizers.
 
     def models(self) -> dict[Model, nn.Module]:
-        """Those that are still alive."""
+        """Return the models that are still alive, and forget the others."""
         alive = {
             model: module for model in self._models.values() if (module := model.get()) is not None
         }
@@ -58,18 +61,23 @@ class Roster:
         return alive
 
     def optimizers(self) -> dict[OptimizerHandle, Optimizer]:
+        """Return the optimizers that are still alive, and forget the others."""
         alive = {
-            each: found for each in self._handles.values() if (found := each.get()) is not None
+            handle: optimizer
+            for handle in self._handles.values()
+            if (optimizer := handle.get()) is not None
         }
         self._handles = {id(optimizer): handle for handle, optimizer in alive.items()}
         return alive
 
     def handle_of(self, optimizer: Optimizer) -> OptimizerHandle | None:
+        """Return the optimizer's handle, or None if it is not in the roster."""
         handle = self._handles.get(id(optimizer))
         return handle if handle and handle.get() is optimizer else None
 
     def add_model(self, module: nn.Module, label: str) -> Model:
-        self.models()  # so that no id of a dead one is taken for this one's
+        """Add a model and its parameters. A label that is already taken gets a number."""
+        self.models()  # forget dead models first, since this one may have reused an id
         model = self._models[id(module)] = Model(next(self._numbers), weakref.ref(module))
         self._labels[label] += 1
         count = self._labels[label]
@@ -78,28 +86,30 @@ class Roster:
         return model
 
     def add_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
-        """Call again when it has been given more."""
-        handle = self.handle_of(optimizer) or OptimizerHandle(
-            next(self._numbers), weakref.ref(optimizer)
-        )
+        """Add an optimizer, and return its handle. Call this again when it has new parameters."""
+        handle = self.handle_of(optimizer)
+        if handle is None:
+            handle = OptimizerHandle(next(self._numbers), weakref.ref(optimizer))
         self._handles[id(optimizer)] = handle
         if not handle.behind_masters:
             self.hold(handle, map(id, optimizers.held_by(optimizer)), Holding.ITSELF)
         return handle
 
     def hold(self, handle: OptimizerHandle, tensor_ids: Iterable[int], holding: Holding) -> None:
+        """Record that an optimizer holds the tensors with these ids, and in what way."""
         for key in tensor_ids:
             self._held[key] = handle, holding
-            if (weight := self.weights_by_id.get(key)) and weight.role is Role.LOOSE:
-                weight.optimizer_handle = (
-                    handle if self._is_alive(weight) else weight.optimizer_handle
-                )
+            weight = self.weights_by_id.get(key)
+            if weight and weight.role is Role.LOOSE and self._is_alive(weight):
+                weight.optimizer_handle = handle
 
     def is_held(self, tensor: object) -> bool:
+        """Return whether an optimizer that is still alive holds this tensor, or its master."""
         handle, _ = self._held.get(id(tensor), (None, None))
         return handle is not None and handle.get() is not None
 
     def _forget(self, dead: set[Model]) -> None:
+        """Drop dead models. A weight that a living optimizer still holds stays, as a loose one."""
         self._models = {key: model for key, model in self._models.items() if model not in dead}
         is_full = len(self._log.weights) > _MOST_LOGGED
         for weight in (weight for model in dead for weight in model.weights.values()):
@@ -119,24 +129,34 @@ class Roster:
     # Weights.
 
     def weight_of(self, tensor: object) -> Weight | None:
+        """Return the weight that this tensor stands for, or None if it is unknown."""
         weight = self.weights_by_id.get(id(tensor))
         return weight if weight and self._is_alive(weight) else None
 
     def _is_alive(self, weight: Weight) -> bool:
-        """Only its owner vouches for the id of a tensor."""
+        """Return whether the weight's model or optimizer still exists.
+
+        If not, Python may have reused the id of the weight's tensor.
+        """
         return weight.owner is not None and weight.owner.get() is not None
 
     def next_step(self, weights: Iterable[Weight | None]) -> int:
-        """The number of the step that they are waiting for."""
+        """Return the number of the step that these weights are waiting for."""
         handles = (
             weight.optimizer_handle for weight in weights if weight and weight.optimizer_handle
         )
         return 1 + min((handle.steps for handle in handles), default=self._log.steps)
 
     def bind(self, model: Model) -> Bound:
-        """Also brings the records up to date, since a model may change at any time."""
-        module, bound = model.get(), {}
-        for subject in parameters_of(module) if module is not None else ():
+        """Return the model's weights, each with its tensors as they are now.
+
+        This also brings their records up to date, since a model may change at any time.
+        """
+        module = model.get()
+        if module is None:
+            return {}
+        bound = {}
+        for subject in parameters_of(module):
             other = self.weight_of(subject.held)
             if other and other.role is Role.PARAMETER and other.model is not model:
                 continue  # two models share it
@@ -144,9 +164,11 @@ class Roster:
             if self.is_after_training and weight and weight.tensor_id != id(subject.held):
                 continue
             if weight is None:
-                # What was known of it without its model holds on: a pass may be under way.
-                is_bare = other is not None and other.role is not Role.PARAMETER
-                weight = other if other and is_bare else Weight(next(self._numbers), Role.PARAMETER)
+                # A weight that was known without its model is kept, since a pass may be under way.
+                if other and other.role is not Role.PARAMETER:
+                    weight = other
+                else:
+                    weight = Weight(next(self._numbers), Role.PARAMETER)
                 weight.role, weight.model = Role.PARAMETER, model
                 model.weights[subject.name] = weight
             if other and other.role is not Role.PARAMETER:
@@ -156,12 +178,13 @@ class Roster:
         return bound
 
     def add_bare(self, subject: Subject, role: Role, model: Model | None = None) -> Weight:
-        """For a tensor that is no parameter of a model."""
+        """Add a weight for a tensor that is not a parameter of a model."""
         weight = Weight(next(self._numbers), role, model)
         self._update(weight, subject)
         return weight
 
     def _update(self, weight: Weight, subject: Subject) -> None:
+        """Bring a weight's optimizer, ids, record and timeline up to date with its tensors."""
         held = subject.held
         if self.is_held(held):
             weight.optimizer_handle, weight.holding = self._held[id(held)]
@@ -205,6 +228,7 @@ class Roster:
                 handle.copied.append(self._observer.timeline_of(memory_of(subject)))
 
     def unheld(self) -> list[Weight]:
+        """Return the observed weights that no optimizer holds."""
         return [weight for weight in self._observed if not weight.optimizer_handle]
 
     def observed(self) -> list[Weight]:
@@ -212,6 +236,7 @@ class Roster:
         return [weight for weight in self._observed if weight.number in self._log.weights]
 
     def forget_gone(self) -> None:
+        """Stop observing the weights whose tensors no longer exist."""
         self._observed = {
             w: None for w in self._observed if w.timeline and not w.timeline.is_gone()
         }
@@ -226,18 +251,22 @@ class Roster:
             own.steps, own.ticks = stepped.steps, stepped.ticks
             if weight.optimizer_handle and own.steps:
                 is_current = weight.optimizer_handle.steps >= own.steps
-                own.stepped_after = (
-                    weight.optimizer_handle if is_current else self._log
-                ).stepped_after
+                if is_current:
+                    own.stepped_after = weight.optimizer_handle.stepped_after
+                else:
+                    own.stepped_after = self._log.stepped_after
 
     def everything(self) -> Bound:
-        bound = {w: s for model in self.models() for w, s in self.bind(model).items()}
+        """Bind and return the weights of all living models and optimizers."""
+        bound: Bound = {}
+        for model in self.models():
+            bound |= self.bind(model)
         for optimizer in self.optimizers().values():
             bound |= self._bare(optimizers.held_by(optimizer))
         return bound
 
     def binding(self, weights: Collection[Weight]) -> Bound:
-        """Those of them that still exist."""
+        """Bind and return those of `weights` that still exist."""
         owners = {weight.owner for weight in weights}
         bound: Bound = {}
         for owner in filter(None, owners):
@@ -248,24 +277,32 @@ class Roster:
         return {weight: subject for weight, subject in bound.items() if weight in weights}
 
     def owning(self, leaves: Iterable[Tensor]) -> Bound:
-        """These weights, with all others of their models."""
+        """Bind and return the weights of these leaves, with all other weights of their models."""
         leaves = list(leaves)
         weights = filter(None, map(self.weight_of, leaves))
         models = dict.fromkeys(w.model for w in weights if w.model and w.role is Role.PARAMETER)
-        return {w: s for model in models for w, s in self.bind(model).items()} | self._bare(leaves)
+        bound: Bound = {}
+        for model in models:
+            bound |= self.bind(model)
+        return bound | self._bare(leaves)
 
     def _bare(self, tensors: Iterable[Tensor]) -> Bound:
+        """Bind those of the tensors that are known weights, but not parameters of a model."""
         pairs = ((self.weight_of(tensor), tensor) for tensor in tensors)
         return {w: self._subject(w, t) for w, t in pairs if w and w.role is not Role.PARAMETER}
 
     def _subject(self, weight: Weight, tensor: Tensor) -> Subject:
+        """Return a Subject for `tensor`, with the names that the log has for the weight."""
         identity: Identity = self._log.weights[weight.number].record.identity
         return Subject(**vars(identity), value=tensor, held=tensor)
 
     def stepped_by(
         self, handle: OptimizerHandle, optimizer: Optimizer
     ) -> tuple[Bound, dict[Weight, Tensor]]:
-        """Its weights and, where it holds a tensor for one alone, that tensor."""
+        """Return the optimizer's weights, and the tensor that it holds for each.
+
+        A weight that is stepped through a flat master has no tensor in the second result.
+        """
         bound, tensors, models = Bound(), {}, set(handle.behind_masters)
         own = [] if models else list(optimizers.held_by(optimizer))
         for tensor in own:
@@ -290,20 +327,28 @@ class Roster:
         return bound, tensors
 
     def add_loose(self, optimizer: Optimizer, label: str, names: Mapping[int, str]) -> None:
-        """The trainable tensors that it holds, and that are no weights yet."""
+        """Add the trainable tensors that the optimizer holds, and that are not weights yet.
+
+        `names` has their names by id. One without a name goes by its place in `param_groups`.
+        """
         handle = self.handle_of(optimizer)
-        for g, group in enumerate(
-            () if not handle or handle.behind_masters else optimizer.param_groups
-        ):
-            for p, tensor in enumerate(group["params"]):
+        if not handle or handle.behind_masters:
+            return
+        for group_nr, group in enumerate(optimizer.param_groups):
+            for index, tensor in enumerate(group["params"]):
                 if tensor.requires_grad and not self.weight_of(tensor):
-                    name = names.get(id(tensor), f"{label}.param_groups.{g}.params.{p}")
+                    name = names.get(id(tensor), f"{label}.param_groups.{group_nr}.params.{index}")
                     self.add_bare(Subject.of(name, tensor), Role.LOOSE)
 
     def match_masters(self, handle: OptimizerHandle, optimizer: Optimizer) -> None:
-        """A tensor that no loss has reached, and that has the values of a weight, is its master."""
+        """Find the weights that the optimizer steps through master copies.
+
+        A tensor that no loss has reached, and that has the values of a weight, is its master. If no
+        values match, flat masters are matched by their size.
+        """
         copies = [t for t in optimizers.held_by(optimizer) if self._may_be_master(t)]
-        # Parameters that a model has replaced by equal ones get no gradient by hand.
+        # A Parameter that the model has replaced with an equal one is no master. It can be told
+        # from one because the program copies no gradient into it.
         is_fed = any(not isinstance(t, nn.Parameter) or grad_of(t) is not None for t in copies)
         if handle.behind_masters or not is_fed:
             return
@@ -317,13 +362,15 @@ class Roster:
         self.hold(handle, (weight.tensor_id for weight in pairs.values()), Holding.MASTER)
         self.hold(handle, (weight.tensor_id for weight in flat), Holding.FLAT_MASTER)
         handle.behind_masters.update(weight.model for weight in flat if weight.model)
-        for key in map(id, copies) if flat else pairs:
+        master_ids = [id(copy) for copy in copies] if flat else list(pairs)
+        for key in master_ids:
             if loose := self.weights_by_id.pop(key, None):
                 self._log.weights.pop(loose.number, None)
         self.weights_by_id |= pairs
         self.everything()
 
     def _may_be_master(self, tensor: Tensor) -> bool:
+        """Return whether the tensor is unknown, or is a loose weight that no pass has reached."""
         weight = self.weight_of(tensor)
         if weight is None:
             return True

@@ -1,4 +1,7 @@
-"""Handles on a loop's weights, models and optimizers, and the matching of masters to them."""
+"""Handles on a loop's weights, models and optimizers, and the matching of masters to weights.
+
+A *master* is a copy of a weight, mostly in float32, that an optimizer steps in the weight's place.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,8 @@ from gradwalk._walk.load import C
 
 @dataclasses.dataclass(eq=False)
 class Model:
+    """A weak handle on a model, with the weights that are its parameters."""
+
     number: int
     get: weakref.ref[nn.Module]
     weights: dict[str, Weight] = dataclasses.field(default_factory=dict)  # its parameters, by name
@@ -27,11 +32,11 @@ class Model:
 
 @dataclasses.dataclass(eq=False)
 class OptimizerHandle:
-    """An optimizer."""
+    """A weak handle on an optimizer, with the count of its steps."""
 
     number: int
     get: weakref.ref[Optimizer]
-    steps: int = 0  # with those of the optimizer that it took over from
+    steps: int = 0  # including those of the optimizer that it took over from
     stepped_after: int = 0  # the pass that its last step followed
     steps_in_backward: bool = False
     #: The timelines of the values that change with its step, though it holds only their copies.
@@ -42,10 +47,10 @@ class OptimizerHandle:
 
 @dataclasses.dataclass(eq=False)
 class Weight:
-    """One thing that should learn.
+    """One thing that should learn, such as a parameter.
 
     It has no reference to its tensors, since torch.utils.swap_tensors refuses even a weak one. The
-    Roster *binds* it to them for a moment, and under FSDP they are others each time.
+    Roster *binds* it to them for a moment, and under FSDP they are different tensors each time.
     """
 
     number: int
@@ -60,12 +65,10 @@ class Weight:
 
     @property
     def owner(self) -> Model | OptimizerHandle | None:
-        """What keeps its tensor alive."""
-        return (
-            self.optimizer_handle
-            if self.role is Role.LOOSE
-            else self.model or self.optimizer_handle
-        )
+        """The model or optimizer that keeps this weight's tensor alive."""
+        if self.role is Role.LOOSE or self.model is None:
+            return self.optimizer_handle
+        return self.model
 
     def is_fed(self) -> bool:
         """Return whether its last step found a gradient for it."""
@@ -76,21 +79,29 @@ class Weight:
         )
 
     def streaks(self) -> dict[Condition, Streak]:
-        """Return what the observer has counted of it. Only a master knows the rate and .grad."""
+        """Return the observer's streak for each condition of this weight.
+
+        If the weight has a master, the conditions on the learning rate and on .grad come from that.
+        """
         own = self.timeline.streaks() if self.timeline else {}
         if self.master_timeline:
-            shared = [Condition.NO_RATE, Condition.NEGATIVE_RATE, Condition.STALE, Condition.FED]
-            shared += [Condition.EMPTY, Condition.MISSED, Condition.UNAPPLIED]
+            from_master = [
+                Condition.NO_RATE,
+                Condition.NEGATIVE_RATE,
+                Condition.STALE,
+                Condition.FED,
+            ]
+            from_master += [Condition.EMPTY, Condition.MISSED, Condition.UNAPPLIED]
             if self.holding is Holding.FLAT_MASTER:
-                shared.append(Condition.STILL)
+                from_master.append(Condition.STILL)
             masters = self.master_timeline.streaks()
-            # What a flat master gets may all be for others.
-            if self.holding is Holding.FLAT_MASTER and not (
-                self.timeline and self.timeline.last_pass
-            ):
-                masters.pop(Condition.FED, None)
-            own = {key: streak for key, streak in own.items() if key not in shared}
-            own |= {key: streak for key, streak in masters.items() if key in shared}
+            # The gradient that a flat master gets may all belong to other weights.
+            if self.holding is Holding.FLAT_MASTER:
+                was_reached = self.timeline and self.timeline.last_pass
+                if not was_reached:
+                    masters.pop(Condition.FED, None)
+            own = {key: streak for key, streak in own.items() if key not in from_master}
+            own |= {key: streak for key, streak in masters.items() if key in from_master}
         return {Condition(key): Streak(*streak) for key, streak in own.items()}
 
 
@@ -99,7 +110,7 @@ Bound: TypeAlias = dict[Weight, Subject]
 
 
 def memory_of(subject: Subject) -> Tensor:
-    """The values that must change on this rank."""
+    """Return the tensor whose values must change on this rank when the weight learns."""
     held = subject.held
     assert isinstance(held, Tensor)
     share = placement.share_of(held)
@@ -113,23 +124,27 @@ def form_of(tensor: Tensor) -> object:
 
 
 def grad_of(tensor: object) -> Tensor | None:
+    """Return the .grad of a leaf tensor, and None for anything else."""
     return tensor.grad if isinstance(tensor, Tensor) and tensor.is_leaf else None
 
 
 def masters_by_values(masters: Sequence[Tensor], unheld: Bound) -> dict[int, Weight]:
-    """By the master's id. Weights with equal values, as norms have at first, are taken in order."""
+    """Pair each master with a weight that has the same values. Return the weights by master id.
+
+    Weights with equal values, as normalisation layers have at first, are taken in order.
+    """
     tensors = {weight: memory_of(subject) for weight, subject in unheld.items()}
     dtypes = collections.defaultdict(set)
     for tensor in tensors.values():
         dtypes[tensor.shape].add(tensor.dtype)
     batch = Batch()
     of_weights = batch.add(C.Checksums([*tensors.values()]))
-    of_masters = [
-        (master, dtype, batch.add(C.Checksums([values.to(dtype)])))
-        for master in masters
-        if (values := placement.local_values(master)) is not None
-        for dtype in dtypes[master.shape]
-    ]
+    of_masters = []
+    for master in masters:
+        values = placement.local_values(master)
+        if values is not None:
+            for dtype in dtypes[master.shape]:
+                of_masters.append((master, dtype, batch.add(C.Checksums([values.to(dtype)]))))
     batch.read()
     alike = collections.defaultdict[object, list[Weight]](list)
     for (weight, tensor), checksum in zip(tensors.items(), of_weights.results, strict=True):
@@ -147,14 +162,15 @@ def masters_by_values(masters: Sequence[Tensor], unheld: Bound) -> dict[int, Wei
 def masters_by_size(masters: Sequence[Tensor], unheld: Bound, ranks: int) -> list[Weight]:
     """Return the weights, of all the models or of one, that these flat tensors have room for.
 
-    On several ranks, each may hold only its stretch of them, and those may differ in length.
+    On several ranks, each may hold only its slice of them, and the slices may differ in length.
     """
     room = sum(master.numel() for master in masters if master.dim() == 1)
     by_model = collections.defaultdict(list)
     for weight in unheld:
         by_model[weight.model].append(weight)
     choices = (list(unheld), *by_model.values())
-    sizes = [(sum(unheld[weight].values for weight in them), them) for them in choices]
-    whole = (them for size, them in sizes if size == room)
-    shares = (them for size, them in sizes if ranks > 1 and 0 < room < size)
-    return next(whole, None) or next(shares, [])
+    sizes = [(sum(unheld[weight].values for weight in weights), weights) for weights in choices]
+    exact_fit = next((weights for size, weights in sizes if size == room), None)
+    if exact_fit:
+        return exact_fit
+    return next((weights for size, weights in sizes if ranks > 1 and 0 < room < size), [])

@@ -1,4 +1,4 @@
-"""Keep a hook of gradwalk's from hurting the program that calls it."""
+"""Keep gradwalk's hooks from harming the program that calls them."""
 
 import os
 import threading
@@ -16,9 +16,10 @@ from gradwalk._walk.load import C
 
 
 class Guard:
-    """Hooks run one at a time, and only in the process that made this.
+    """Runs hooks one at a time, and only in the process that made the guard.
 
-    No trace, profiler, compiler or tensor subclass hears of them. Their faults go to `on_fault`.
+    No trace, profiler, compiler or tensor subclass sees what a hook does. An exception in a hook
+    goes to `on_fault`, and not to the program.
     """
 
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
@@ -28,7 +29,7 @@ class Guard:
 
     @property
     def is_nested(self) -> bool:
-        """For a hook: whether another is running below it."""
+        """Whether the running hook was called from inside another one."""
         return self._depth > 1
 
     @property
@@ -38,7 +39,7 @@ class Guard:
 
     @uncompiled
     def __call__(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Run a hook."""
+        """Run a hook and return its result. Return None if hooks are off, or if it fails."""
         if self.is_idle or os.getpid() != self._process:
             return None
         if IS_DEBUGGED:
@@ -47,7 +48,7 @@ class Guard:
         return C.call_unseen(self._run, action, args)
 
     def even_if_idle(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Run something other than a hook, such as the judging of a log."""
+        """Run `action` like a hook, even when hooks are off, for example to judge a log."""
         return C.call_unseen(self._run, action, args)
 
     def _run(self, action: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -67,10 +68,19 @@ class Guard:
 
 
 def _is_from_signal_handler(error: Exception) -> bool:
-    """A handler runs wherever the main thread is, and is given the frame that it interrupts."""
+    """Return whether one of the program's signal handlers raised `error`.
+
+    A handler runs wherever the main thread is, which may be inside a hook. It can be recognised
+    because it is given the frame that it interrupts, so one of its arguments is its caller's frame.
+    """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         arguments = list(frames.variables(frame).values())[: frame.f_code.co_argcount + 1]
-        given = [x for each in arguments for x in (each if type(each) is tuple else (each,))]
+        given: list[object] = []
+        for argument in arguments:
+            if type(argument) is tuple:  # it may be *args
+                given.extend(argument)
+            else:
+                given.append(argument)
         if any(each is frame.f_back for each in given if each is not None):
             return True
     return False

@@ -32,12 +32,13 @@ class PastPass:
 
     number: int
     recording: Recording  # the trace as it was when the pass began
-    is_whole: bool  # that holds the entire forward pass
+    is_whole: bool  # the recording holds the entire forward pass
     size: tuple[int, int, int] | None  # of the graph, if the pass was judged in full
-    #: At first, only on the weights for which it took the graph to tell.
+    #: At first this has only the verdicts that needed the graph. `judge` adds the others.
     verdicts: dict[Weight, Verdict]
 
     def judge(self, bound: Bound, loop: Loop) -> dict[Weight, Verdict]:
+        """Return this pass's verdict on each weight, searching the trace for any not known."""
         absent = [weight for weight in bound if weight not in self.verdicts]
         if absent:
             subjects, recorder = [bound[weight] for weight in absent], self.recording.recorder
@@ -45,14 +46,17 @@ class PastPass:
             evidence = Evidence(
                 [], subjects, recorder, self.is_whole, loop.models_of(absent), recording=recording
             )
-            # They are kept, since the trace forgets a weight at its step.
+            # The verdicts are kept, since the trace forgets a weight at its step.
             for weight, verdict in zip(absent, Diagnosis(evidence).verdicts(), strict=True):
                 self.verdicts[weight] = with_line_of_freezing(verdict, weight, loop)
         return {weight: self.verdicts[weight] for weight in bound}
 
 
 class Probed:
-    """The part of watching a pass that takes no Python for each weight. Make it before the pass."""
+    """The part of watching a traced pass that takes no Python for each weight.
+
+    Make it before the pass, so that it can put its hooks on the graph.
+    """
 
     def __init__(
         self,
@@ -69,16 +73,20 @@ class Probed:
         self.fills_all = call.fills_grad and not call.inputs
         recorder.check_spared()
         # Compiled autograd cannot trace a hook of ours.
-        self.probe = (
-            None if compiles_autograd() else C.EdgeProbe(graph, may_spare and self.fills_all)
-        )
+        self.probe: C.EdgeProbe | None = None
+        if not compiles_autograd():
+            self.probe = C.EdgeProbe(graph, may_spare and self.fills_all)
 
     def cancel(self) -> None:
+        """Take the hooks off the graph, after a pass that raised."""
         if self.probe:
             self.probe.finish()
 
     def finish(self, batch: Batch) -> None:
-        """Read the batch before anything below."""
+        """Take the hooks off the graph, and add the checks of the pass's values to `batch`.
+
+        Read the batch before using `is_finite_and_moderate` or `is_harmless`.
+        """
         # Another thread's pass may be writing .grad.
         self.may_read_grads = self.call.fills_grad and not C.is_another_pass_running()
         if self.probe:
@@ -88,14 +96,14 @@ class Probed:
 
     @property
     def is_finite_and_moderate(self) -> bool:
-        """Whether it was seen to have no NaN, no Inf and no gradient that is about to overflow."""
+        """Whether the pass was seen to have no NaN, no Inf and no gradient close to overflow."""
         if self.probe is None or not self.may_read_grads:
             return False
         checks = self.probe.checks()
         return not (checks.found() or checks.has_large()) and self.finite.is_finite
 
     def is_harmless(self) -> bool:
-        """Return whether any NaN or Inf in it has stayed out of the loss and the gradients."""
+        """Return whether any NaN or Inf in the pass has stayed out of the loss and gradients."""
         if self.is_finite_and_moderate:
             return True
         if self.probe is None or not self.may_read_grads or self.probe.is_sparing():
@@ -106,12 +114,16 @@ class Probed:
 
 
 class PassObserver:
-    """The rest of it. Make it before the engine runs or, for a pass that met a NaN, after."""
+    """The part of watching a pass that works on each weight, for a pass that is judged in full.
+
+    Make it before the engine runs or, for a pass that is judged only because it met a NaN, after.
+    """
 
     def __init__(self, loop: Loop, running: BackwardPass, probed: Probed) -> None:
         self._loop, self.running, self.probed = loop, running, probed
         chosen = {id(leaf_behind(each)) for each in find_endpoints(probed.call.inputs)}
         self._weights = list(running.bound)
+        # A call without `inputs=` asks for the gradient of every weight.
         self._chosen = [not chosen or id(x) in chosen for x in running.evidence.inputs]
         if running.is_tentative:
             running.asked = set(itertools.compress(self._weights, self._chosen))
@@ -119,7 +131,10 @@ class PassObserver:
         self.past = PastPass(loop.log.passes + 1, probed.recording, probed.is_whole, size, {})
 
     def finish(self, known: PastPass | None) -> dict[Weight, Received]:
-        """`known` is an earlier pass whose verdicts may be used again, if its graph is alike."""
+        """Work out the pass's verdicts, and return what it brought to each weight it reached.
+
+        `known` is an earlier pass, whose verdicts are used again if its graph has the same size.
+        """
         loop, running, probed = self._loop, self.running, self.probed
         evidence, probe, fills_grad = running.evidence, probed.probe, probed.call.fills_grad
         running.probe, running.finite = probe, probed.finite
@@ -149,9 +164,10 @@ class PassObserver:
                 if fills_grad and (not running.may_read_grads or weight.holding is Holding.SHARE):
                     grad = Grad.UNREAD
                 is_suspect = grad < Grad.UNREAD and not earlier
-                case = Case(evidence, index, facts=delivered[index]) if is_suspect else None
-                suspect = zeros.suspect(case) if case else None
-                arrivals[weight] = Received(REACHED, grad, suspect and suspect.stripped())
+                suspect = None
+                if is_suspect:
+                    suspect = zeros.suspect(Case(evidence, index, facts=delivered[index]))
+                arrivals[weight] = Received(REACHED, grad, suspect.stripped() if suspect else None)
         if probe and self._was_read() and not (earlier or probe.is_sparing()):
             self._add_endings(arrivals, probe)
         return arrivals
@@ -182,7 +198,10 @@ class PassObserver:
     def _verdicts(
         self, delivered: list[C.GraphFacts], earlier: dict[Weight, Verdict]
     ) -> Iterator[tuple[Weight, Verdict]]:
-        """A weight that is simply not in the graph is left for later, as it may not matter."""
+        """Yield the verdict on each weight that is frozen, or that the graph has evidence on.
+
+        A weight that is simply not in the graph is left for later, since another pass may reach it.
+        """
         evidence, frozen = self.running.evidence, self._loop.frozen
         diagnosis, has_checkpoint = Diagnosis(evidence), evidence.graph.has_checkpoint()
         for index, weight in enumerate(self._weights):
@@ -196,7 +215,7 @@ class PassObserver:
             frozen.pop(weight, None)
             if not self._chosen[index] and (facts.fed or has_checkpoint):
                 yield weight, updates.left_out()
-            elif self._is_plain(facts, now, index):
+            elif self._is_plainly_reached(facts, now, index):
                 yield weight, REACHED
             elif facts.fed or facts.dropper or facts.maker or has_checkpoint:
                 seen = observed.delivered(now) if facts.opaque and facts.fed else None
@@ -208,40 +227,51 @@ class PassObserver:
                     known = diagnosis.decide(Case(evidence, index, seen))
                 yield weight, known
 
-    def _is_plain(self, facts: C.GraphFacts, now: C.GraphFacts, index: int) -> bool:
+    def _is_plainly_reached(self, facts: C.GraphFacts, now: C.GraphFacts, index: int) -> bool:
+        """Return whether the gradient has arrived beyond doubt, so that no diagnosis is needed."""
         subject = self.running.evidence.subjects[index]
-        if not (now.fed and now.live and now.open) or (
-            facts.maker and subject.value is subject.held
-        ):
+        if not (now.fed and now.live and now.open):
+            return False
+        if facts.maker and subject.value is subject.held:
             return False
         return not facts.opaque or self._was_read()
 
     def _was_read(self) -> bool:
+        """Return whether the probe has seen this pass, and its values have been read."""
         probe = self.running.probe
         return probe is not None and probe.has_seen_pass() and self._loop.batch.has_read
 
 
 def grad_state(grad: object, is_nonzero: bool | None) -> Grad:
+    """Classify a .grad. `is_nonzero` is None if its values were not read."""
     if grad is None:
         return Grad.NONE
-    return Grad.UNREAD if is_nonzero is None else Grad.VALUES if is_nonzero else Grad.ZEROS
+    if is_nonzero is None:
+        return Grad.UNREAD
+    return Grad.VALUES if is_nonzero else Grad.ZEROS
 
 
 def _has_zeros(weight: Weight, arrival: Received) -> bool:
-    """A share's .grad is not read after a pass, but the observer has read it at the last step."""
+    """Return whether the weight's gradient is all zeros.
+
+    The .grad of an FSDP share is not read after a pass, so this goes by what the observer read at
+    the last step.
+    """
     if weight.holding is Holding.SHARE:
         return weight.streaks().get(Condition.MISSED, Streak()).length > 0
     return arrival.grad is Grad.ZEROS
 
 
 def with_line_of_freezing(verdict: Verdict, weight: Weight, loop: Loop) -> Verdict:
-    """The observer knows the line, if that ran while nothing was traced."""
+    """Add the line that froze the weight to a `frozen` verdict that has no line.
+
+    The observer knows that line even if it ran while nothing was traced.
+    """
     if verdict.cause is not Cause.FROZEN or verdict.site.place:
         return verdict
     assert loop.observer is not None and weight.timeline is not None
     places = [place_of(frame) for frame in loop.observer.frames_of_freezing(weight.timeline)]
-    return (
-        frozen_rules.turned_off(Site(places[0], next(iter(places[1:]), None)))
-        if places
-        else verdict
-    )
+    if not places:
+        return verdict
+    in_library = places[1] if len(places) > 1 else None
+    return frozen_rules.turned_off(Site(places[0], in_library))

@@ -1,4 +1,4 @@
-"""Observe every pass and step of a training loop, and hand on those that the clock has traced."""
+"""Observe every pass and step of a training loop, and hand the traced ones on to `Tracing`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from gradwalk._walk.load import C, extension
 if TYPE_CHECKING:
     from gradwalk._debug.compare.recording import RunRecorder
 
-#: A program may catch the same error in a loop.
+#: Only this many errors are diagnosed, since a program may catch the same error in a loop.
 _MAX_DIAGNOSED_ERRORS = 16
 
 
@@ -49,20 +49,24 @@ class _OuterStep(NamedTuple):
 
 
 class Listener:
-    """What a host may want to hear of. These are called inside the Session's hooks."""
+    """The events that a host, such as `gradwalk run`, can hear of inside the Session's hooks."""
 
     def on_first_pass(self) -> None:
-        """The program is about to run the engine for the first time."""
+        """Called before the program runs the autograd engine for the first time."""
 
     def on_step(self) -> None:
-        """An optimizer has stepped or, in a loop that has none, a pass has ended."""
+        """Called after an optimizer has stepped or, in a loop that has none, after a pass."""
 
     def on_look(self) -> None:
-        """A few steps have been judged in full, or a fault has ended the watch."""
+        """Called after a few steps have been judged in full, or a fault has ended the watch."""
 
 
 class Session:
-    """Unless it `shares_trace`, calls such as `explain` answer as they would unwatched."""
+    """Hooks into backward passes and optimizer steps, and writes what they show into a Log.
+
+    With `shares_trace`, calls such as `explain` may use the Session's trace. Without it, they
+    answer as they would if nothing were watched.
+    """
 
     def __init__(
         self,
@@ -84,12 +88,12 @@ class Session:
         self._tracing = Tracing(self.loop, self._checks, finder, shares_trace)
         self.loop.recorders = self._tracing.recorders
         self._hooks = contextlib.ExitStack()
-        self._steps: dict[int, int] = {}  # the numbers of those under way, by the optimizer's id
+        self._steps: dict[int, int] = {}  # the number of each step under way, by optimizer id
         self._outer_steps: dict[int, _OuterStep] = {}  # by thread
         self._after_untraced_pass = self.guarded(self._after_pass)
         self._errors = 0
         self.looks = 0  # how many have ended
-        self.threads: set[int] = set()  # that have run the engine
+        self.threads: set[int] = set()  # the threads that have run the engine
         self._is_in_look = self._has_stopped = False
         self._recorder: RunRecorder | None = None
 
@@ -107,10 +111,12 @@ class Session:
         return self._recorder.problem if self._recorder else ""
 
     def end_record(self, may_wait: bool) -> None:
+        """Finish the record, if one was asked for. This works even after the hooks are off."""
         if self._recorder:
             self.guard.even_if_idle(self._recorder.end, may_wait)
 
     def begin(self) -> None:
+        """Install the hooks, and start the first look."""
         hook = self._hooks.enter_context
         hook(patches.swaps_allowed)
         hook(patches.kept_out_of_captures)
@@ -128,18 +134,24 @@ class Session:
             self._recorder.begin()
 
     def end(self, error: BaseException | None = None, has_died: bool = False) -> None:
-        """The program is over, by `error` if there is one. The hooks stay, and do nothing."""
+        """Complete the log, because the program is over. `error` is what it died of, if known.
+
+        The hooks stay installed, and do nothing.
+        """
         self.guarded(self._conclude)(error, has_died or error is not None)
         self.end_record(may_wait=not (has_died or error))
         self.log.has_ended = True
         self._stop()
 
     def close(self, error: BaseException | None) -> None:
-        """End, and take the hooks off. Not inside a step, when torch iterates over them."""
+        """End the session, and remove the hooks.
+
+        Do not call this inside a step, because torch is then iterating over the hooks.
+        """
         with self._hooks:
             self.end(error)
-        del self._finder, self._tracing.finder  # with any model that it was given
-        # If another thread closed the trace, this one still has its callback.
+        del self._finder, self._tracing.finder  # this lets go of any model that it was given
+        # If another thread closed the trace, this thread still has its callback. This removes it.
         C.set_traces_of_thread(C.traces_of_thread())
 
     def update_log(self, is_last: bool = False, with_history: bool = True) -> None:
@@ -149,16 +161,22 @@ class Session:
             self.guarded(self._norms.copy_to_log)()
 
     def notice(self, optimizer: Optimizer) -> None:
-        """It has been given parameters."""
+        """Take note that an optimizer has been given parameters."""
         self.guarded(self._on_new_group)(optimizer)
 
     def guarded(self, action: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that runs `action` as a hook, inside the guard."""
         return functools.partial(self.guard, action)
 
     def listen(self, patch: Patch, listener: Callable[..., LogEntries | None]) -> None:
+        """Install `patch`, and log what `listener` returns for each of its events.
+
+        The listener hears only of what the loop's own threads do outside a backward pass.
+        """
+
         def tell(*news: object) -> None:
             if not patches.in_backward() and self._is_ours():
-                self.log.see(self.loop.step, *listener(*news) or ())
+                self.log.see(self.loop.step, *(listener(*news) or ()))
 
         self._hooks.enter_context(patch(self.guarded(tell)))
 
@@ -167,6 +185,7 @@ class Session:
         return self._finder.owns_thread() or self._tracing.follows_this_thread()
 
     def _on_fault(self, error: Exception) -> None:
+        """Log an exception in one of gradwalk's own hooks, and stop watching."""
         self.log.gaps.setdefault(WatchGap.FAULT, first_line(error))
         if not self._has_stopped:
             with contextlib.suppress(Exception):
@@ -174,10 +193,12 @@ class Session:
                 self._listener.on_look()
 
     def _stop(self) -> None:
+        """Make the hooks do nothing from now on, and close the trace."""
         self._has_stopped, self.guard.is_idle = True, True
         self._tracing.switch_off()
 
     def _update_log(self) -> None:
+        """Copy what the observer has counted into the log, without waiting for a device."""
         is_up_to_date = self._observer.catch_up(False)
         self.loop.roster.copy_timelines()
         for update in self.loop.events.log_is_read:
@@ -186,6 +207,7 @@ class Session:
             self.loop.roster.forget_gone()
 
     def _conclude(self, error: BaseException | None, has_died: bool) -> None:
+        """Diagnose the error that ended the program, if any, and complete the log."""
         if error is not None and self.log.crash is None:
             self.log.crash = crash.of_ddp_error(error, self.loop, self._tracing.last_pass)
             if not self.log.seen(errors.Raised):
@@ -195,8 +217,9 @@ class Session:
         self._norms.copy_to_log()
 
     def _conclude_so_far(self, has_died: bool = False) -> None:
+        """Wait for the devices where that is allowed, and log the checks' last entries."""
         self._observer.catch_up(may_read_devices())
-        self._tell_of_non_finite(None)
+        self._report_non_finite(None)
         self.loop.roster.is_after_training = True
         for check in self._checks:
             self.log.see(self.loop.step, *check.at_end(has_died))
@@ -207,15 +230,15 @@ class Session:
     # Changes.
 
     def _notice_changes(self, optimizer: Optimizer | None = None) -> None:
-        """Tell the clock of what the observer's last hook has found."""
+        """Tell the clock of the changes that the observer's last hook has found."""
         clock, is_traced = self.clock, self._tracing.is_on
         for change, is_urgent in self._observer.changes():
             if change == C.NEW_GRAPH:
                 is_urgent = is_traced and clock.awaits_graph
             elif change < len(Condition):
-                is_urgent = is_urgent or is_traced  # only tracing is rationed
+                is_urgent = is_urgent or is_traced  # only switching the trace on is limited
             if not clock.notice(change, is_urgent):
-                if optimizer and change > C.NEW_GRAPH:
+                if optimizer and change > C.NEW_GRAPH:  # higher numbers stand for new weights
                     self.log.gaps[WatchGap.NEW_WEIGHTS] = ""
             elif change == C.NEW_GRAPH:
                 clock.await_graph(not is_traced)
@@ -223,7 +246,10 @@ class Session:
                 clock.expect(handle, has_changed=True)
 
     def _follow_clock(self) -> None:
-        """Switch tracing on or off. It is called only between passes and steps."""
+        """Switch tracing on or off as the clock says, and announce a look that has ended.
+
+        It does nothing while a pass or a step is under way.
+        """
         clock, tracing = self.clock, self._tracing
         if not tracing.is_between_steps or patches.in_backward():
             return
@@ -241,8 +267,11 @@ class Session:
             self.looks += 1
             self._listener.on_look()
 
-    def _tell_of_non_finite(self, call: BackwardCall | None) -> None:
-        """A trace has its own, better way to the origin, unless the values came too late for it."""
+    def _report_non_finite(self, call: BackwardCall | None) -> None:
+        """Tell the checks of each NaN or Inf that the observer has found in an untraced step.
+
+        A trace has its own, better way to find the origin, unless the values came too late for it.
+        """
         for event in self._observer.take_non_finite():
             if not self._tracing.has_seen_step(event.step):
                 self._tracing.discover()
@@ -252,6 +281,7 @@ class Session:
     # Backward passes.
 
     def _before_engine(self, call: BackwardCall) -> Ending | None:
+        """Observe the start of a backward() or autograd.grad(). Return what to call at its end."""
         if self.guard.is_nested or (self._tracing.is_on and frameworks.is_inferring_shapes()):
             return None  # it is a check's own pass, or a dry run
         if not self.threads:
@@ -269,12 +299,13 @@ class Session:
                 self._tracing.discover()
                 for on_non_finite in self.loop.events.non_finite:
                     on_non_finite(None, call)
-            self._tell_of_non_finite(None)
+            self._report_non_finite(None)
         if not self._tracing.is_on:
             return functools.partial(self._after_untraced_pass, call, is_pass, [])
         return self._before_traced_call(call, is_pass)
 
     def _before_traced_call(self, call: BackwardCall, is_pass: bool) -> Ending:
+        """Prepare a call of the engine while tracing is on. Return what to call at its end."""
         foreseen, probed = errors.foresee(call, self.loop), self._tracing.before_pass(call)
         endings = [ending for each in self.loop.events.traced_call if (ending := each(call))]
         if is_pass:  # only now have the optimizers been searched for
@@ -282,8 +313,9 @@ class Session:
             self._observer.history.counts_passes = not has_optimizer
 
         def after_call(error: BaseException | None) -> None:
-            for ending in endings if error is None else ():
-                self.log.see(self.loop.step, *ending())
+            if error is None:
+                for ending in endings:
+                    self.log.see(self.loop.step, *ending())
             if is_pass:
                 self._observer.after_pass(error is None)
             if probed:
@@ -295,6 +327,7 @@ class Session:
     def _after_pass(
         self, call: BackwardCall, is_pass: bool, foreseen: list[Fault], error: BaseException | None
     ) -> None:
+        """Finish an untraced call of the engine, and count it if it was a training pass."""
         if is_pass:
             self._observer.after_pass(error is None)
             if error is None:
@@ -305,19 +338,21 @@ class Session:
     def _after_call(
         self, call: BackwardCall, foreseen: list[Fault], error: BaseException | None
     ) -> None:
+        """Do what follows every call of the engine, traced or not."""
         log = self.log
         if error is not None:
             return self._after_error(error, call, foreseen)
         if log.crash or errors.Raised in log.entries:
             log.forget_error(errors.Raised)  # the program has caught it, and gone on
         if self._observer.has_news():
-            self._tell_of_non_finite(call)
+            self._report_non_finite(call)
         if self.clock.is_tracing or self._tracing.is_on:
             self._follow_clock()
         if not log.steps:
             self._listener.on_step()
 
     def _after_error(self, error: BaseException, call: BackwardCall, foreseen: list[Fault]) -> None:
+        """Diagnose an error that the engine has raised, and log it in place of any earlier one."""
         self._errors += 1
         if self._errors > _MAX_DIAGNOSED_ERRORS or not self._is_ours():
             return
@@ -330,18 +365,22 @@ class Session:
     # Optimizers.
 
     def _handle_for(self, optimizer: Optimizer) -> OptimizerHandle | None:
-        """Return None for an optimizer that has nothing to do with the loop."""
+        """Return the optimizer's handle, adding the optimizer to the roster if it is new.
+
+        Return None for an optimizer that has nothing to do with the loop.
+        """
         roster = self.loop.roster
         if handle := roster.handle_of(optimizer):
             return handle
-        if not (
-            optimizers.is_built(optimizer) and self._finder.accepts(optimizer, self._is_ours())
-        ):
+        if not optimizers.is_built(optimizer):
+            return None
+        if not self._finder.accepts(optimizer, self._is_ours()):
             return None
         self._tracing.on_new_weights()
         return roster.add_optimizer(optimizer)
 
     def _on_new_group(self, optimizer: Optimizer) -> None:
+        """Add an optimizer's new parameters to the roster, and start a look if one is allowed."""
         is_known = self.loop.roster.handle_of(optimizer) is not None
         # A loop may make an optimizer at every step. Its weights are observed all the same.
         if not (is_known or self.clock.notice("new optimizer")):
@@ -367,6 +406,7 @@ class Session:
             self._outer_steps[thread] = _OuterStep(weakref.ref(optimizer), number, passes)
 
     def _observe_step(self, optimizer: Optimizer) -> None:
+        """Show a step to the C++ observer, and keep its number if it belongs to the loop."""
         handle = self.loop.roster.handle_of(optimizer)
         adopts = handle is not None or self._finder.accepts_all(self._is_ours())
         groups = vars(optimizer).get("param_groups")
@@ -374,25 +414,28 @@ class Session:
             self._steps[id(optimizer)], self._tracing.observed_since = observed
             if self._observer.has_news():
                 self._notice_changes(optimizer)
-                self._tell_of_non_finite(None)
+                self._report_non_finite(None)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        has_closure = (len(args) > 1 or kwargs) and any(
-            map(callable, (*args[1:], *kwargs.values()))
-        )
+        """Observe a step that is about to run, and call the checks that are due at it."""
+        has_closure = False
+        if len(args) > 1 or kwargs:  # the first argument is the optimizer
+            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         self._steps.pop(id(optimizer), None)  # the last one may have raised
-        if not has_closure:  # whose passes are yet to come
+        if not has_closure:  # a closure's passes are yet to come, so `_after_step` observes it
             self._observe_step_once(optimizer)
         is_judged, events = self.clock.is_judging, self.loop.events
         handle = self._handle_for(optimizer) if is_judged else self.loop.roster.handle_of(optimizer)
-        number = self._steps.get(id(optimizer)) or (handle.steps + 1 if handle else 0)
+        number = self._steps.get(id(optimizer), 0)
+        if not number and handle:
+            number = handle.steps + 1
         is_checkup = not is_judged and handle is not None and is_milestone(number)
-        if events.each_step and not patches.in_backward():
-            handle = handle or self._handle_for(optimizer)
+        if events.each_step and not patches.in_backward() and not handle:
+            handle = self._handle_for(optimizer)
         if handle and (is_judged or is_checkup or events.each_step):
             step = OptimizerStep(number, handle, optimizer, self.loop.roster)
             if is_judged:
-                self._tracing.judge_step(step, bool(has_closure))
+                self._tracing.judge_step(step, has_closure)
             if not patches.in_backward():
                 for listener in list(events.each_step):
                     self.log.see(number, *listener(step))
@@ -405,8 +448,10 @@ class Session:
             self._tracing.before_update(optimizer)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """Count a step that has run, in the log and the clock, and tell the listener."""
         log, tracing, thread = self.log, self._tracing, threading.get_ident()
-        if (outer := self._outer_steps.get(thread)) and outer.optimizer() is optimizer:
+        outer = self._outer_steps.get(thread)
+        if outer and outer.optimizer() is optimizer:
             del self._outer_steps[thread]
         if id(optimizer) not in self._steps and (len(args) > 1 or kwargs):
             self._observe_step(optimizer)

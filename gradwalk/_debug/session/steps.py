@@ -21,34 +21,40 @@ _PASSES_KEPT = 8
 
 
 class Misses:
-    """Why recent passes missed a weight. It is worked out only for a weight that all of them did.
+    """Works out why the recent passes missed a weight, but only for one that all of them missed.
 
-    That takes a search of the trace, so for a weight that is missed at step after step it is done
-    at the 1st, 2nd, 4th, 8th and so on.
+    That takes a search of the trace. So for a weight that is missed at step after step, it is done
+    at the first few steps, and then only at the 4th, 8th, 16th and so on.
     """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self.passes = collections.deque[PastPass](maxlen=_PASSES_KEPT)
-        self._known: dict[Weight, tuple[Verdict, int]] = {}  # with the steps in a row
+        # For each weight: its last verdict, and for how many steps in a row it has been missed.
+        self._known: dict[Weight, tuple[Verdict, int]] = {}
 
     def at_step(
         self, missed: Bound, round_began: int, reached: Sequence[Weight]
     ) -> dict[Weight, Verdict]:
-        """`round_began` is the pass that the last step of any optimizer followed."""
-        for weight in reached if self._known else ():
-            self._known.pop(weight, None)
+        """Return the most telling verdict on each missed weight, from the passes since its step.
+
+        `round_began` is the pass that the last step of any optimizer followed.
+        """
+        if self._known:
+            for weight in reached:
+                self._known.pop(weight, None)
         if not self.passes:
             return {weight: self._untraced(weight, subject) for weight, subject in missed.items()}
         logs, found, asked = self._loop.log.weights, {}, {}
         counts = {weight: self._known.get(weight, (None, 0))[1] + 1 for weight in missed}
         for weight, count in counts.items():
-            is_known = count > DEFAULT_STEPS and count & (count - 1)
+            is_known = count > DEFAULT_STEPS and count & (count - 1)  # not a power of two
             if is_known and weight not in self._loop.frozen:
                 found[weight] = self._known[weight][0]
             else:
                 asked[weight] = missed[weight]
-        # Before its first step, the passes up to another optimizer's step were meant for that one.
+        # For a weight that has not been stepped yet, the passes before another optimizer's step do
+        # not count, since they were meant for that optimizer.
         since = {weight: logs[weight.number].stepped_after or round_began for weight in asked}
         for past in reversed(self.passes):
             is_latest = past is self.passes[-1]
@@ -63,75 +69,87 @@ class Misses:
         return found
 
     def _untraced(self, weight: Weight, subject: Subject) -> Verdict:
+        """Return the verdict on a missed weight when there is no traced pass to search."""
         if requires_grad(subject.value):
             return unknown.untraced_step()
         return with_line_of_freezing(frozen.as_given(False, True), weight, self._loop)
 
 
 class StepObserver:
-    """Make it before the step. Call `finish` afterwards, once the passes before it are logged."""
+    """Observes one step of an optimizer that is judged in full.
+
+    Make it before the step. Call `finish` afterwards, once the passes before the step are logged.
+    """
 
     def __init__(
         self, loop: Loop, step: OptimizerStep, has_closure: bool, last: PastPass | None
     ) -> None:
         self._loop, self.step, self.has_closure = loop, step, has_closure
         self._is_read_by_step = optimizers.is_torchs(step.optimizer)
-        # A closure fills .grad after this look, and so may another thread's pass.
+        # A closure fills .grad only after this point, and so may another thread's pass.
         may_read = not has_closure and not C.is_another_pass_running()
-        self._grads = {w: grad_of(t) is not None for w, t in step.tensors.items() if may_read}
-        self._asked = [w for w, has in self._grads.items() if has]
-        self._checks = loop.batch.check(grad_of(step.tensors[w]) for w in self._asked)
+        self._has_grad = {w: grad_of(t) is not None for w, t in step.tensors.items() if may_read}
+        self._with_grad = [weight for weight, has_grad in self._has_grad.items() if has_grad]
+        self._grad_checks = loop.batch.check(grad_of(step.tensors[w]) for w in self._with_grad)
         # Zeros behind a custom Function may be due to a weight that starts at zero, as in LoRA.
-        verdicts = [last.verdicts.get(weight) for weight in self._asked] if last else []
-        arrivals = (loop.log.weights[weight.number].since_step for weight in self._asked)
+        verdicts = [last.verdicts.get(weight) for weight in self._with_grad] if last else []
+        arrivals = (loop.log.weights[weight.number].since_step for weight in self._with_grad)
         verdicts += (arrival.suspect for arrival in arrivals if arrival)
-        self._factors = list(self._grads) if any(map(_is_opaque, verdicts)) else []
-        self._of_factors = loop.batch.check(step.tensors[w] for w in self._factors)
+        self._factors = list(self._has_grad) if any(map(_is_opaque, verdicts)) else []
+        self._factor_checks = loop.batch.check(step.tensors[w] for w in self._factors)
 
     def finish(self, misses: Misses, round_began: int) -> dict[int, Outcome]:
+        """Return what the step found of each weight, by the weight's number."""
         loop, logs = self._loop, self._loop.log.weights
-        if self._asked:
+        if self._with_grad:
             loop.read(self.step.number)
         due = {
-            w: s
-            for w, s in self.step.bound.items()
-            if logs[w.number].stepped_after != loop.log.passes
+            weight: subject
+            for weight, subject in self.step.bound.items()
+            if logs[weight.number].stepped_after != loop.log.passes
         }
         grads = self._grad_states(due)
-        arrivals = {w: a for w in due if (a := logs[w.number].since_step) and a.verdict.is_sound}
+        arrivals: dict[Weight, Received] = {}
+        for weight in due:
+            received = logs[weight.number].since_step
+            if received and received.verdict.is_sound:
+                arrivals[weight] = received
         missed = {weight: subject for weight, subject in due.items() if weight not in arrivals}
         verdicts = misses.at_step(missed, round_began, list(arrivals))
-        # What another optimizer's pass had left there may have been cleared with good reason.
+        # What another optimizer's pass had left in .grad may have been cleared with good reason.
         emptied = {w: due[w] for w in arrivals if grads[w] < Grad.UNREAD}
         if emptied and misses.passes:
-            verdicts |= {
-                w: v for w, v in misses.passes[-1].judge(emptied, loop).items() if v.is_cut
-            }
+            latest = misses.passes[-1].judge(emptied, loop)
+            verdicts |= {weight: verdict for weight, verdict in latest.items() if verdict.is_cut}
         arrivals |= {weight: Received(verdict.stripped()) for weight, verdict in verdicts.items()}
         has_zero_factor = any(
-            self._of_factors.is_nonzero(index) is False and grads.get(weight) is Grad.VALUES
+            self._factor_checks.is_nonzero(index) is False and grads.get(weight) is Grad.VALUES
             for index, weight in enumerate(self._factors)
         )
         tensors = self.step.tensors
-        users = collections.Counter(map(id, tensors.values()))
-        return {
-            weight.number: Outcome(
-                arrival,
-                grads[weight],
-                self._is_read_by_step and weight.holding is Holding.ITSELF,
-                has_zero_factor and (_is_opaque(arrival.verdict) or _is_opaque(arrival.suspect)),
-                self._cleared_at(weight) if arrival.grad > grads[weight] < Grad.UNREAD else Site(),
-                weight in tensors and users[id(tensors[weight])] > 1,
+        weights_per_tensor = collections.Counter(map(id, tensors.values()))
+        outcomes = {}
+        for weight, arrival in arrivals.items():
+            grad = grads[weight]
+            is_read_by_step = self._is_read_by_step and weight.holding is Holding.ITSELF
+            awaits_factor = has_zero_factor and (
+                _is_opaque(arrival.verdict) or _is_opaque(arrival.suspect)
             )
-            for weight, arrival in arrivals.items()
-        }
+            was_cleared = grad < arrival.grad and grad < Grad.UNREAD
+            cleared_at = self._cleared_at(weight) if was_cleared else Site()
+            is_shared = weight in tensors and weights_per_tensor[id(tensors[weight])] > 1
+            outcomes[weight.number] = Outcome(
+                arrival, grad, is_read_by_step, awaits_factor, cleared_at, is_shared
+            )
+        return outcomes
 
     def _grad_states(self, due: Bound) -> dict[Weight, Grad]:
+        """Return what the .grad of each weight held when the step began."""
         states = dict.fromkeys(due, Grad.UNREAD)
-        states |= {w: Grad.NONE for w, has in self._grads.items() if w in due and not has}
-        for index, weight in enumerate(self._asked):
+        states |= {w: Grad.NONE for w, has in self._has_grad.items() if w in due and not has}
+        for index, weight in enumerate(self._with_grad):
             if weight in due:
-                states[weight] = grad_state(True, self._checks.is_nonzero(index))
+                states[weight] = grad_state(True, self._grad_checks.is_nonzero(index))
         for weight, subject in due.items():
             # One rank's share may be empty, or rightly get zeros.
             is_empty = weight in self.step.tensors and self.step.tensors[weight].numel() == 0
@@ -141,6 +159,7 @@ class StepObserver:
         return states
 
     def _cleared_at(self, weight: Weight) -> Site:
+        """Return where .grad was last zeroed or assigned, or an empty Site without a trace."""
         if not (recorders := self._loop.recorders()):
             return Site()
         recording = Recording(recorders[0])
@@ -149,4 +168,5 @@ class StepObserver:
 
 
 def _is_opaque(verdict: Verdict | None) -> bool:
+    """Return whether the verdict rests on a custom Function or a compiled region."""
     return verdict is not None and verdict.variant is Rule.OPAQUE_NODE
