@@ -80,7 +80,7 @@ def merge_of_ranks() -> list[float]:
     common, own = watch._log.dump()
     start, shared = time.perf_counter(), log.load(common)
     logs = {rank: dataclasses.replace(shared, of_rank=log.load(own)) for rank in range(RANKS)}
-    for look in logs[RANKS - 1].of_rank[replicas.__name__].looks.values():
+    for look in logs[RANKS - 1].of_rank[replicas.__name__].by_step.values():
         look[min(look)] += 1
     content = judgement.of_ranks(logs, ())
     assert [(g.cause, len(g.findings)) for g in content.groups] == [("ranks-diverged", 1)]

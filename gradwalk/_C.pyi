@@ -126,7 +126,7 @@ class ValueChecks:
     def found(self) -> int:
         """Return the union of the bits that the checks have found."""
     def has_large(self) -> bool:
-        """Return whether a device held a finite value so large that an overflow may be near."""
+        """Return whether a device held an Inf, or a value so large that one may be near."""
     def non_finite(self) -> dict[int, int]:
         """Return what each tensor that is not finite holds, by its key."""
     def is_nonzero(self, key: int, /) -> bool | None:

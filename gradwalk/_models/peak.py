@@ -270,7 +270,7 @@ class Passes:
         if self._live.autocast_line:
             file, line = self._live.autocast_line
             if self._autocast:
-                remedy = "--autocast held there too."
+                remedy = "The dtype of --autocast was used there too."
             else:
                 remedy = "If it turns autocast on, use `gradwalk audit --autocast DTYPE`."
             yield (

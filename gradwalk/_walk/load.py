@@ -36,7 +36,7 @@ def binary(which: recipe.Binary) -> ModuleType:
 @functools.cache
 def _load(which: recipe.Binary) -> ModuleType:
     if os.name != "posix":
-        raise build.BuildError("gradwalk needs Linux or macOS; on Windows, run it under WSL.")
+        raise build.BuildError("gradwalk does not run on Windows itself. Run it under WSL.")
     key = recipe.key(which.folder)
     file = which.module.replace(".", "/") + sysconfig.get_config_var("EXT_SUFFIX")
     installed = Path(__file__).parents[2] / file

@@ -23,10 +23,10 @@ def test_each_threads_share_is_read():
         places = [0, size // 3, size // 3 + 1, size // 2, size - 1]
         for dtype, place, kind in itertools.product(dtypes, places, kinds):
             clean = torch.full((size,), torch.finfo(dtype).max, dtype=dtype)
-            spoilt = clean.clone()
-            spoilt[place] = kinds[kind]
-            clean, spoilt = (t.requires_grad_().clone().view(331, 307) for t in (clean, spoilt))
-            found = non_finite([clean, spoilt, spoilt.T, clean[:, 1:]])
+            broken = clean.clone()
+            broken[place] = kinds[kind]
+            clean, broken = (t.requires_grad_().clone().view(331, 307) for t in (clean, broken))
+            found = non_finite([clean, broken, broken.T, clean[:, 1:]])
             assert found == {1: kind, 2: kind}, (dtype, place, kind, found)
 
         both = torch.ones(size, requires_grad=True).clone()

@@ -133,9 +133,9 @@ def test_ids_and_masks_keep_their_values_on_the_meta_device():
     ids = torch.tensor([3, 5, 7])
     with MetaValues() as values:
         assert compute(ids.to("meta")) == compute(ids) and not values.guesses
-        spoilt = ids.to("meta")
-        spoilt[0] = torch.empty((), device="meta")
-        spoilt.sum().item()
+        broken = ids.to("meta")
+        broken[0] = torch.empty((), device="meta")
+        broken.sum().item()
     assert len(values.guesses) == 1
 
 

@@ -1,1 +1,1 @@
-"""The checks, one file for each kind of fault. docs/architecture.md says how to add one."""
+"""The checks, one file for each kind of fault. docs/contributing.md says how to add one."""

@@ -95,7 +95,7 @@ def of_loop(log: Log, ignore: Iterable[str]) -> Content:
     draft = judged(log, Draft(ignore=Ignore(ignore), scope=_scope(log)))
     if WatchGap.NEW_WEIGHTS in log.gaps:
         draft.notes.append(
-            "Short-lived parameters that did just what earlier ones had are not listed."
+            "Short-lived parameters that behaved just like earlier ones are not listed."
         )
     is_explained = not log.gaps.keys().isdisjoint(
         (WatchGap.FAULT, WatchGap.LOST_MODEL, WatchGap.CHILD_PROCESS)

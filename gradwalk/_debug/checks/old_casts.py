@@ -32,7 +32,13 @@ class OldCasts(Check):
         if not (self.loop.observer and running.recording and running.is_scanned):
             return
         users = running.evidence.graph.newest_users(running.evidence.inputs)
-        before, self._casts, old = self._casts, {}, []
+        before, old = self._casts, []
+        # Passes may take turns between models, so those that this one misses are remembered.
+        self._casts = {
+            weight: cast
+            for weight, cast in before.items()
+            if weight not in running.bound and weight.owner and weight.owner.get() is not None
+        }
         for weight, user in zip(running.bound, users, strict=True):
             handle = weight.optimizer_handle
             if user is None or not handle or not user.name.startswith("ToCopyBackward"):

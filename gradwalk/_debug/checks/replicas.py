@@ -38,7 +38,7 @@ class RankSums:
     #: the weight's first values and its first two gradients.
     origins: dict[int, tuple[int | None, ...]] = dataclasses.field(default_factory=dict)
     #: The checksums of the weights, by the number of steps taken and then by weight.
-    looks: dict[int, dict[int, int | None]] = dataclasses.field(default_factory=dict)
+    by_step: dict[int, dict[int, int | None]] = dataclasses.field(default_factory=dict)
     final: dict[int, int | None] = dataclasses.field(default_factory=dict)  # by weight
     #: By weight, the number of its last step, and a digest of its values before that.
     before_last_step: dict[int, tuple[int, float]] = dataclasses.field(default_factory=dict)
@@ -192,7 +192,7 @@ class Replicas(Check):
 
         `is_due` is asked about the number of steps taken, plus `ahead`.
         """
-        by_step = self._sums.looks
+        by_step = self._sums.by_step
         steps = {
             w: w.optimizer_handle.steps
             for w in bound
@@ -285,8 +285,8 @@ def _have_parted(members: Sequence[tuple[int, int]], sums: Mapping[int, RankSums
     if has_ended and took_same_steps and len(set(map(repr, lasts))) > 1:
         return True
     differences = 0
-    for steps in sorted(sums[members[0][0]].looks, reverse=True):
-        values = {sums[rank].looks.get(steps, {}).get(number) for rank, number in members}
+    for steps in sorted(sums[members[0][0]].by_step, reverse=True):
+        values = {sums[rank].by_step.get(steps, {}).get(number) for rank, number in members}
         if None not in values and differences < 2:
             if len(values) == 1:
                 return False

@@ -251,8 +251,8 @@ def _missing(search: DifferenceSearch) -> Iterator[str]:
         "only-reference": f"the candidate has no such parameters. {_advice_on_names(pair)}",
         "only-candidate": f"the reference has no such parameters. {_advice_on_names(pair)}",
         "shape": (
-            "their shapes differ. Shards that were made by hand do not say where they lie; leave "
-            "them out with --ignore."
+            "their shapes differ. If they were sharded by hand, gradwalk cannot put them together; "
+            "leave them out with --ignore."
         ),
     }
     for key, names in pair.unmatched.items():
@@ -289,5 +289,5 @@ def _missing(search: DifferenceSearch) -> Iterator[str]:
         counts = [own.steps[-1].number for own in runs.values()]
         yield (
             f"The reference has {counted(counts[0], 'step')}, and the candidate {counts[1]}. Run "
-            "both for as long, and with the same --steps."
+            "both for the same number of steps, and with the same --steps."
         )

@@ -286,7 +286,7 @@ class RunRecorder:
         others = self._exchange.receive(seconds) if self._exchange else []
         if others is None:
             self._is_done = is_last
-            self.problem = "some ranks have sent no part of it. Each must record, and end by itself"
+            self.problem = "some ranks did not send their part. Each must record, and not be killed"
             return
         self._is_done = True
         if not (self._own.steps and self._own.parameters):

@@ -175,4 +175,4 @@ def affected(errors: Floats, tolerances: Floats | float, noise: float) -> Mask:
     [gaps] = np.nonzero(levels[1:] >= CLEAR_GAP * levels[:-1])
     if not len(gaps):
         return is_over
-    return is_over | (errors > levels[gaps[0]])
+    return is_over | (errors > float(levels[gaps[0]]))

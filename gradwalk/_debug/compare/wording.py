@@ -205,14 +205,9 @@ def _meanings_of_ratio(pair: Pair, difference: Difference) -> Iterator[tuple[str
             math.isclose(ratio, each, rel_tol=0.02) for each in (value, 1 / value)
         )
 
-    once = "once too often" if ratio < 1 else "once too seldom"
+    once = "once too often" if ratio < 1 else "one time too few"
     for own, name in ((pair.candidate, ""), (pair.reference, " in the reference")):
         ranks, parts = own.ranks, max(1, own.steps[row].micro_batches)
-        if own.steps[row].has_scaler and difference.stage == "step":
-            yield (
-                f", and there is a loss scaler{name}",
-                "Call scaler.unscale_(optimizer) once, before clipping.",
-            )
         if is_about(ranks) and not difference.differs[np.isfinite(difference.errors)].all():
             yield (
                 f", and there are {ranks} ranks{name}",
@@ -242,6 +237,12 @@ def _meanings_of_ratio(pair: Pair, difference: Difference) -> Iterator[tuple[str
             yield (
                 f", and this step has {parts} micro-batches{name}, where the last had {before}",
                 "Divide the loss by the number of micro-batches that the step really has.",
+            )
+    for own, name in ((pair.candidate, ""), (pair.reference, " in the reference")):
+        if own.steps[row].has_scaler and difference.stage == "step":
+            yield (
+                f", and there is a loss scaler{name}",
+                "Call scaler.unscale_(optimizer) once, before clipping.",
             )
     if difference.stage == "step":
         yield "", "Compare how the two runs clip, unscale and divide their gradients."

@@ -23,7 +23,7 @@ _SIDE_EFFECT_NAMES = {"distributed", "dist", "main_grad", "backward"}
 _IMMUTABLE_TYPES = (int, float, str, tuple, type(None), torch.dtype, torch.device)
 
 NOT_ALONE = "it cannot be run on copies of its arguments alone, in float64"
-_SURROGATE = "it hands its values or its gradient straight on, as a surrogate does"
+_SURROGATE = "its forward or its backward is the identity, as in a straight-through estimator"
 _FLAT = "its result does not change with a small change to an argument"
 _ROUGH = "its forward is not smooth at these arguments"
 

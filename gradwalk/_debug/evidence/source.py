@@ -62,7 +62,7 @@ def statement_at(place: Place) -> ast.AST | None:
     return next((node for node in reversed(_nodes_on(place)) if isinstance(node, ast.stmt)), None)
 
 
-def streaks(place: Place, word: str) -> bool:
+def mentions(place: Place, word: str) -> bool:
     """Return whether the statement names an attribute or method that contains `word`.
 
     Return True if the source cannot be read, since it then may.

@@ -69,7 +69,7 @@ class Site(NamedTuple):
 
     def hides(self, word: str) -> bool:
         """Return whether the line can be read, and did not itself name the operation `word`."""
-        return self.nearest is not None and not source.streaks(self.nearest, word)
+        return self.nearest is not None and not source.mentions(self.nearest, word)
 
     @property
     def called_by_user(self) -> CodeType | None:

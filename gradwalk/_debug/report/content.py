@@ -91,6 +91,7 @@ class Content:
         return dataclasses.replace(
             self,
             findings=tuple(ignored(f) if id(f) in dropped else f for f in self.findings),
+            failed_terms=tuple(term for term in self.failed_terms if id(term) not in dropped),
             groups=tuple(group for group in self.groups if group.cause not in causes),
             warnings=tuple(group for group in self.warnings if group.cause not in causes),
         )
@@ -131,7 +132,7 @@ class Content:
             return ", ".join(terms)
         names = self.folder.summary([finding.name for finding in findings])
         if self.noun == "input" and len(findings) <= 2:
-            return names
+            return "; ".join((names, *terms))
         values = sum(finding._detail.values for finding in findings)
         return "; ".join((f"{names}   ({amount(len(findings), values)})", *terms))
 

@@ -60,13 +60,7 @@ class _WatchedTest:
         is_about_model = (
             content.groups or content.warnings or (log.passes and (content.findings or log.gaps))
         )
-        if (
-            crash
-            or watch.has_fault
-            or WatchGap.CHILD_PROCESS in log.gaps
-            or is_about_model
-            or (error is not None and content.groups)
-        ):
+        if crash or watch.has_fault or WatchGap.CHILD_PROCESS in log.gaps or is_about_model:
             self.contents.append((crash or content).noting(*notes))
 
 
@@ -251,9 +245,6 @@ def _checked(name: str, value: object) -> object:
         raise CannotRun(f'steps is {value!r}. Pass an int of at least 1, or "all".')
     return value
 
-
-if TYPE_CHECKING:
-    import pytest
 
 _FINDINGS, _INCOMPLETE, _WARNINGS, _CLEAN = _RESULTS = (
     "with findings",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradwalk._debug.report.names import CannotRun
 from gradwalk._models.hf.configs import Settings
 from gradwalk._models.hf.pretrained import unwrapped
 
@@ -33,6 +34,8 @@ class Form:
         self.vision = Settings(self.config, "vision|visual|image|backbone|vq")
         self.audio = Settings(self.config, "audio|speech|sound|encoder")
         weights = [p for p in self.model.parameters() if p.is_floating_point()]
+        if not weights:
+            raise CannotRun(f"{self.name} has no floating-point parameter, so nothing can train.")
         self.device = weights[0].device
         self.dtype = max(weights, key=Tensor.numel).dtype
         # An expert that is a module of its own is unused unless some token goes to it.

@@ -6,6 +6,7 @@ list of patches, for one. Where they do not, the caller tries each.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -92,7 +93,7 @@ def _sizes(form: Form) -> list[tuple[int, int]]:
 
     Detectors pick hundreds of queries, and so need a large image.
     """
-    sizes = []
+    sizes: list[tuple[Any, Any]] = []
     for size in form.vision.all("image_size", "img_size", "input_size", "resolution")[:2]:
         sides = [size.get("height"), size.get("width")] if isinstance(size, dict) else size
         if not isinstance(sides, list | tuple):

@@ -90,7 +90,7 @@ def texts(form: Form, tokens: int | None, slots: Mapping[str, int], plain: bool)
     if codebooks(form) and not arguments:
         return {"input_ids": ids.repeat(codebooks(form), 1)}
     arguments = {"input_ids": ids} | arguments | _required(form, ids)
-    marks = form.each_row(kinds)
+    marks = form.each_row([kinds, kinds] if choices else kinds)
     if slots:
         arguments |= form.taken(mm_token_type_ids=marks, moe_mm_token_type_ids=marks)
     if not plain:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwalk
+from tests.debug.checks import helpers
 from tests.debug.checks.helpers import line_of
 
 X = torch.linspace(-1, 1, 32).view(8, 4)
@@ -376,3 +377,22 @@ def test_a_parameter_that_is_only_read_for_a_number():
     [group] = watched(model, lambda: model.forward(X).square().mean()).groups
     assert ".item()" in line_of(group) and "was not called" not in group.message, group.message
     assert watched(model, lambda: (model.forward(X) + model.rate).square().mean()).ok
+
+
+def test_one_autocast_round_two_models_that_take_turns():
+    models = [nn.Linear(4, 1), nn.Linear(4, 1)]
+    x, outputs = torch.ones(1, 4), []
+
+    def program():
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+        with torch.autocast("cpu", torch.bfloat16):
+            for _ in range(4):
+                for model, optimizer in zip(models, optimizers):
+                    optimizer.zero_grad()
+                    outputs.append(model(x).sum())
+                    outputs[-1].backward()
+                    optimizer.step()
+
+    report = helpers.watched(program)
+    assert outputs[0] == outputs[-2]  # the steps have changed nothing that the model computes
+    assert [(group.cause, len(group.findings)) for group in report.groups] == [("replaced", 4)]

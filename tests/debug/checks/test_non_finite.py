@@ -114,8 +114,8 @@ def test_verify_needs_no_trace():
     x, other = torch.zeros(3, requires_grad=True), leaf()
     bad, good = gradwalk.explain((x.sqrt() * 0 + other).sum(), [x, other], verify=True)
     assert (bad.cause, bad.op, bad.verified) == ("non-finite", "sqrt()", True) and good.ok
-    [spoilt] = gradwalk.explain((x * torch.full((3,), INF)).sin().sum(), x, verify=True)
-    assert spoilt.cause == "non-finite" and "audit()" in spoilt.fix
+    [broken] = gradwalk.explain((x * torch.full((3,), INF)).sin().sum(), x, verify=True)
+    assert broken.cause == "non-finite" and "audit()" in broken.fix
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])

@@ -119,7 +119,10 @@ def recomputed_by_error(error: BaseException, node: Op | None) -> Verdict:
 
     Either the two runs have the same ops, or they were not traced.
     """
-    reason = f"A checkpoint's second run is not its first. torch says: {_first_sentence(error)}"
+    reason = (
+        "A checkpoint's recomputation differs from its forward pass. torch says: "
+        f"{_first_sentence(error)}"
+    )
     return _recomputed(reason, site_of(node))
 
 

@@ -99,7 +99,7 @@ def _with_library_edit(verdict: Verdict, fault: Fault, write: Op) -> Verdict:
         f"{verdict.fix} That line is inside {edited.package}, so make the change in your own "
         f"version of {function}."
     )
-    if write.site.nearest and source.streaks(write.site.nearest, "inplace"):
+    if write.site.nearest and source.mentions(write.site.nearest, "inplace"):
         fix += " Or turn off the `inplace` setting that it reads."
     elif "." in (fault.tensor_name or ""):
         fix += " Or, since the module updates its own state, call backward() before it runs again."

@@ -563,14 +563,14 @@ def logit_next_to_zero(model, optimizer):
     return train(optimizer, lambda: (model(X).sigmoid() * keep() + 1e-40).logit())
 
 
-SPOILT = nn.Linear(3, 3)
-nn.init.constant_(SPOILT.bias, float("nan"))
+BROKEN = nn.Linear(3, 3)
+nn.init.constant_(BROKEN.bias, float("nan"))
 
 
-@fix("Initialise them", "# as loaded", "SPOILT.reset_parameters()")
+@fix("Initialise them", "# as loaded", "BROKEN.reset_parameters()")
 def spoilt_weights(model):
     # as loaded
-    return train(sgd(model, SPOILT), lambda: SPOILT(model(X)))
+    return train(sgd(model, BROKEN), lambda: BROKEN(model(X)))
 
 
 @fix("Check the learning rate", "lr=INF", "lr=0.01")
