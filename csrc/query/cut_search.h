@@ -4,7 +4,7 @@
 #include <tuple>
 #include <vector>
 
-#include "link.h"
+#include "tape_link.h"
 
 namespace gradwalk::trace {
 

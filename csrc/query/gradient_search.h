@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "link.h"
+#include "tape_link.h"
 
 namespace gradwalk::trace {
 
