@@ -54,13 +54,18 @@ def _on(device: str, make: Callable[[], Job]) -> Job:
         return make()
 
 
-def row(make: Callable[[], Job], device: str = "cuda", steady_steps: int = 100) -> list[str]:
+def row(
+    make: Callable[[], Job], device: str = "cuda", steady_steps: int = 100, pairs: int = 5
+) -> list[str]:
     def traced() -> None:
         with gradwalk.trace():
             loss()
 
     costs = steps.cells(
-        functools.partial(steps.of_job, functools.partial(_on, device, make)), steady_steps
+        functools.partial(steps.of_job, functools.partial(_on, device, make)),
+        steady_steps,
+        1,
+        pairs,
     )
     model, loss = _on(device, make)
     passes = [(steps.seconds(loss), steps.seconds(traced)) for _ in range(9)]

@@ -10,7 +10,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -143,13 +143,14 @@ def ratio_of_sums(times: Times, which: slice = slice(None)) -> float:
 
 
 def cells(
-    make: Callable[[], Step], count: int = 100, steps_in_turn: int = 1, ways: Sequence[str] = WAYS
+    make: Callable[[], Step], count: int = 100, steps_in_turn: int = 1, pairs: int = 5
 ) -> list[str]:
     """Return the plain time, and the steady ratio for each way."""
     found = []
-    for way in ways:
-        is_slow = way == "anomaly mode"
-        steady_turns, pairs = (5, 1) if is_slow else (count, 5)
-        found.append(turns(make, way, FIRST_TURNS + steady_turns, steps_in_turn, pairs))
+    for way in WAYS:
+        if way == "anomaly mode":  # which is slow, and far above any noise
+            found.append(turns(make, way, FIRST_TURNS + min(count, 5), steps_in_turn, pairs=1))
+        else:
+            found.append(turns(make, way, FIRST_TURNS + count, steps_in_turn, pairs))
     plain = f"{plain_seconds(found[0]) * 1e3:.3g} ms"
     return [plain, *(f"{median_ratio(each):.2f}x" for each in found)]

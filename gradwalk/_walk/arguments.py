@@ -53,13 +53,16 @@ def split_outputs(outputs: object) -> tuple[list[list[Endpoint]], list[Any] | No
             "list or a mapping of them; for the rows of one tensor, pass tensor.unbind()."
         )
     pairs = list(outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs))
+    if isinstance(outputs, Mapping):
+        # A model's output may also hold a cache. A number stays, since it may be a lost loss.
+        pairs = [(key, own) for key, own in pairs if isinstance(own, float) or find_endpoints(own)]
     if not pairs:
         raise ValueError("outputs is empty. Pass a list or a mapping that holds a tensor.")
     members = [
         [member] if isinstance(member, ENDPOINT) else flatten_outputs(member, f"outputs[{key!r}]")
         for key, member in pairs
     ]
-    keys = list(outputs) if isinstance(outputs, Mapping) else None
+    keys = [key for key, _ in pairs] if isinstance(outputs, Mapping) else None
     return members, keys
 
 

@@ -213,10 +213,10 @@ def test_a_report_larger_than_the_store_takes_at_once():
     text = random.Random(0).randbytes(9 << 20)
     try:
         status = Status("one", 1, 0.0, rank=1, size=2, log=[folders[1].put(text)])
-        StoreExchange(0, folders[1]).send(client, status)
+        StoreExchange(folders[1]).send(client, status)
         client.num_keys()  # a set does not wait for the server, and this does
-        assert not StoreExchange(1, folders[0]).receive(store, [1])  # that of another attempt
-        assert StoreExchange(0, folders[0]).receive(store, [1])
+        assert not StoreExchange(folders[0]).receive(store, [1], attempt=1)
+        assert StoreExchange(folders[0]).receive(store, [1], attempt=0)
         assert folders[0].get(folders[0].statuses()[0].log[0]) == text
     finally:
         for folder in folders:

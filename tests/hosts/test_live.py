@@ -81,6 +81,29 @@ def test_tensorboard_gets_each_step_and_each_finding(loop, tmp_path):
     assert written == pytest.approx(report.history.gradient_norms["head"])
 
 
+def test_tensorboard_gets_the_finding_that_ends_a_run(loop, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    options = "--fail-fast", "--tensorboard", "board"
+    done, _ = reported(tmp_path, *options, loop(f"train(steps={FOR_EVER})"), timeout=60)
+    read = events.EventAccumulator(str(tmp_path / "board")).Reload()
+    assert done.returncode == 1 and len(read.Tensors("gradwalk/detached/text_summary")) == 1
+
+
+def test_fail_fast_spares_a_run_whose_cut_soon_passes(script, tmp_path):
+    program = script("""
+        import torch
+        body, head = model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(1, 41):
+            optimizer.zero_grad()
+            h = body(torch.randn(8, 4))
+            head(h.detach() if 15 <= step <= 20 else h).square().mean().backward()
+            optimizer.step()
+    """)
+    done, report = reported(tmp_path, "--fail-fast", program)
+    assert done.returncode == 0 and report.ok, done.stderr
+
+
 def test_without_tensorboard_the_program_does_not_start(script, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert main(["run", "--tensorboard", str(tmp_path / "board"), str(script("print('ran')"))]) == 2

@@ -100,7 +100,7 @@ def test_a_row_of_the_gpu_tables(device):
     from benchmarks import gpu
 
     *_, anomaly, traced, ours, engines = cells = gpu.row(
-        functools.partial(gpu.lstm, 2, 2), device, 3
+        functools.partial(gpu.lstm, 2, 2), device, 3, pairs=1
     )
-    assert len(cells) == 7 and anomaly.endswith("x") and traced.endswith("x")
+    assert len(cells) == 8 and anomaly.endswith("x") and traced.endswith("x")
     assert ours.endswith(" ms") and engines.endswith(" ms")

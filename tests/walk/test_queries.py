@@ -240,3 +240,11 @@ def test_leaves_by_name_print_briefly():
     assert len(repr(named)) < 400 and len(repr(leaves(model(x)))) < 400
     with pytest.raises(TypeError, match="model is of type list"):
         leaves(x, [x])
+
+
+def test_each_skips_what_holds_no_tensor_in_a_mapping():
+    x = torch.ones(1, requires_grad=True)
+    outputs = {"loss": x * 2, "cache": object(), "attentions": None}
+    assert gradwalk.reachable(outputs, x, each=True) == {"loss": True}
+    with pytest.raises(TypeError, match=r"not loss\.item"):
+        gradwalk.reachable(outputs | {"penalty": 0.5}, x, each=True)

@@ -48,6 +48,7 @@ RULES: Sequence[Callable[[Case, Cuts], Verdict | None]] = (
 )
 
 #: The rules that explain a cut. The first to return a verdict wins, and the last always does.
+#: Put a rule before any more general one: `discrete` takes every computing op that reaches it.
 CUT_RULES: Sequence[CutRule] = (
     functions.without_create_graph,
     functions.around_function,

@@ -53,7 +53,7 @@ class Ignore:
         return any(fnmatch.fnmatchcase(n, pattern) for pattern in self.patterns for n in names)
 
     def without_prefix(self, prefix: str, names: Sequence[str]) -> Ignore:
-        """Return these patterns adapted to names that do not begin with their model's variable.
+        """Drop the model's variable from the patterns, so that "model.head.*" fits "head.bias".
 
         A pattern that already matches is kept: in a model called `model`, "model.*" may well mean
         its child of that name.

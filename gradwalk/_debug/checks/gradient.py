@@ -36,6 +36,8 @@ from gradwalk._debug.report.finding import Cause, Rule
 from gradwalk._debug.report.names import counted
 from gradwalk._walk.load import C
 
+#: A late fault counts as established, for on_finding and --fail-fast, after this many steps.
+_STEPS_TO_ESTABLISH = 8
 #: Zeros count as lasting after this many steps, and so do passes that no step follows.
 _LEAST_STEPS = 10
 #: The share of a run's passes that must lack a step before that is a fault. Fewer may be an
@@ -379,7 +381,8 @@ class _WeightJudge:
         verdict = self._why_starving(number, weight, since, starving)
         if verdict is None or verdict.is_sound:
             return verdict
-        verdict = dataclasses.replace(verdict, step=starving.first_step, so_far=False)
+        may_pass = starving.length < _STEPS_TO_ESTABLISH and not self._log.has_ended
+        verdict = dataclasses.replace(verdict, step=starving.first_step, so_far=may_pass)
         return verdict.noting("It had a gradient at earlier steps, and none since.")
 
     def _why_starving(

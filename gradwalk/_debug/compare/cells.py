@@ -92,7 +92,7 @@ class Inbox:
 
     def then(self, vector: Tensor, receive: Callable[[Any], None]) -> None:
         """Call `receive` with the vector's values, as a NumPy array, at the next read."""
-        self._waiting[vector.device, len(vector)].append((vector, receive))
+        self._waiting[vector.device].append((vector, receive))
 
     def read(self, must: bool = False) -> None:
         """Copy the waiting vectors to the CPU in batches, and hand each to its receiver.
@@ -105,6 +105,8 @@ class Inbox:
         waiting, self._waiting = self._waiting, collections.defaultdict(list)
         with own_ops(), np.errstate(all="ignore"):
             for pairs in waiting.values():
-                rows = torch.stack([vector for vector, _ in pairs]).cpu().double().numpy()
-                for row, (_, receive) in zip(rows, pairs, strict=True):
-                    receive(row)
+                values = torch.cat([vector for vector, _ in pairs]).cpu().double().numpy()
+                start = 0
+                for vector, receive in pairs:
+                    receive(values[start : start + len(vector)])
+                    start += len(vector)

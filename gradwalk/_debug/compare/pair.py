@@ -103,6 +103,7 @@ class Pair:
     def are_of_different_models(self) -> bool:
         """Whether so few parameters match that the records cannot be of the same model."""
         found = len(self.matches)
+        # A renamed parameter is unmatched in both runs, and must not count twice.
         lost = max(len(self.unmatched.get(key, ())) for key in ("only-reference", "only-candidate"))
         reshaped = len(self.unmatched.get("shape", ()))
         if max(self.reference.ranks, self.candidate.ranks) > 1:

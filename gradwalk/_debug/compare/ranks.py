@@ -195,10 +195,12 @@ def _add_parameter_cells(into: Table, cells: Table, columns: NDArray[np.intp]) -
 
 
 def _add_module_cells(into: Table, cells: Table, columns: NDArray[np.intp]) -> None:
-    """Add up the ranks' cells for each module. If their shapes differ, it cannot be compared."""
+    """Add up the ranks' cells for each module, or for each tensor of the batch."""
     has_run = (cells["rows"] > 0) | (cells["shapes"] != 0)
     cells, columns = cells[has_run], columns[has_run]
     for field in ("values", "squares", "rows", "elements"):
         np.add.at(into[field], columns, cells[field])
+    # Take any one rank's hash of the shapes. Where another's differs, 0 means "cannot compare".
     into["shapes"][columns] = cells["shapes"]
-    into["shapes"][columns[into["shapes"][columns] != cells["shapes"]]] = 0
+    disagrees = into["shapes"][columns] != cells["shapes"]
+    into["shapes"][columns[disagrees]] = 0

@@ -39,6 +39,7 @@ class Difference:
     has_spread: bool = False  # the replicas differ among themselves
     is_sum_right: bool = False  # ... and they would be right if they were added up
     is_missing: bool = False  # the candidate has no gradient for any of them
+    is_partial: bool = False  # other parameters have the right gradient
     is_hidden_by_clipping: bool = False
     is_between_steps: bool = False  # the weights are changed outside the optimizer
 
@@ -252,9 +253,37 @@ class _StepComparison:
         found.is_missing = not gradients.candidate_norms[differs].any()
         if self._is_wrong_after_backward(found, has_spread):
             found.stage = "backward"
-            if not differs[gradients.has_signal].all():
+            self._undo_clipping(found, has_spread)
+            found.is_partial = not found.differs[gradients.has_signal].all()
+            if found.is_partial:
                 self._find_module(found)
         return found
+
+    def _undo_clipping(self, found: Difference, has_spread: Mask) -> None:
+        """Narrow a fault of backward down to the gradients that were wrong before clipping.
+
+        One wrong gradient changes the total norm, and clipping then scales all the others.
+        """
+        limits, views = self.allowed.gradients, []
+        is_reduced_later = (self.backward.spreads() > limits) & ~has_spread
+        if self.backward.is_known[self.gradients.has_signal].all() and not is_reduced_later.any():
+            views.append((self.backward, 1.0))
+        ours, theirs = (
+            own.steps[self.row].clipped for own in (self.pair.reference, self.pair.candidate)
+        )
+        if ours and theirs and math.isfinite(ours + theirs):
+            views.append((self.gradients, max(1, ours) / max(1, theirs)))
+        for table, factor in views:
+            before = table.of(factor)
+            if not (before > limits).any():
+                continue
+            differs = tolerance.affected(before, limits, self.allowed.noise)
+            if (found.differs & ~differs & table.has_signal & (before <= limits)).any():
+                ratio = self._common_factor(table, differs)
+                found.differs, found.errors = differs, before
+                found.ratio = ratio / factor if ratio else None
+                found.is_missing = not table.candidate_norms[differs].any()
+                return
 
     def _find_module(self, found: Difference) -> None:
         """Set `found.module` to the module at fault, if that can be proven.
@@ -262,7 +291,7 @@ class _StepComparison:
         The module also tells which parameters the fault can have reached, so update
         `found.differs`.
         """
-        is_over = self.found > found.tolerance
+        is_over = found.errors > found.tolerance
         names = list(itertools.compress(self.pair.names, is_over))
         if not names:
             return
@@ -271,9 +300,9 @@ class _StepComparison:
             return
         found.module = module
         is_before = self.modules.are_used_before_end_of(module, self.pair.names)
-        noise = max(largest(self.found[~is_before]), tolerance.precision_of("float32").noise)
+        noise = max(largest(found.errors[~is_before]), tolerance.precision_of("float32").noise)
         if noise * tolerance.CLEAR_GAP < self.allowed.smooth:
-            found.differs = is_over | (is_before & (self.found > noise * tolerance.CLEAR_GAP))
+            found.differs = is_over | (is_before & (found.errors > noise * tolerance.CLEAR_GAP))
 
     def _is_wrong_after_backward(self, found: Difference, has_spread: Mask) -> bool:
         """Return whether the gradients already differed when backward ended.

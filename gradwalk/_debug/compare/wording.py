@@ -25,6 +25,11 @@ PLACES = {
     "update": "in the update",
 }
 
+_FIX_FOR_SOME = (
+    "Compare the code and the hooks between these parameters and those whose gradients agree, and "
+    "any term of the loss that only these feed."
+)
+
 
 def explained(search: DifferenceSearch, difference: Difference) -> tuple[str, str]:
     """Return the reason for a difference, and its fix."""
@@ -177,6 +182,8 @@ def _gradients(pair: Pair, difference: Difference) -> tuple[str, str]:
             fix += " The norm to clip by is that of the whole gradient, and not of one rank's part."
         return reason, fix
     fix = "Compare the losses: their labels, masks and terms, and the backward of any fused loss."
+    if difference.is_partial:
+        fix = _FIX_FOR_SOME
     if _is_split_differently(pair, difference.row):
         reason += " The batch is split in another way in the two runs."
         fix = (
@@ -246,6 +253,8 @@ def _meanings_of_ratio(pair: Pair, difference: Difference) -> Iterator[tuple[str
             )
     if difference.stage == "step":
         yield "", "Compare how the two runs clip, unscale and divide their gradients."
+    if difference.is_partial:
+        yield "", _FIX_FOR_SOME
     yield "", "Compare what the loss is divided by: a sum in the place of a mean, or another count."
 
 

@@ -23,7 +23,7 @@ OnFinding: TypeAlias = Callable[[Group], object]
 #: When nothing has changed, judging the log again may take this share of the loop's time.
 _SHARE_OF_TIME = 0.02
 #: Some findings need a change to last. So the log is judged this many steps after each change.
-_STEPS_AFTER_CHANGE = (1, 2, 4, 8, 12, 16, 32)
+_STEPS_AFTER_CHANGE = (1, 2, 4, 6, 8, 12, 16, 32)
 
 
 class Live:

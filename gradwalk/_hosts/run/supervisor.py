@@ -135,6 +135,11 @@ class Supervisor(Listener):
             run_report.announce(self._folder, content, self._stream)
             run_report.write_files(self._folder, content, self._stream)
             fail_fast.end_others(self._folder)
+        if self._board:
+            own = self._judge()
+            for group in own.groups + own.warnings:
+                self._board.add_finding(group)
+            self._board.flush()
 
     def has_trained_on(self, thread: int | None) -> bool:
         """Return whether the thread with this id has run a backward pass."""

@@ -31,6 +31,7 @@ class Board:
 
         # A full queue would make the step wait for the disk.
         self._writer: Any = SummaryWriter(folder, max_queue=100_000, flush_secs=10)
+        self._written: set[object] = set()
 
     def add_step(self, step: int, values: dict[str, float]) -> None:
         """Write each of the step's values as a scalar."""
@@ -38,10 +39,17 @@ class Board:
             self._writer.add_scalar(key, value, step)
 
     def add_finding(self, group: Group) -> None:
-        """Write a finding and its fix as text, at the step that it names."""
+        """Write a finding and its fix as text, at the step that it names, but only once."""
+        key = group.cause, group.file, group.line, group.step
+        if key in self._written:
+            return
+        self._written.add(key)
         lines = f"{group.message}\nfix: {group.fix}".splitlines()
         as_code = "\n".join(f"    {line}" for line in lines)  # Markdown's code block
         self._writer.add_text(f"gradwalk/{group.cause}", as_code, group.step or 0)
+
+    def flush(self) -> None:
+        self._writer.flush()
 
     def close(self) -> None:
         self._writer.close()

@@ -47,6 +47,7 @@ class WatchingCallback:
         if self._watch and self._is_open:
             self._is_open = False
             self._watch.__exit__(None, error)
+            self._shown = ""  # the last report is printed even if it brings no news
             self._show()
 
     def _take_values(self) -> dict[str, float]:

@@ -396,3 +396,21 @@ def test_the_page_has_a_heat_map(reference, port, tmp_path):
     seen = in_browser(page, tmp_path)
     assert not seen["overflows"] and "`" not in seen["text"] and "blocks.1.act" in seen["text"]
     assert 0 < seen["hot_cells"] < seen["cells"] / 2
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_clipping_does_not_spread_the_blame(tmp_path, by_hand):
+    def clipped(name, model):
+        def clip():
+            if not by_hand:
+                return nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+            for parameter in model.parameters():
+                parameter.grad.mul_(0.01 / norm)
+
+        return recorded(tmp_path / name, model, before_step=clip)
+
+    report = compare(clipped("a.gw", net()), clipped("b.gw", net(is_broken=True)))
+    [group] = report.groups
+    assert (group.stage, group.module) == ("backward", "blocks.1.act")
+    assert differing(report) == wrong_by_the_engine()

@@ -230,8 +230,8 @@ def in_eval_mode(fault: Fault | None) -> Verdict:
         f"off. Or {_WITHOUT_CUDNN}.",
         site_of(op),
         label(op) if op else "cudnn_rnn()",
-        "unknown",
-        "in eval mode",
+        status="unknown",
+        variant="in eval mode",
         raises=True,
     )
 

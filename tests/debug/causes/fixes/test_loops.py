@@ -145,7 +145,7 @@ def backward_raises(model, optimizer):
         @staticmethod
         def backward(ctx, grad):
             [x] = ctx.saved_tensors
-            return -grad if x < 0 else grad
+            return grad / 2 if x < 0 else grad
 
     train(optimizer, lambda: Step.apply(model(X)))
 
