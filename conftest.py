@@ -8,6 +8,9 @@ import torch
 import gradwalk
 from tests import simulated_device
 
+#: These have no examples, and import libraries that may not be installed.
+collect_ignore = ["gradwalk/_hosts/trainers"]
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -110,16 +110,20 @@ def added_seconds(layers: int) -> float:
     return statistics.median(times[10:])
 
 
-def main() -> None:
+def steady_steps() -> None:
     measure.table(
         "A steady training step",
         ["loop", "plain", *steps.WAYS],
         [
-            ["GPT-2, 4 x 64 tokens", *steps.cells(functools.partial(gpt2, 4, 64), 50)],
-            ["GPT-2, 1 x 32 tokens", *steps.cells(functools.partial(gpt2, 1, 32), 80)],
-            ["MLP", *steps.cells(mlp, 50, 40)],
+            ["GPT-2, 4 x 64 tokens", *steps.cells(functools.partial(gpt2, 4, 64), 40, pairs=3)],
+            ["GPT-2, 1 x 32 tokens", *steps.cells(functools.partial(gpt2, 1, 32), 80, pairs=3)],
+            ["MLP", *steps.cells(mlp, 50, 40, pairs=3)],
         ],
     )
+
+
+def main() -> None:
+    steady_steps()
     changing: dict[str, Callable[[], steps.Step]] = {
         "graph and dropped layers": new_graph,
         "optimizer": functools.partial(new_optimizer, False),

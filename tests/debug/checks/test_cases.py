@@ -42,7 +42,14 @@ IS_HEALTHY = {
 }
 
 
+def skip_without_libraries(path):
+    for library in ("peft", "transformers"):
+        if f"import {library}" in path.read_text():
+            pytest.importorskip(library)
+
+
 def report_on(path, program, is_fixed=False):
+    skip_without_libraries(path)
     if path.stem in IS_HEALTHY and IS_HEALTHY[path.stem]():
         pytest.skip("the program is healthy on this torch")
     steps = None if "--steps all" in label(path, "options") else 3
@@ -67,6 +74,7 @@ def test_case(path, monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", [str(path), *flags])
         return lambda: runpy.run_path(str(path), run_name="__main__")
 
+    skip_without_libraries(path)
     program("--fixed")()
     plain = capsys.readouterr().out
     assert is_clean(report_on(path, program("--fixed"), is_fixed=True))

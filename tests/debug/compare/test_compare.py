@@ -60,7 +60,7 @@ def test_recording_changes_no_result_and_leaves_no_hook(port):
     torch.manual_seed(0)
     with gradwalk.watch(models[1], record=port):
         train(models[1], adam(models[1]), 14)
-        assert port.exists() and not nn.modules.module._has_any_global_hook()
+        assert port.exists() and not nn.modules.module._global_forward_hooks
     assert all(map(torch.equal, *(model.parameters() for model in models)))
     assert "over 10 steps" in str(compare(port, port))
 
