@@ -96,7 +96,7 @@ def _plan(options: argparse.Namespace, dtype: torch.dtype | None) -> pretrained.
     """Read the config and any adapter, and return the plan for building the model."""
     adapter = pretrained.find(options.model, options.base)
     if options.base and not adapter:
-        raise CannotRun(f"{options.model} is not an adapter, so leave out --base.")
+        raise CannotRun(f"--base is for an adapter, and {options.model} is none. Leave it out.")
     if adapter and options.lora:
         raise CannotRun(f"{options.model} is an adapter already. Leave --lora out.")
     packages = ["transformers"]

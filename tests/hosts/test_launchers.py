@@ -206,23 +206,58 @@ def test_after_a_restart_only_the_last_attempt_counts(loop, tmp_path, inside):
     assert json.loads((tmp_path / "r.json").read_text())["ok"]
 
 
-def test_a_report_larger_than_the_store_takes_at_once():
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    client = dist.TCPStore("127.0.0.1", store.port)
-    folders = [RunFolder.create(Options(3, [], None, None, False, False)) for _ in range(2)]
-    text = random.Random(0).randbytes(9 << 20)
-    try:
-        status = Status("one", 1, 0.0, rank=1, size=2, log=[folders[1].put(text)])
-        StoreExchange(folders[1]).send(client, status)
-        client.num_keys()  # a set does not wait for the server, and this does
-        assert not StoreExchange(folders[0]).receive(store, [1], attempt=1)
-        assert StoreExchange(folders[0]).receive(store, [1], attempt=0)
-        assert folders[0].get(folders[0].statuses()[0].log[0]) == text
-    finally:
-        for folder in folders:
-            folder.remove()
+@pytest.fixture
+def folders():
+    """Give the run folders of two machines."""
+    made = [RunFolder.create(Options(3, [], None, None, False, False)) for _ in range(2)]
+    yield made
+    for folder in made:
+        folder.remove()
+
+
+@pytest.fixture
+def stores():
+    """Give rank 0's end of a store, and another rank's."""
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    return server, dist.TCPStore("127.0.0.1", server.port)
+
+
+def send_as_rank_1(exchange, folder, client, log):
+    exchange.send(client, Status("one", 1, 0.0, rank=1, size=2, log=[folder.put(log)]))
+    client.num_keys()  # a set does not wait for the server, and this does
+
+
+def test_a_report_larger_than_the_store_takes_at_once(folders, stores):
+    server, client = stores
+    log = random.Random(0).randbytes(9 << 20)
+    send_as_rank_1(StoreExchange(folders[1]), folders[1], client, log)
+    assert StoreExchange(folders[0]).receive(server, [1], attempt=0)
+    assert folders[0].get(folders[0].statuses()[0].log[0]) == log
     client.set("the program's", "own")
-    assert store.get("the program's") == b"own" and store.num_keys() < 5
+    assert server.get("the program's") == b"own"
+
+
+def test_old_reports_do_not_pile_up_in_the_store(folders, stores):
+    server, client = stores
+    sender, counts = StoreExchange(folders[1]), []
+    for number in range(10):
+        send_as_rank_1(sender, folders[1], client, f"log {number}".encode())
+        counts.append(server.num_keys())
+    assert counts[-1] == counts[1]
+    assert StoreExchange(folders[0]).receive(server, [1], attempt=0)
+    assert folders[0].get(folders[0].statuses()[0].log[0]) == b"log 9"
+
+
+def test_a_report_from_before_a_restart_is_not_received(folders, stores):
+    server, client = stores
+    StoreExchange(folders[0]).listen(server)
+    send_as_rank_1(StoreExchange(folders[1]), folders[1], client, b"before")
+    restarted = StoreExchange(folders[0])
+    restarted.listen(server)
+    assert not restarted.receive(server, [1], attempt=1)
+    send_as_rank_1(StoreExchange(folders[1]), folders[1], client, b"after")
+    assert restarted.receive(server, [1], attempt=1)
+    assert folders[0].get(folders[0].statuses()[0].log[0]) == b"after"
 
 
 def test_a_child_keeps_its_own_sitecustomize_and_imports_no_torch(script, tmp_path):
