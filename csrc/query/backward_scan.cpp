@@ -34,7 +34,7 @@ BackwardScan::BackwardScan(const Tape& tape, const Sites& sites, const std::vect
   for (const Read& read : tape_.reads_of(number)) {
     for (const Id to : best) {
       if (to == kNoId) continue;
-      if (read.role() == Role::Structure) {
+      if (read.role() == ReadRole::Structure) {
         gradients.follow_edge(read.value(), to);
       } else {
         follow(read.value(), to, number, true, is_cut(tape_, read.value(), read.role(), to));

@@ -46,7 +46,7 @@ NonFiniteSearch::Values NonFiniteSearch::sources_of(Id value) const {
   }
   if (made.continues) sources.push_back(made.previous);
   for (const Read& read : tape_.reads_of(made.op)) {
-    if (read.role() != Role::Structure && !tape_.values[read.value()].discrete)
+    if (read.role() != ReadRole::Structure && !tape_.values[read.value()].discrete)
       sources.push_back(read.value());
   }
   return sources;

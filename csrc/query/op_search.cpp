@@ -118,7 +118,7 @@ std::vector<Id> TraceQuery::cuts() const {
     };
     if (value.continues) take(value.previous, is_cut_in_place(tape_, to));
     for (const Read& read : tape_.reads_of(value.op)) {
-      if (read.role() != Role::Structure)
+      if (read.role() != ReadRole::Structure)
         take(read.value(), is_cut(tape_, read.value(), read.role(), to));
     }
   }

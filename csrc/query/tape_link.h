@@ -21,14 +21,14 @@ struct TapeLink {
 
 /// Returns whether the gradient is lost on the way from a value that an op read to one that it
 /// made. For a value that had no gradient to lose, it returns whether one would have been lost.
-inline bool is_cut(const Tape& tape, Id from, Role role, Id to) {
+inline bool is_cut(const Tape& tape, Id from, ReadRole role, Id to) {
   const Value &in = tape.values[from], &out = tape.values[to];
   const Op& op = tape.ops[out.op];
-  if (role == Role::Captured) return in.grad;
+  if (role == ReadRole::Captured) return in.grad;
   if (op.kind == OpKind::Store || op.kind == OpKind::Refresh)
-    return in.grad && (role == Role::Foreign || !out.grad);
+    return in.grad && (role == ReadRole::Foreign || !out.grad);
   if (op.context == Context::Function && op.kind != OpKind::Result) return false;
-  if (role == Role::Foreign) return true;
+  if (role == ReadRole::Foreign) return true;
   if (op.kind == OpKind::Detach || op.kind == OpKind::Escape || op.kind == OpKind::Collective)
     return true;
   if (in.grad) return !out.grad || op.grad_off || op.context == Context::DeadCheckpoint;

@@ -90,7 +90,7 @@ void TermSearch::spread(Id number) {
     };
     if (value.continues) take(value.previous, is_cut_in_place(tape_, to));
     for (const Read& read : tape_.reads_of(number)) {
-      if (!is_state && read.role() != Role::Structure && read.role() != Role::Foreign)
+      if (!is_state && read.role() != ReadRole::Structure && read.role() != ReadRole::Foreign)
         take(read.value(), is_cut(tape_, read.value(), read.role(), to));
     }
     if ((got & kTrains) && has_zero_derivative(tape_, op)) got &= ~kTrains;
@@ -125,7 +125,8 @@ TermSearch::Values TermSearch::sources_of(Id value) const {
   const Value& made = tape_.values[value];
   if (made.continues && made.previous >= first_) sources.push_back(made.previous);
   for (const Read& read : tape_.reads_of(made.op)) {
-    if (read.role() != Role::Structure && read.value() >= first_) sources.push_back(read.value());
+    if (read.role() != ReadRole::Structure && read.value() >= first_)
+      sources.push_back(read.value());
   }
   return sources;
 }

@@ -16,7 +16,7 @@ bool fills_its_memory(const TensorImpl* tensor) {
 bool AliasTracker::note_tensor(const TensorImpl* tensor, Id value) {
   const StorageImpl* storage = storage_of(tensor);
   if (!storage) return false;
-  if (Memory* memory = memories_.find(storage)) {
+  if (StorageState* memory = memories_.find(storage)) {
     memory->shared = true;
     return false;
   }
@@ -26,13 +26,14 @@ bool AliasTracker::note_tensor(const TensorImpl* tensor, Id value) {
 
 void AliasTracker::note_write(const TapeWriter& writer, const Op& op, const TensorImpl* tensor,
                               Id value, bool overwrites) {
-  Memory* memory = memories_.find(storage_of(tensor));
+  StorageState* memory = memories_.find(storage_of(tensor));
   const void* history = internals::view_root(tensor);
-  Reads reads{{Role::Data, value}};
+  Reads reads{{ReadRole::Data, value}};
   if (overwrites && fills_its_memory(tensor)) {
     memory->overwritten = value;
   } else {
-    reads.push_back({memory->history == history ? Role::Data : Role::Foreign, memory->content});
+    reads.push_back(
+        {memory->history == history ? ReadRole::Data : ReadRole::Foreign, memory->content});
   }
   writer.push(writer.new_op(OpKind::Store, op.site, op.name), reads);
   const bool grad = writer.tape().values[value].grad;
@@ -42,24 +43,24 @@ void AliasTracker::note_write(const TapeWriter& writer, const Op& op, const Tens
 
 void AliasTracker::note_kernel_write(const TapeWriter& writer, const Op& op,
                                      const StorageImpl* storage, c10::ArrayRef<Id> sources) {
-  Memory* memory = memories_.last_at(storage);
+  StorageState* memory = memories_.last_at(storage);
   if (!memory) return;
-  Reads reads{{Role::Data, memory->content}};
-  for (const Id source : sources) reads.push_back({Role::Data, source});
+  Reads reads{{ReadRole::Data, memory->content}};
+  for (const Id source : sources) reads.push_back({ReadRole::Data, source});
   writer.push(writer.new_op(OpKind::Store, op.site, op.name), reads);
   memory->content = writer.push_value(first_value(false));
   memory->shared = true;
 }
 
 void AliasTracker::note_exposed(const Tape& tape, const TensorImpl* tensor, Id value) {
-  Memory* memory = storage_of(tensor) ? memories_.find(storage_of(tensor)) : nullptr;
+  StorageState* memory = storage_of(tensor) ? memories_.find(storage_of(tensor)) : nullptr;
   if (!memory) return;
   const bool is_detached = tape.values[memory->content].grad && !tape.values[value].grad;
   memory->exposed = is_detached ? value : kNoId;
 }
 
 bool AliasTracker::only_holds(const StorageImpl* address, Id value) const {
-  const Memory* memory = memories_.last_at(address);
+  const StorageState* memory = memories_.last_at(address);
   return memory && memory->content == value && !memory->shared;
 }
 

@@ -8,7 +8,7 @@
 namespace gradwalk::trace {
 
 /// What the trace knows of one storage. `content` is the value that it holds now.
-struct Memory {
+struct StorageState {
   Id content = kNoId;
   Id overwritten = 0;             ///< values older than this are gone
   const void* history = nullptr;  ///< the view root of the last writer
@@ -20,13 +20,13 @@ struct Memory {
   Id through_storage() const { return exposed != kNoId && exposed > content ? exposed : content; }
 };
 
-/// Keeps a Memory for each storage that the trace has met, without keeping the storage alive.
+/// Keeps a StorageState for each storage that the trace has met, without keeping the storage alive.
 class AliasTracker {
  public:
   /// Returns the entry for a tensor's storage. Returns null if the tensor has no storage, or if its
   /// storage is new to the trace.
-  const Memory* find(const TensorImpl* tensor) const { return find(storage_of(tensor)); }
-  const Memory* find(const StorageImpl* storage) const {
+  const StorageState* find(const TensorImpl* tensor) const { return find(storage_of(tensor)); }
+  const StorageState* find(const StorageImpl* storage) const {
     return storage ? memories_.find(storage) : nullptr;
   }
 
@@ -51,7 +51,7 @@ class AliasTracker {
   void drop_dead() { memories_.sweep(); }
 
  private:
-  WeakTable<StorageImpl, Memory, StoragePin> memories_;
+  WeakTable<StorageImpl, StorageState, StoragePin> memories_;
 };
 
 }  // namespace gradwalk::trace

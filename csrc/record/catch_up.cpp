@@ -24,7 +24,7 @@ TensorState CatchUp::first_sight(const TensorImpl* tensor) const {
   if (const Id value = Evictor::recall(tables_, tensor); value != kNoId)
     return {value, value, kNoId, true, true};
 
-  const Memory* memory = tables_.aliases.find(tensor);
+  const StorageState* memory = tables_.aliases.find(tensor);
   const Node* grad_fn = internals::stored_grad_fn(tensor);
   const Id maker = tables_.op_of_grad_fn(tensor);
   const bool grad = tensor->requires_grad();
@@ -38,7 +38,7 @@ TensorState CatchUp::first_sight(const TensorImpl* tensor) const {
   if (maker != kNoId && state.call == kNoId && !memory_is_newer) {
     reads = sources_of_intermediate(maker, *grad_fn);
   } else if (memory) {
-    reads.push_back({Role::Data, memory->content});
+    reads.push_back({ReadRole::Data, memory->content});
   }
   OpKind kind = reads.empty() ? OpKind::Source : OpKind::Alias;
   if (grad_fn && maker == kNoId) {
@@ -64,7 +64,7 @@ Reads CatchUp::sources_of_intermediate(Id op, const Node& intermediate) const {
       if (type_of(*node).kind == Kind::Accumulator) {
         const auto* leaf = internals::accumulated_leaf(*node).unsafeGetTensorImpl();
         if (const TensorState* state = tables_.tensors.find(leaf))
-          sources.push_back({Role::Data, state->value});
+          sources.push_back({ReadRole::Data, state->value});
       } else if (maker == op) {
         if (std::find(inside.begin(), inside.end(), node) == inside.end()) inside.push_back(node);
       } else {
@@ -119,7 +119,7 @@ void CatchUp::leave_functions(TensorState& state, const TensorImpl* tensor) cons
     // A tensor that the Function only saved, and that backward now reads, does not.
     const bool is_output =
         grad ? !is_outermost || internals::stored_grad_fn(tensor) : !occasion_.in_backward;
-    const Role role = call.inside == Context::Function ? Role::Data : Role::Structure;
+    const ReadRole role = call.inside == Context::Function ? ReadRole::Data : ReadRole::Structure;
     advance(state, tensor, result, is_output ? Reads{{role, entry.first_value}} : Reads{}, grad);
   }
 }
@@ -133,7 +133,7 @@ void CatchUp::leave_broadcast(TensorState& state, const TensorImpl* tensor, Id c
   const Op entry = tape_.ops[call_op];
   state.value = kNoId;
   advance(state, tensor, writer_.new_op(OpKind::Replica, entry.site, entry.name),
-          {{Role::Data, original}}, true);
+          {{ReadRole::Data, original}}, true);
 }
 
 /// Accounts for a grad_fn that a tensor has gained without an op, as from a C++ Function. Such a
@@ -159,18 +159,18 @@ void CatchUp::leave_cpp_function(TensorState& state, const TensorImpl* tensor) c
       const Op& maker = tape_.maker(read.value());
       const bool is_inner =
           maker.span == op.span && maker.sequence == op.sequence && maker.grad_off;
-      if (op.grad_off && !is_inner) arguments.push_back({Role::Data, read.value()});
+      if (op.grad_off && !is_inner) arguments.push_back({ReadRole::Data, read.value()});
     }
   }
   state.value = kNoId;
   advance(state, tensor, writer_.new_op(OpKind::Compute, last_op.site, last_op.name), arguments,
           true);
-  if (const Memory* memory = tables_.aliases.find(tensor)) state.content = memory->content;
+  if (const StorageState* memory = tables_.aliases.find(tensor)) state.content = memory->content;
 }
 
 /// Appends a Refresh op if the tensor's memory has been written through another tensor.
 void CatchUp::see_writes(TensorState& state, const TensorImpl* tensor) const {
-  const Memory* memory = tables_.aliases.find(tensor);
+  const StorageState* memory = tables_.aliases.find(tensor);
   if (!memory || memory->content == state.content) return;
   const bool same_history = memory->history == internals::view_root(tensor);
   const bool grad_inside_function =
@@ -178,7 +178,7 @@ void CatchUp::see_writes(TensorState& state, const TensorImpl* tensor) const {
       (tape_.values[state.value].grad || (same_history && tape_.values[memory->content].grad));
   const Op write = tape_.maker(memory->content);
   writer_.push(writer_.new_op(OpKind::Refresh, write.site, write.name),
-               {{same_history ? Role::Data : Role::Foreign, memory->content}});
+               {{same_history ? ReadRole::Data : ReadRole::Foreign, memory->content}});
   Value value = next_value(state.value, tensor->requires_grad() || grad_inside_function, tensor);
   value.continues = state.value >= memory->overwritten;
   state.value = writer_.push_value(value);

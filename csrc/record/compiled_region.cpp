@@ -125,7 +125,7 @@ void CompiledRegion::copy_into(const Call& call, const std::vector<Id>& sites,
 
   const auto hand_over = [&](Id value, const TensorImpl* tensor, Access access) {
     const Op op = thread.begin_op(OpKind::Alias, 0, writer.tape().maker(value).site);
-    recorder.tracker_.append(thread, op, {{Role::Data, value}}, {{tensor, access}});
+    recorder.tracker_.append(thread, op, {{ReadRole::Data, value}}, {{tensor, access}});
   };
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs_after_[i] != inputs_before_[i])

@@ -17,7 +17,7 @@ bool can_be_followed(FunctionRole role) {
 void FunctionStack::enter(const TapeWriter& writer, const void* key, Op op,
                           c10::ArrayRef<Read> arguments, FunctionRole role) {
   const auto has_grad = [&](const Read& read) {
-    return read.role() == Role::Data && writer.tape().values[read.value()].grad;
+    return read.role() == ReadRole::Data && writer.tape().values[read.value()].grad;
   };
   const bool grad_on = !op.grad_off && op.context != Context::DeadCheckpoint;
   const bool live = grad_on && std::any_of(arguments.begin(), arguments.end(), has_grad);
@@ -33,7 +33,7 @@ void FunctionStack::enter(const TapeWriter& writer, const void* key, Op op,
   std::vector<Id> values;
   for (const Read& read : arguments) {
     // Being copied for a replica is no use of a parameter.
-    reads.push_back(replicates ? Read(Role::Structure, read.value()) : read);
+    reads.push_back(replicates ? Read(ReadRole::Structure, read.value()) : read);
     values.push_back(read.value());
   }
   std::sort(values.begin(), values.end());
@@ -87,7 +87,7 @@ bool passes_gradient(const Tape& tape, const Op& op, c10::ArrayRef<Read> reads,
                      op.kind == OpKind::Collective || (output && is_discrete(output));
   if (op.context == Context::Checkpoint && stops) return false;
   return std::any_of(reads.begin(), reads.end(), [&](const Read& read) {
-    return read.role() != Role::Captured && tape.values[read.value()].grad;
+    return read.role() != ReadRole::Captured && tape.values[read.value()].grad;
   });
 }
 

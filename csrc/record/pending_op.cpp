@@ -106,7 +106,7 @@ void PendingOp::start(const Destination& target, const Operator& what,
   const bool ignores_first = what.beta >= 0 && what.beta < static_cast<int>(values.size()) &&
                              values[what.beta].isScalar() && values[what.beta].toScalar().equal(0);
   if (ignores_first && !arguments_.empty()) {
-    arguments_[0].read = {Role::Structure, arguments_[0].read.value()};
+    arguments_[0].read = {ReadRole::Structure, arguments_[0].read.value()};
     arguments_[0].given = nullptr;
   }
   if (what.is_random && !arguments_.empty()) device_ = arguments_[0].tensor->device();
@@ -129,9 +129,10 @@ void PendingOp::collect(const Destination& target, const c10::IValue& value, Acc
       collect(target, item, access, index++);
     }
   } else if (value.isStorage()) {
-    if (const Memory* memory = target.tables.aliases.find(value.toStorage().unsafeGetStorageImpl()))
+    if (const StorageState* memory =
+            target.tables.aliases.find(value.toStorage().unsafeGetStorageImpl()))
       arguments_.push_back(
-          {{}, nullptr, {Role::Foreign, memory->through_storage()}, Access::Reads, element});
+          {{}, nullptr, {ReadRole::Foreign, memory->through_storage()}, Access::Reads, element});
     takes_number_ = true;  // as when a file is loaded
   } else if (value.isTensor() && value.toTensor().defined()) {
     const TensorImpl* tensor = value.toTensor().unsafeGetTensorImpl();

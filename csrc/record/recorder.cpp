@@ -403,7 +403,7 @@ void Recorder::note_address_taken(const TensorImpl* tensor, bool is_parameter) {
     if (op.context == Context::Function || op.engine) return;
     tracker_.append(thread, op, {read}, {});
     const Tape& tape = tables_.tape;
-    const Memory* memory = tables_.aliases.find(tensor);
+    const StorageState* memory = tables_.aliases.find(tensor);
     const bool may_be_output =
         memory && !is_parameter && !tensor->requires_grad() && !tape.values[memory->content].grad;
     thread.launch.add(tables_, thread.writer, op, tensor, tape.values.size() - 1, may_be_output);

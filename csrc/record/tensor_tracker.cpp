@@ -24,7 +24,7 @@ TensorState& TensorTracker::current(RecordedThread& thread, const TensorImpl* te
 Read TensorTracker::read(RecordedThread& thread, const TensorImpl* tensor) {
   const TensorState& state = current(thread, tensor);
   const bool is_captured = thread.functions.captures(state.value, state.call);
-  return {is_captured ? Role::Captured : Role::Data, state.value};
+  return {is_captured ? ReadRole::Captured : ReadRole::Data, state.value};
 }
 
 void TensorTracker::append(RecordedThread& thread, const Op& op, c10::ArrayRef<Read> reads,
@@ -127,7 +127,7 @@ std::optional<TensorState> TensorTracker::release(const TensorImpl* tensor) {
 
 void TensorTracker::adopt(const TensorImpl* tensor, TensorState state) {
   if (knows(tensor)) return;
-  const Memory* memory = tables_.aliases.find(tensor);
+  const StorageState* memory = tables_.aliases.find(tensor);
   state.content = memory ? memory->content : kNoId;
   state.requires_grad = tensor->requires_grad();
   tables_.tensors.add(tensor) = state;

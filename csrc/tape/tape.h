@@ -62,7 +62,7 @@ enum class OpKind : uint8_t {
 enum class Context : uint8_t { Plain, Function, Checkpoint, DeadCheckpoint };
 
 /// How an op uses a value that it reads.
-enum class Role : uint8_t {
+enum class ReadRole : uint8_t {
   Data,
   Captured,   ///< read by a Function's forward, but not passed to it
   Foreign,    ///< passed on through shared memory, without the history
@@ -72,9 +72,9 @@ enum class Role : uint8_t {
 /// One argument of an op: a value and its role, packed into 32 bits.
 class Read {
  public:
-  Read(Role role, Id value) : value_(value), role_(static_cast<Id>(role)) {}
+  Read(ReadRole role, Id value) : value_(value), role_(static_cast<Id>(role)) {}
   Id value() const { return value_; }
-  Role role() const { return static_cast<Role>(role_); }
+  ReadRole role() const { return static_cast<ReadRole>(role_); }
 
  private:
   Id value_ : 30;

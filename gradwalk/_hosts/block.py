@@ -13,7 +13,7 @@ from gradwalk._debug.torch_ import patches
 from gradwalk._hosts.options import Options
 
 
-class Block:
+class WatchedBlock:
     """A watch on one test or cell. Call `begin` first, and `finish` last."""
 
     def __init__(self, options: Options, listener: Listener | None, shares_trace: bool) -> None:

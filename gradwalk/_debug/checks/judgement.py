@@ -18,7 +18,7 @@ from gradwalk._debug.checks.gradient import Gradient
 from gradwalk._debug.checks.idle_terms import IdleTerms
 from gradwalk._debug.checks.kept_graphs import KeptGraphs, UnusedGraphs
 from gradwalk._debug.checks.non_finite import NonFinite
-from gradwalk._debug.checks.norms import Norms, history_of
+from gradwalk._debug.checks.norms import NormHistory, history_of
 from gradwalk._debug.checks.old_casts import OldCasts
 from gradwalk._debug.checks.outside import FrozenGroups, Outsiders
 from gradwalk._debug.checks.partial_cuts import PartialCuts
@@ -62,7 +62,7 @@ CHECKS: tuple[type[Check], ...] = (
     Verified,
     Asked,
     Outsiders,
-    Norms,
+    NormHistory,
 )
 
 

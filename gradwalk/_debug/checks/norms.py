@@ -34,7 +34,7 @@ class RankHistory:
     copies_of_shards: dict[str, int]
 
 
-class Norms(Check):
+class NormHistory(Check):
     """Groups the weights by module for the observer, and copies its history into the log."""
 
     def __init__(self, loop: Loop) -> None:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from gradwalk._debug.checks import errors
 from gradwalk._debug.checks.check import LogEntries, Loop, OptimizerStep
 from gradwalk._debug.checks.judgement import CHECKS
-from gradwalk._debug.checks.norms import Norms
+from gradwalk._debug.checks.norms import NormHistory
 from gradwalk._debug.clock import Clock, is_milestone
 from gradwalk._debug.evidence import frameworks, optimizers
 from gradwalk._debug.evidence.faults import Fault
@@ -84,7 +84,7 @@ class Session:
         roster = Roster(self.log, self._observer)
         self.loop = Loop(self.log, roster, list, self.clock, self._observer)
         self._checks = [check(self.loop) for check in CHECKS]
-        [self._norms] = (check for check in self._checks if isinstance(check, Norms))
+        [self._norms] = (check for check in self._checks if isinstance(check, NormHistory))
         self._tracing = Tracing(self.loop, self._checks, finder, shares_trace)
         self.loop.recorders = self._tracing.recorders
         self._hooks = contextlib.ExitStack()

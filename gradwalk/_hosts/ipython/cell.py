@@ -14,7 +14,7 @@ from gradwalk._debug.report import storage
 from gradwalk._debug.report.content import Content
 from gradwalk._debug.report.report import Report
 from gradwalk._debug.session.session import Listener
-from gradwalk._hosts.block import Block
+from gradwalk._hosts.block import WatchedBlock
 from gradwalk._hosts.options import Fate, Options
 
 
@@ -79,7 +79,7 @@ class CellWatch(Listener):
     """A watch on one cell, which displays its report in the notebook."""
 
     def __init__(self, shell: Any, options: Options) -> None:
-        self._block, self._options = Block(options, self, shares_trace=True), options
+        self._block, self._options = WatchedBlock(options, self, shares_trace=True), options
         self.session = self._block.session
         self._shell = shell
         self._preview: Any = None  # IPython's display handle, once a preview is shown

@@ -16,7 +16,7 @@ from gradwalk._hosts.options import SWITCHES, Options, options_of
 from gradwalk._walk.build import BuildError
 
 if TYPE_CHECKING:
-    from gradwalk._hosts.block import Block
+    from gradwalk._hosts.block import WatchedBlock
 
 _IN_FIXTURE = "This is about the training that a fixture of the test ran."
 _IF_MEANT = (
@@ -35,15 +35,15 @@ class _WatchedTest:
 
     item: pytest.Item
     options: Options
-    watch: Block | None = None
+    watch: WatchedBlock | None = None
     contents: list[Content] = dataclasses.field(default_factory=list)
     is_running: bool = False  # While this is set, any report from pytest is a subtest's.
 
     def begin(self) -> None:
         """Start a new watch."""
-        from gradwalk._hosts.block import Block
+        from gradwalk._hosts.block import WatchedBlock
 
-        watch = Block(self.options, None, shares_trace=False)
+        watch = WatchedBlock(self.options, None, shares_trace=False)
         watch.begin()
         self.watch = watch
 
