@@ -67,7 +67,7 @@ def batches():
     generator = torch.Generator().manual_seed(1)
     for _ in range(4):
         text = torch.randint(50, (8, 13), generator=generator)
-        yield text[:, :-1], text[:, 1:]
+        yield text[:, :-1].contiguous(), text[:, 1:]  # older pipelines check the strides
 
 
 def token_loss(logits, labels, reduction="mean"):
