@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from gradwalk._walk import recipe
+from gradwalk._walk.temporary import temporary_folder
 
 # torch's builder runs in a child: it needs ninja on PATH, and imports the result where it lies.
 _BUILD_SCRIPT = """
@@ -74,7 +75,7 @@ def _cache_dirs() -> Iterator[Path]:
         if os.path.isabs(base):
             yield Path(base, "gradwalk")
     # Anyone can write to the temporary folder, and what lies in the cache gets run.
-    fallback = Path(tempfile.gettempdir(), f"gradwalk-{os.getuid()}")
+    fallback = Path(temporary_folder(), f"gradwalk-{os.getuid()}")
     with contextlib.suppress(OSError):
         fallback.mkdir(mode=0o700, exist_ok=True)
         status = fallback.lstat()

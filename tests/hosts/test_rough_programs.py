@@ -3,6 +3,7 @@
 import pytest
 
 from tests.hosts.support import reported, run
+from tests.support import python
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +35,15 @@ def test_it_empties_its_scratch_folder(has_child, loop, tmp_path):
     (tmp_path / "scratch").mkdir()
     _, report = reported(tmp_path, path, env={"TMPDIR": str(tmp_path / "scratch")}, fresh=True)
     assert causes(report) == ["detached"] and report.complete != has_child
+
+
+def test_it_chooses_its_own_scratch_folder(script, tmp_path):
+    path = script(f"""
+        import os, tempfile, torch
+        os.environ["TMPDIR"] = {str(tmp_path)!r}
+        print(tempfile.gettempdir())
+    """)
+    assert run(path, fresh=True).stdout == python(path, fresh=True).stdout == f"{tmp_path}\n"
 
 
 def test_it_terminates_the_workers_of_a_pool(loop):

@@ -8,7 +8,6 @@ import itertools
 import os
 import site
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FrameType, FunctionType
@@ -21,6 +20,7 @@ from torch import nn
 import gradwalk
 from gradwalk._walk.compiler import never_compile
 from gradwalk._walk.load import C
+from gradwalk._walk.temporary import temporary_folder
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _GRADWALK = gradwalk.__path__[0] + os.sep
@@ -48,9 +48,7 @@ def owners(boundary: CodeType) -> Mapping[CodeType | str, C.Owner]:
 
     The first match wins. A trace searches no further up a stack than a frame of `boundary`.
     """
-    generated = (
-        os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_"
-    )
+    generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{temporary_folder()}/torchinductor_"
     return {
         boundary: C.Owner.BOUNDARY,
         nn.Module._wrapped_call_impl.__code__: C.Owner.MODULE_CALL,

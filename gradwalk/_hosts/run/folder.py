@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from gradwalk._hosts.options import Options
+from gradwalk._walk.temporary import temporary_folder
 
 
 class State(str, enum.Enum):
@@ -66,7 +67,7 @@ class RunFolder:
     @classmethod
     def create(cls, options: Options) -> RunFolder:
         """Make the folder for a new run, with this process as its root."""
-        path = tempfile.mkdtemp(prefix="gradwalk-run-")
+        path = tempfile.mkdtemp(prefix="gradwalk-run-", dir=temporary_folder())
         stored = {"options": dataclasses.asdict(options), "flags": options.as_flags()}
         Path(path, "options.json").write_text(json.dumps(stored | {"root": os.getpid()}), "utf-8")
         return cls(path)
