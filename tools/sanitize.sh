@@ -16,5 +16,5 @@ export LD_PRELOAD
 
 "$python" -m gradwalk build
 "$python" -m pytest -q -n 2 --dist loadgroup --capture=sys -m 'not install and not network' \
-  --deselect tests/walk/test_build.py --deselect tests/debug/report/test_html.py "$@"
+  --deselect tests/walk/test_build.py "$@"
 "$python" -m pytest -q --capture=sys --simulated-device

@@ -60,7 +60,10 @@ def in_browser(page, folder, *flags):
         "--dump-dom",
         folder / "page.html",
     ]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    env = {**os.environ, "LD_PRELOAD": ""}  # Chromium hangs under the sanitizers' libraries
+    dom = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, check=True, env=env
+    ).stdout
     return json.loads(html.unescape(re.search("<title>(.*?)</title>", dom, re.DOTALL)[1]))
 
 
