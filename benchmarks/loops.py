@@ -67,21 +67,22 @@ def in_library(program: str) -> list[str]:
     ]
 
 
-def merge_of_ranks() -> list[float]:
-    """One real log of the 405B's 1,137 weights, sent by every rank; the last rank's weights drift.
+def merge_of_ranks(ranks: int) -> list[float]:
+    """One real log of the 405B's 1,137 weights, sent by every rank; one weight of the last drifts.
 
     Returns the bytes of a rank's own part and of the common part, and the seconds to judge all.
     """
-    frameworks.world = lambda: frameworks.World(0, RANKS, None)
+    frameworks.world = lambda: frameworks.World(0, ranks, None)
     workload = graphs.llama()
     assert workload.model
     with Watch(Everywhere(), 3) as watch:
         _train(workload.model, workload.forward, 8)
     common, own = watch._log.dump()
     start, shared = time.perf_counter(), log.load(common)
-    logs = {rank: dataclasses.replace(shared, of_rank=log.load(own)) for rank in range(RANKS)}
-    for look in logs[RANKS - 1].of_rank[replicas.__name__].by_step.values():
-        look[min(look)] += 1
+    logs = {rank: dataclasses.replace(shared, of_rank=log.load(own)) for rank in range(ranks)}
+    drifted = logs[ranks - 1].of_rank[replicas.__name__]
+    for checksums in (*drifted.by_step.values(), drifted.final):
+        checksums[min(checksums)] += 1
     content = judgement.of_ranks(logs, ())
     assert [(g.cause, len(g.findings)) for g in content.groups] == [("ranks-diverged", 1)]
     return [len(own), len(common), time.perf_counter() - start]
@@ -122,7 +123,7 @@ def main() -> None:
         ([name, *in_library(program)] for name, program in installed.items()),
     )
     beside_idle_code(0)
-    own, common, seconds = measure.isolated(merge_of_ranks)
+    own, common, seconds = measure.isolated(merge_of_ranks, RANKS)
     measure.table(
         "Growth",
         ["what", "figure"],

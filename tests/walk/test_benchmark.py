@@ -104,3 +104,11 @@ def test_a_row_of_the_gpu_tables(device):
     )
     assert len(cells) == 8 and anomaly.endswith("x") and traced.endswith("x")
     assert ours.endswith(" ms") and engines.endswith(" ms")
+
+
+@pytest.mark.slow
+def test_the_simulated_ranks_are_judged_and_share_most_of_their_logs():
+    from benchmarks import loops, measure
+
+    own, common, _ = measure.isolated(loops.merge_of_ranks, 4)
+    assert 0 < own < common
