@@ -12,8 +12,10 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.amp.grad_scaler import GradScaler
 
 from gradwalk._debug.checks.check import BackwardPass, Check, Hooks, LogEntries, Loop, OptimizerStep
@@ -28,10 +30,21 @@ from gradwalk._debug.torch_ import patches
 class RankHistory:
     """One rank's history, with what is needed to combine it with those of other ranks."""
 
-    history: History
+    steps: list[int]
+    loss: list[float]
+    #: The names of the modules, after "" for the whole gradient.
+    names: list[str]
+    #: One row of float32 norms for each name. As lists, those of a thousand ranks would take many
+    #: gigabytes.
+    packed_norms: bytes
     #: For each module whose gradient is split over the ranks, how many ranks have this part of it.
-    #: The key "" stands for flat masters, which have no modules.
+    #: The key "" is there for flat masters, which have no modules.
     copies_of_shards: dict[str, int]
+
+    @property
+    def norms(self) -> NDArray[np.float32]:
+        """The norms, with a row for each name and a column for each point."""
+        return np.frombuffer(self.packed_norms, np.float32).reshape(len(self.names), -1)
 
 
 class NormHistory(Check):
@@ -91,15 +104,15 @@ class NormHistory(Check):
         if not steps:
             return
         norms = {
-            self._names[number]: rounded(points)
+            self._names[number]: points
             for number, points in by_number.items()
             if not all(map(math.isnan, points))
         }
         copies = {self._names[number]: count for number, count in self._copies.items()}
         if self._has_flat_masters:
             copies[""] = 1
-        history = History(steps, rounded(loss), rounded(total), norms)
-        self.loop.log.of_rank[__name__] = RankHistory(history, copies)
+        packed = np.array([total, *norms.values()], np.float32).tobytes()
+        self.loop.log.of_rank[__name__] = RankHistory(steps, loss, ["", *norms], packed, copies)
 
 
 def _by_module(bound: Bound) -> dict[tuple[Model | None, str], list[Weight]]:
@@ -148,47 +161,46 @@ def history_of(logs: Mapping[int, Log]) -> History | None:
     ]
     if not ranks:
         return None
-    if len(ranks) == 1:
-        return ranks[0].history
     # While a run goes on, its ranks have reported at different steps.
-    steps = min((rank.history.steps for rank in ranks), key=lambda own: own[-1])
-    ranks = [rank for rank in ranks if rank.history.steps[0] == steps[0]]
+    steps = min((rank.steps for rank in ranks), key=lambda own: own[-1])
+    ranks = [rank for rank in ranks if rank.steps[0] == steps[0]]
+    steps = steps[: min(len(rank.steps) for rank in ranks)]
     stages = len({log.stage for log in logs.values()})
+    norms = _whole_norms(ranks, len(steps), stages)
+    total = norms.pop("")
+    is_split = stages > 1 or any(name for rank in ranks for name in rank.copies_of_shards)
+    if is_split and len(ranks) > 1 and norms:
+        total = rounded(math.hypot(*own) for own in zip(*norms.values(), strict=True))
+    loss = [_mean(rank.loss[point] for rank in ranks) for point in range(len(steps))]
+    return History(steps, rounded(loss), total, norms)
 
-    def whole(series: Sequence[tuple[list[float], int]]) -> list[float]:
-        """Combine the ranks' norms, each given with the number of copies of its shard."""
-        is_sharded = series[0][1] != 0
-        if not is_sharded:  # each rank has the whole gradient
-            by_step = zip(*(points for points, _ in series), strict=False)
-            return [_largest(own) for own in by_step][: len(steps)]
-        shares = (
-            [value * math.sqrt(stages / max(stages, copies)) for value in points]
-            for points, copies in series
-        )
-        return [math.hypot(*own) for own in zip(*shares, strict=False)][: len(steps)]
 
-    by_name = collections.defaultdict[str, list[tuple[list[float], int]]](list)
+def _whole_norms(ranks: list[RankHistory], points: int, stages: int) -> dict[str, list[float]]:
+    """Combine the first points of the ranks' norms, by name.
+
+    The shards of a gradient add up in squares. Where each rank has all of it, the largest counts.
+    """
+    names = dict.fromkeys(itertools.chain.from_iterable(rank.names for rank in ranks))
+    row_of = {name: row for row, name in enumerate(names)}
+    sharded = set[str]()
+    if len(ranks) > 1:  # a rank alone gives the norms of its own shards
+        sharded.update(*(rank.copies_of_shards for rank in ranks))
+    largest, joined = np.full((len(names), points), np.nan), np.zeros((len(names), points))
     for rank in ranks:
-        for name, points in rank.history.gradient_norms.items():
-            by_name[name].append((points, rank.copies_of_shards.get(name, 0)))
-    norms = {name: rounded(whole(series)) for name, series in by_name.items()}
-    totals = [(rank.history.gradient_norm, rank.copies_of_shards.get("", 0)) for rank in ranks]
-    total = whole(totals)
-    if stages > 1 or any(name for rank in ranks for name in rank.copies_of_shards):
-        total = [math.hypot(*own) for own in zip(*norms.values(), strict=True)] or total
-    losses = zip(*(rank.history.loss for rank in ranks), strict=False)
-    loss = [_mean(own) for own in itertools.islice(losses, len(steps))]
-    return History(steps, rounded(loss), rounded(total), norms)
-
-
-def _known(values: Iterable[float]) -> list[float]:
-    """Return the values that are not NaN."""
-    return [value for value in values if not math.isnan(value)]
-
-
-def _largest(values: Iterable[float]) -> float:
-    return max(_known(values), default=math.nan)
+        rows = [row_of[name] for name in rank.names]
+        norms = rank.norms[:, :points].astype(np.float64)
+        largest[rows] = np.fmax(largest[rows], norms)
+        if sharded:
+            # A shard counts once, however many ranks of its stage have it.
+            copies = np.array([rank.copies_of_shards.get(name, 0) for name in rank.names])
+            shares = norms * np.sqrt(stages / np.maximum(stages, copies))[:, None]
+            joined[rows] = np.hypot(joined[rows], shares)
+    return {
+        name: rounded((joined if name in sharded else largest)[row].tolist())
+        for name, row in row_of.items()
+    }
 
 
 def _mean(values: Iterable[float]) -> float:
-    return statistics.fmean(_known(values) or [math.nan])
+    """Return the mean of the values that are not NaN."""
+    return statistics.fmean([value for value in values if not math.isnan(value)] or [math.nan])

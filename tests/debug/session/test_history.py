@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import gradwalk
+from gradwalk._debug.checks.norms import RankHistory, history_of
+from gradwalk._debug.log.log import Log
 from tests.debug.checks.helpers import mlp, sgd
 
 
@@ -162,3 +164,23 @@ def test_what_a_function_raises_reaches_the_loop(option):
 def test_a_function_must_be_callable():
     with pytest.raises(TypeError, match="on_step is of type dict"):
         gradwalk.watch(mlp(), on_step={})
+
+
+def log_of_shard(gradients, copies):
+    """Returns the log of a rank that has these gradients of one module, a row for each step."""
+    norms = gradients.norm(dim=1).expand(2, -1).numpy().tobytes()
+    steps = list(range(1, len(gradients) + 1))
+    own = RankHistory(steps, [0.0] * len(steps), ["", "layer"], norms, {"layer": copies})
+    return Log(of_rank={RankHistory.__module__: own})
+
+
+def test_a_shard_counts_once_and_only_the_steps_that_all_ranks_have_reported():
+    whole = torch.randn(5, 6)
+    whole[1, 0] = math.inf
+    left, right = whole.chunk(2, dim=1)
+    logs = dict(enumerate(log_of_shard(own, 2) for own in (left, right, left, right[:4])))
+    history = history_of(logs)
+    assert history.steps == [1, 2, 3, 4]
+    assert history.gradient_norm == pytest.approx(whole[:4].norm(dim=1).tolist(), rel=1e-5)
+    alone = history_of({0: logs[0]})
+    assert alone.gradient_norms["layer"] == pytest.approx(left.norm(dim=1).tolist(), rel=1e-5)
