@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Build and test on every supported torch, or on the TORCH:PYTHON[:CXX] entries given. A TORCH of
 # "conda" is conda-forge's build, and needs micromamba. Each entry gets a throwaway environment,
-# without transformers and Lightning, whose tests then skip.
+# without transformers and Lightning, whose tests then skip. With Clang, torch.compile needs
+# OpenMP's headers, which Debian has in libomp-dev.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 

@@ -108,6 +108,7 @@ def test_a_row_of_the_gpu_tables(device):
 
 @pytest.mark.slow
 def test_the_simulated_ranks_are_judged_and_share_most_of_their_logs():
+    pytest.importorskip("transformers")
     from benchmarks import loops, measure
 
     own, common, _ = measure.isolated(loops.merge_of_ranks, 4)
