@@ -556,6 +556,8 @@ void Observer::add_changes(Timeline& timeline, Condition first, Condition last) 
     // Zeros behind a factor that starts at zero are judged again, once it has had time to move.
     if (condition == kEmpty && streak.length == kLongStreak) streak.is_explained = false;
     if (!streak.is_unusual() || (condition == kFed && streak.length < streak.times)) continue;
+    // A weight that moves may keep its digest for one step by chance, above all in float32.
+    if (condition == kStill && streak.length == 1) continue;
     // These three are common in healthy loops, and a finding can wait for them to last.
     const bool can_wait = condition == kUnreached || condition == kStill || condition == kUnapplied;
     const bool is_miss = condition == kUnreached || condition == kIdle;
