@@ -92,6 +92,11 @@ def judged(log: Log, draft: Draft) -> Draft:
 
 def of_loop(log: Log, ignore: Iterable[str]) -> Content:
     """Return the report on one process's training loop."""
+    return dataclasses.replace(_without_history(log, ignore), history=history_of({0: log}))
+
+
+def _without_history(log: Log, ignore: Iterable[str]) -> Content:
+    """Return all of the report on one process's training loop but its history."""
     draft = judged(log, Draft(ignore=Ignore(ignore), scope=_scope(log)))
     if WatchGap.NEW_WEIGHTS in log.gaps:
         draft.notes.append(
@@ -104,7 +109,7 @@ def of_loop(log: Log, ignore: Iterable[str]) -> Content:
     if draft.is_empty and not is_explained:
         missing.append(NOTHING_AUDITED)
     draft.missing[:0] = missing
-    return dataclasses.replace(draft.finish(), history=history_of({0: log}))
+    return draft.finish()
 
 
 def gaps_of(log: Log) -> list[str]:
@@ -134,7 +139,7 @@ def of_ranks(logs: Mapping[int, Log], ignore: Iterable[str]) -> Content:
     for rank, log in logs.items():
         key = id(log.weights), tuple(added[rank])
         if key not in contents:
-            contents[key] = of_loop(log.with_entries(added[rank]), ignore)
+            contents[key] = _without_history(log.with_entries(added[rank]), ignore)
         stages[log.stage][rank] = contents[key]
     whole = grouping.side_by_side({name: grouping.of_ranks(own) for name, own in stages.items()})
     return dataclasses.replace(whole, history=history_of(logs))
